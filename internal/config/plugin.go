@@ -1,0 +1,103 @@
+package config
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Plugin is the client's plugin block, checked and with defaults applied.
+type Plugin struct {
+	Issuer         Issuer
+	StartTimeout   time.Duration
+	RotationWindow time.Duration
+	StateDir       string
+
+	AllowCommands bool
+	AllowUsers    []string
+	AllowLowPorts bool
+	Sandbox       Sandbox
+	UnveilPaths   []Unveil
+	UnveilByTask  bool
+
+	Rules       []Rule
+	RequireRule bool
+
+	MetricsAddress string
+
+	Consul Consul
+	Nomad  Nomad
+}
+
+// Issuer says who makes a task's key and has it signed.
+type Issuer string
+
+// The values of the issuer key.
+const (
+	IssuerAgent   Issuer = "agent"
+	IssuerServers Issuer = "servers"
+)
+
+// Sandbox says what confines a task's view of the file system.
+type Sandbox string
+
+// The values of the sandbox key.
+const (
+	SandboxLandlock Sandbox = "landlock"
+	SandboxNone     Sandbox = "none"
+)
+
+// Transport is the protocol that carries signing requests to Consul's servers.
+type Transport string
+
+// The values of the transport key.
+const (
+	TransportRPC  Transport = "rpc"
+	TransportGRPC Transport = "grpc"
+)
+
+// Rule is one allow block: what the jobs that match it may have.
+type Rule struct {
+	Namespace string
+	Job       string
+	Services  []string
+	DNSNames  []string
+	IPRanges  []netip.Prefix
+}
+
+// Endpoint is how to reach an agent's HTTP API, with the usual variables
+// already folded in.
+type Endpoint struct {
+	// Address is a URL whose scheme is http, https or unix.
+	Address   string
+	Token     string
+	TokenFile string
+	TLS       TLS
+}
+
+// TLS names the files of one side of a TLS connection.
+type TLS struct {
+	CAFile     string
+	CertFile   string
+	KeyFile    string
+	ServerName string
+}
+
+// Consul is the consul block.
+type Consul struct {
+	Endpoint
+
+	// Servers holds host:port pairs that replace discovery.
+	Servers   []string
+	Transport Transport
+	Domain    string
+	// ServerTLS is nil where the servers take plain text.
+	ServerTLS *TLS
+}
+
+// Nomad is the nomad block.
+type Nomad struct {
+	Endpoint
+
+	Rejoin            bool
+	ServerServiceName string
+}

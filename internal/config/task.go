@@ -1,0 +1,95 @@
+package config
+
+import (
+	"io/fs"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+)
+
+// Task is a job's config block, checked and with defaults applied.
+//
+// Records in state_dir hold it as JSON, so the tags are a stored format.
+type Task struct {
+	Service string `json:"service"`
+
+	// Command is empty for a task that only supplies files.
+	Command string   `json:"command,omitempty"`
+	Args    []string `json:"args,omitempty"`
+	WorkDir string   `json:"work_dir,omitempty"`
+	Unveil  []Unveil `json:"unveil,omitempty"`
+
+	ChangeMode     ChangeMode     `json:"change_mode"`
+	ChangeSignal   syscall.Signal `json:"change_signal"`
+	ChangeScript   *Script        `json:"change_script,omitempty"`
+	RestartSignal  syscall.Signal `json:"restart_signal"`
+	RestartTimeout time.Duration  `json:"restart_timeout"`
+	// Splay is nil where the job left it out; see SplayFor.
+	Splay *time.Duration `json:"splay,omitempty"`
+
+	DNSNames    []string     `json:"dns_names,omitempty"`
+	IPAddresses []netip.Addr `json:"ip_addresses,omitempty"`
+
+	KeyType  identity.KeyType `json:"key_type"`
+	KeyPerms fs.FileMode      `json:"key_perms"`
+	PKCS12   *PKCS12          `json:"pkcs12,omitempty"`
+
+	Deliver []Deliver `json:"deliver,omitempty"`
+}
+
+// ChangeMode is how a program is told that its files changed.
+type ChangeMode string
+
+// The values of the change_mode keys.
+const (
+	ChangeRestart ChangeMode = "restart"
+	ChangeSignal  ChangeMode = "signal"
+	ChangeScript  ChangeMode = "script"
+	ChangeNoop    ChangeMode = "noop"
+)
+
+const defaultRestartSplay = 5 * time.Minute
+
+// SplayFor returns the longest random delay before a reload of the given kind.
+func (t Task) SplayFor(mode ChangeMode) time.Duration {
+	switch {
+	case t.Splay != nil:
+		return *t.Splay
+	case mode == ChangeRestart:
+		return defaultRestartSplay
+	default:
+		return 0
+	}
+}
+
+// Script is the change_script block.
+type Script struct {
+	Command string        `json:"command"`
+	Args    []string      `json:"args,omitempty"`
+	Timeout time.Duration `json:"timeout"`
+}
+
+// PKCS12 is the pkcs12 block.
+type PKCS12 struct {
+	Password string `json:"password"`
+}
+
+// Deliver is one deliver block: a sibling task that also gets the set.
+type Deliver struct {
+	Task string `json:"task"`
+	// Owner is user[:group], by name or by number.
+	Owner        string         `json:"owner"`
+	ChangeMode   ChangeMode     `json:"change_mode"`
+	ChangeSignal syscall.Signal `json:"change_signal"`
+}
+
+// Unveil opens one path in the sandbox.
+type Unveil struct {
+	Path    string `json:"path"`
+	Read    bool   `json:"read,omitempty"`
+	Write   bool   `json:"write,omitempty"`
+	Execute bool   `json:"execute,omitempty"`
+	Create  bool   `json:"create,omitempty"`
+}

@@ -1,0 +1,114 @@
+package identity
+
+import (
+	"bytes"
+	"crypto/x509"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// ErrNoRoots means that Consul listed no root, as it does until its CA exists.
+var ErrNoRoots = errors.New("the list of CA roots is empty")
+
+// Root is one entry of Consul's list of roots.
+type Root struct {
+	PEM    string `json:"pem"`
+	Active bool   `json:"active,omitempty"`
+	// SigningKeyID identifies, in hex, the key that signs leaves under this
+	// root. It changes with the intermediate under Vault and in secondary
+	// datacenters.
+	SigningKeyID string `json:"signing_key_id,omitempty"`
+}
+
+// Roots is a non-empty list of CA roots with one active. It is immutable.
+type Roots struct {
+	trustDomain  string
+	certs        []*x509.Certificate // ordered by content, since Consul's order varies
+	active       *x509.Certificate
+	signingKeyID []byte
+}
+
+// NewRoots checks and parses Consul's list of roots.
+func NewRoots(trustDomain string, listed []Root) (*Roots, error) {
+	if len(listed) == 0 {
+		return nil, ErrNoRoots
+	}
+	if trustDomain == "" {
+		return nil, errors.New("the list of CA roots names no trust domain")
+	}
+	roots := &Roots{trustDomain: strings.ToLower(trustDomain)}
+	for i, root := range listed {
+		certs, err := ParseCertificates([]byte(root.PEM))
+		if err != nil {
+			return nil, fmt.Errorf("read CA root %d: %w", i+1, err)
+		}
+		roots.certs = append(roots.certs, certs...)
+		if root.Active {
+			roots.active, roots.signingKeyID = certs[0], parseKeyID(root.SigningKeyID)
+		}
+	}
+	if roots.active == nil {
+		return nil, errors.New("no CA root is marked active")
+	}
+	slices.SortFunc(roots.certs, func(a, b *x509.Certificate) int {
+		if order := a.NotBefore.Compare(b.NotBefore); order != 0 {
+			return order
+		}
+		return bytes.Compare(a.Raw, b.Raw)
+	})
+	roots.certs = slices.CompactFunc(roots.certs, (*x509.Certificate).Equal)
+	return roots, nil
+}
+
+// parseKeyID returns nil for an ID that is absent or not hex.
+func parseKeyID(text string) []byte {
+	id, err := hex.DecodeString(strings.ReplaceAll(text, ":", ""))
+	if err != nil || len(id) == 0 {
+		return nil
+	}
+	return id
+}
+
+// TrustDomain returns the cluster's SPIFFE trust domain, in lower case.
+func (r *Roots) TrustDomain() string { return r.trustDomain }
+
+// Certificates returns every root, oldest first. Callers must not change it.
+func (r *Roots) Certificates() []*x509.Certificate { return r.certs }
+
+// Active returns the root under which Consul signs now.
+func (r *Roots) Active() *x509.Certificate { return r.active }
+
+// PEM returns the bundle that tasks trust.
+func (r *Roots) PEM() []byte { return EncodeCertificates(r.certs...) }
+
+// List returns entries from which NewRoots builds an equal value.
+func (r *Roots) List() []Root {
+	listed := make([]Root, len(r.certs))
+	for i, cert := range r.certs {
+		listed[i].PEM = string(EncodeCertificates(cert))
+		if cert.Equal(r.active) {
+			listed[i].Active, listed[i].SigningKeyID = true, hex.EncodeToString(r.signingKeyID)
+		}
+	}
+	return listed
+}
+
+// Equal reports whether both hold the same roots and sign with the same key.
+// Either may be nil.
+func (r *Roots) Equal(other *Roots) bool {
+	if r == other || r == nil || other == nil {
+		return r == other
+	}
+	return r.trustDomain == other.trustDomain &&
+		r.active.Equal(other.active) &&
+		bytes.Equal(r.signingKeyID, other.signingKeyID) &&
+		slices.EqualFunc(r.certs, other.certs, (*x509.Certificate).Equal)
+}
+
+// Contains reports whether cert is one of the roots.
+func (r *Roots) Contains(cert *x509.Certificate) bool {
+	return slices.ContainsFunc(r.certs, cert.Equal)
+}

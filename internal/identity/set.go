@@ -1,0 +1,220 @@
+package identity
+
+import (
+	"bytes"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+)
+
+// ClockSkew is how far Consul's clock may run ahead of this node's before a
+// new root counts as not yet valid. Consul backdates leaves by as much, but
+// not roots.
+const ClockSkew = time.Minute
+
+// Set is a key, its chain and the roots that go with it, known to fit
+// together. Only Check and Reopen make one. It is immutable.
+type Set struct {
+	leaf   Leaf
+	roots  *Roots
+	id     ID
+	keyPEM []byte
+}
+
+// Check returns a set if the key matches the certificate, the certificate
+// names what was wanted, its dates hold at now, and it chains to the roots.
+func Check(leaf Leaf, roots *Roots, want Want, now time.Time) (*Set, error) {
+	set, err := Reopen(leaf, roots)
+	if err != nil {
+		return nil, err
+	}
+	if err := set.Names(want); err != nil {
+		return nil, err
+	}
+	if err := set.ValidAt(now); err != nil {
+		return nil, err
+	}
+	return set, nil
+}
+
+// Reopen rebuilds a set that was checked before it was stored. It accepts an
+// expired one, because a running task keeps its last set through any outage.
+func Reopen(leaf Leaf, roots *Roots) (*Set, error) {
+	if roots == nil {
+		return nil, ErrNoRoots
+	}
+	if len(leaf.Chain) == 0 || leaf.Key == nil {
+		return nil, errors.New("the certificate or its key is missing")
+	}
+	cert := leaf.Certificate()
+	public, ok := leaf.Key.Public().(interface{ Equal(crypto.PublicKey) bool })
+	if !ok || !public.Equal(cert.PublicKey) {
+		return nil, errors.New("the private key does not match the certificate")
+	}
+	if len(cert.URIs) != 1 {
+		return nil, fmt.Errorf("the certificate has %d URIs, want one SPIFFE ID", len(cert.URIs))
+	}
+	id, err := ParseID(cert.URIs[0])
+	if err != nil {
+		return nil, err
+	}
+	if !strings.EqualFold(id.TrustDomain, roots.trustDomain) {
+		return nil, &ChainError{fmt.Errorf("its trust domain is %q, theirs %q", id.TrustDomain, roots.trustDomain)}
+	}
+	keyPEM, err := encodeKey(leaf.Key)
+	if err != nil {
+		return nil, err
+	}
+	return &Set{leaf: leaf, roots: roots, id: id, keyPEM: keyPEM}, nil
+}
+
+// ChainError means that a certificate does not lead to the roots beside it.
+// Either of the two may be the stale one.
+type ChainError struct{ cause error }
+
+func (e *ChainError) Error() string {
+	return "the certificate's chain does not verify against Consul's CA roots: " + e.cause.Error()
+}
+
+func (e *ChainError) Unwrap() error { return e.cause }
+
+// Names returns an error unless the certificate names exactly what is wanted,
+// with a key of the wanted type.
+func (s *Set) Names(want Want) error {
+	cert := s.Certificate()
+	if s.id.Service != want.Service {
+		return fmt.Errorf("the certificate names service %q, not %q", s.id.Service, want.Service)
+	}
+	if got, wanted := sortedNames(cert.DNSNames), sortedNames(want.DNSNames); !slices.Equal(got, wanted) {
+		return fmt.Errorf("the certificate has the DNS names %q, not %q", got, wanted)
+	}
+	if got, wanted := sortedAddresses(s.IPAddresses()), sortedAddresses(want.IPAddresses); !slices.Equal(got, wanted) {
+		return fmt.Errorf("the certificate has the IP addresses %v, not %v", got, wanted)
+	}
+	if got := keyTypeOf(cert.PublicKey); want.KeyType != "" && got != want.KeyType {
+		return fmt.Errorf("the key is of type %s, not %s", got, want.KeyType)
+	}
+	return nil
+}
+
+func sortedNames(names []string) []string {
+	sorted := make([]string, len(names))
+	for i, name := range names {
+		sorted[i] = strings.ToLower(name)
+	}
+	slices.Sort(sorted)
+	return slices.Compact(sorted)
+}
+
+func sortedAddresses(addresses []netip.Addr) []netip.Addr {
+	sorted := make([]netip.Addr, len(addresses))
+	for i, address := range addresses {
+		sorted[i] = address.Unmap()
+	}
+	slices.SortFunc(sorted, netip.Addr.Compare)
+	return slices.Compact(sorted)
+}
+
+// ValidAt returns an error unless the dates hold and the chain verifies at now.
+func (s *Set) ValidAt(now time.Time) error {
+	cert := s.Certificate()
+	if !now.Before(cert.NotAfter) {
+		return fmt.Errorf("the certificate expired at %s", cert.NotAfter.UTC().Format(time.RFC3339))
+	}
+	if now.Before(cert.NotBefore) {
+		return fmt.Errorf("the certificate is not valid until %s; check the clocks of this node and Consul's servers",
+			cert.NotBefore.UTC().Format(time.RFC3339))
+	}
+	return s.verify(s.roots.certs, now)
+}
+
+// TrustedBy reports whether a peer that holds these roots accepts the chain.
+func (s *Set) TrustedBy(roots *Roots, now time.Time) bool {
+	return s.verify(roots.certs, now) == nil
+}
+
+func (s *Set) verify(roots []*x509.Certificate, now time.Time) error {
+	options := x509.VerifyOptions{
+		Roots:         x509.NewCertPool(),
+		Intermediates: x509.NewCertPool(),
+		CurrentTime:   now,
+		KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageAny},
+	}
+	for _, root := range roots {
+		options.Roots.AddCert(root)
+	}
+	for _, cert := range s.leaf.Chain[1:] {
+		options.Intermediates.AddCert(cert)
+	}
+	for _, cert := range slices.Concat(roots, s.leaf.Chain[1:]) {
+		if start := cert.NotBefore; start.After(options.CurrentTime) && start.Sub(now) <= ClockSkew && start.Before(s.NotAfter()) {
+			options.CurrentTime = start
+		}
+	}
+	if _, err := s.Certificate().Verify(options); err != nil {
+		return &ChainError{err}
+	}
+	return nil
+}
+
+// FromActiveKey reports whether the key that signed the leaf is the one that
+// Consul signs with now, by Consul's own test where the roots allow it.
+func (s *Set) FromActiveKey() bool {
+	cert := s.Certificate()
+	if s.roots.signingKeyID != nil && len(cert.AuthorityKeyId) > 0 {
+		return bytes.Equal(cert.AuthorityKeyId, s.roots.signingKeyID)
+	}
+	return slices.ContainsFunc(s.leaf.Chain, func(cert *x509.Certificate) bool {
+		return cert.CheckSignatureFrom(s.roots.active) == nil
+	})
+}
+
+// Leaf returns the key and chain.
+func (s *Set) Leaf() Leaf { return s.leaf }
+
+// Roots returns the roots that the chain verifies against.
+func (s *Set) Roots() *Roots { return s.roots }
+
+// ID returns the identity that the certificate proves.
+func (s *Set) ID() ID { return s.id }
+
+// Certificate returns the leaf certificate.
+func (s *Set) Certificate() *x509.Certificate { return s.leaf.Certificate() }
+
+// NotAfter returns when the leaf certificate expires.
+func (s *Set) NotAfter() time.Time { return s.Certificate().NotAfter }
+
+// IPAddresses returns the addresses that the certificate names.
+func (s *Set) IPAddresses() []netip.Addr {
+	var addresses []netip.Addr
+	for _, ip := range s.Certificate().IPAddresses {
+		if address, ok := netip.AddrFromSlice(ip); ok {
+			addresses = append(addresses, address.Unmap())
+		}
+	}
+	return addresses
+}
+
+// Serial returns the leaf's serial number as Consul prints it, such as 03:2a.
+func (s *Set) Serial() string {
+	return strings.ReplaceAll(fmt.Sprintf("% x", s.Certificate().SerialNumber.Bytes()), " ", ":")
+}
+
+// ChainPEM returns the leaf, then its intermediates and cross-signed certificates.
+func (s *Set) ChainPEM() []byte { return EncodeCertificates(s.leaf.Chain...) }
+
+// KeyPEM returns the key as PKCS#8.
+func (s *Set) KeyPEM() []byte { return bytes.Clone(s.keyPEM) }
+
+// Fingerprint is equal for two sets exactly when their files are.
+func (s *Set) Fingerprint() Fingerprint {
+	return fingerprint(slices.Concat(s.leaf.Chain, s.roots.certs)...)
+}
+
+// String keeps the key out of anything that formats a set.
+func (s *Set) String() string { return fmt.Sprintf("%s (serial %s)", s.id, s.Serial()) }
