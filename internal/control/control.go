@@ -1,0 +1,53 @@
+// Package control lets the command line reach the running plugin, through a
+// socket in state_dir that only root and the client's user can use.
+//
+// A connection carries one JSON request and one JSON reply. After an upgrade
+// the command is newer than the plugin until the client restarts, so fields may
+// be added freely, and protocolVersion changes only when a meaning does.
+package control
+
+import (
+	"fmt"
+	"os"
+	"syscall"
+)
+
+const (
+	protocolVersion = 1
+	socketName      = "control.sock"
+	maxMessageBytes = 64 << 10
+)
+
+type operation string
+
+const (
+	opPing  operation = "ping"
+	opRenew operation = "renew"
+)
+
+type request struct {
+	Version   int       `json:"version"`
+	Operation operation `json:"operation"`
+	AllocID   string    `json:"alloc_id,omitempty"`
+	Task      string    `json:"task,omitempty"`
+}
+
+type reply struct {
+	Version int    `json:"version"`
+	Build   string `json:"build"`
+	Message string `json:"message,omitempty"`
+	Error   string `json:"error,omitempty"`
+}
+
+// A socketDir names sockets through a descriptor, since a socket's path is
+// limited to 107 bytes and state_dir is not.
+type socketDir struct{ *os.File }
+
+func openSocketDir(path string) (socketDir, error) {
+	dir, err := os.OpenFile(path, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	return socketDir{dir}, err
+}
+
+func (d socketDir) path(name string) string {
+	return fmt.Sprintf("/proc/self/fd/%d/%s", d.Fd(), name)
+}
