@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 )
 
 // ErrNoRoots means that Consul listed no root, as it does until its CA exists.
@@ -21,6 +22,9 @@ type Root struct {
 	// root. It changes with the intermediate under Vault and in secondary
 	// datacenters.
 	SigningKeyID string `json:"signing_key_id,omitempty"`
+	// Intermediates is Consul's IntermediateCerts, in PEM. It holds the root's
+	// cross-signed form, where there is one.
+	Intermediates []string `json:"intermediates,omitempty"`
 }
 
 // Roots is a non-empty list of CA roots with one active. It is immutable.
@@ -29,6 +33,8 @@ type Roots struct {
 	certs        []*x509.Certificate // ordered by content, since Consul's order varies
 	active       *x509.Certificate
 	signingKeyID []byte
+	// intermediates are those of the active root.
+	intermediates []*x509.Certificate
 }
 
 // NewRoots checks and parses Consul's list of roots.
@@ -46,8 +52,16 @@ func NewRoots(trustDomain string, listed []Root) (*Roots, error) {
 			return nil, fmt.Errorf("read CA root %d: %w", i+1, err)
 		}
 		roots.certs = append(roots.certs, certs...)
-		if root.Active {
-			roots.active, roots.signingKeyID = certs[0], parseKeyID(root.SigningKeyID)
+		if !root.Active {
+			continue
+		}
+		roots.active, roots.signingKeyID, roots.intermediates = certs[0], parseKeyID(root.SigningKeyID), nil
+		for _, text := range root.Intermediates {
+			intermediates, err := ParseCertificates([]byte(text))
+			if err != nil {
+				return nil, fmt.Errorf("read an intermediate of the active CA root: %w", err)
+			}
+			roots.intermediates = append(roots.intermediates, intermediates...)
 		}
 	}
 	if roots.active == nil {
@@ -91,6 +105,9 @@ func (r *Roots) List() []Root {
 		listed[i].PEM = string(EncodeCertificates(cert))
 		if cert.Equal(r.active) {
 			listed[i].Active, listed[i].SigningKeyID = true, hex.EncodeToString(r.signingKeyID)
+			for _, intermediate := range r.intermediates {
+				listed[i].Intermediates = append(listed[i].Intermediates, string(EncodeCertificates(intermediate)))
+			}
 		}
 	}
 	return listed
@@ -111,4 +128,22 @@ func (r *Roots) Equal(other *Roots) bool {
 // Contains reports whether cert is one of the roots.
 func (r *Roots) Contains(cert *x509.Certificate) bool {
 	return slices.ContainsFunc(r.certs, cert.Equal)
+}
+
+// BridgedFrom reports whether a peer that holds only the older roots accepts
+// leaves signed under the active one: it has that root, or a root that
+// cross-signed it.
+func (r *Roots) BridgedFrom(older *Roots, now time.Time) bool {
+	if older.Contains(r.active) {
+		return true
+	}
+	for _, cross := range r.intermediates {
+		if !bytes.Equal(cross.RawSubjectPublicKeyInfo, r.active.RawSubjectPublicKeyInfo) || now.After(cross.NotAfter) {
+			continue
+		}
+		if slices.ContainsFunc(older.certs, func(root *x509.Certificate) bool { return cross.CheckSignatureFrom(root) == nil }) {
+			return true
+		}
+	}
+	return false
 }

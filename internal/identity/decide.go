@@ -1,0 +1,76 @@
+package identity
+
+import "time"
+
+// Verdict is what to do with a candidate set.
+type Verdict int
+
+const (
+	// Keep the current set.
+	Keep Verdict = iota
+	// Confirm the roots with a consistent read, then decide again.
+	Confirm
+	// Replace the current set.
+	Replace
+)
+
+// Evidence is what is known of where a candidate came from.
+type Evidence struct {
+	// RootsConfirmed means that its roots come from a consistent read.
+	RootsConfirmed bool
+	// Minted means that a server has just signed its leaf for a new key, so no
+	// cache can have held it.
+	Minted bool
+}
+
+// Decide says whether candidate may replace current, which is nil before a
+// task has a set.
+//
+// No index, serial or date orders two of Consul's answers safely: all of them
+// go back with a snapshot restore. So only a valid leaf that is younger than
+// the current one and outlives it, from the active key and under the same
+// roots, is taken on anyone's word. Every other change needs confirmed roots,
+// and Decide never answers Confirm once it has them.
+func Decide(current, candidate *Set, evidence Evidence, now time.Time) Verdict {
+	if candidate.ValidAt(now) != nil {
+		return Keep
+	}
+	if current == nil {
+		return Replace
+	}
+	sameRoots := candidate.roots.Equal(current.roots)
+	sameLeaf := candidate.leaf.Fingerprint() == current.leaf.Fingerprint()
+	switch {
+	case sameRoots && sameLeaf:
+		return Keep
+	case sameRoots && candidate.FromActiveKey() && succeeds(candidate, current):
+		return Replace
+	case !evidence.RootsConfirmed:
+		return Confirm
+	case sameLeaf || outranks(candidate, current.leaf, evidence, now):
+		return Replace
+	default:
+		return Keep
+	}
+}
+
+func succeeds(candidate, current *Set) bool {
+	ours, theirs := candidate.Certificate(), current.Certificate()
+	return ours.NotAfter.After(theirs.NotAfter) && !ours.NotBefore.Before(theirs.NotBefore)
+}
+
+// outranks compares two leaves under the candidate's roots, which are known to
+// be Consul's present ones.
+func outranks(candidate *Set, leaf Leaf, evidence Evidence, now time.Time) bool {
+	rival, err := Reopen(leaf, candidate.roots)
+	if err != nil || rival.ValidAt(now) != nil {
+		return true
+	}
+	if active := candidate.FromActiveKey(); active != rival.FromActiveKey() {
+		return active
+	}
+	// The date of issue comes first, or a shortened LeafCertTTL would let two
+	// leaves each outrank the other.
+	return evidence.Minted || candidate.Certificate().NotBefore.After(rival.Certificate().NotBefore) ||
+		succeeds(candidate, rival)
+}

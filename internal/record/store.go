@@ -1,0 +1,154 @@
+package record
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+const (
+	tasksDir   = "tasks"
+	recordFile = "record.json"
+	runPrefix  = "run-"
+)
+
+// Slot is the place in state_dir of one task of one allocation. Calls that
+// write to the same slot must not overlap.
+type Slot struct{ dir string }
+
+// SlotFor returns a task's slot, which need not exist yet. The name is a hash,
+// so that nothing in a job's text reaches a path.
+func SlotFor(stateDir, allocID, task string) Slot {
+	return Slot{filepath.Join(stateDir, tasksDir, shortHash(allocID+"/"+task, 16))}
+}
+
+func shortHash(text string, size int) string {
+	sum := sha256.Sum256([]byte(text))
+	return hex.EncodeToString(sum[:size])
+}
+
+// Slots returns every slot in stateDir.
+func Slots(stateDir string) ([]Slot, error) {
+	entries, err := os.ReadDir(filepath.Join(stateDir, tasksDir))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("list records: %w", err)
+	}
+	slots := make([]Slot, len(entries))
+	for i, entry := range entries {
+		slots[i] = Slot{filepath.Join(stateDir, tasksDir, entry.Name())}
+	}
+	return slots, nil
+}
+
+// List returns the status in every record, whether or not the plugin is
+// running. Records that cannot be read are left out and named in the error.
+func List(stateDir string) ([]Status, error) {
+	slots, err := Slots(stateDir)
+	problems := []error{err}
+	var statuses []Status
+	for _, slot := range slots {
+		switch summary, err := slot.Summary(); {
+		case err == nil:
+			statuses = append(statuses, summary.Status)
+		case !errors.Is(err, fs.ErrNotExist):
+			problems = append(problems, err)
+		}
+	}
+	return statuses, errors.Join(problems...)
+}
+
+func (s Slot) file() string { return filepath.Join(s.dir, recordFile) }
+
+// Load reads the record. If there is none, the error wraps fs.ErrNotExist.
+func (s Slot) Load() (*Record, error) {
+	data, err := os.ReadFile(s.file())
+	if err != nil {
+		return nil, err
+	}
+	record, err := decode(data)
+	if err != nil {
+		return nil, fmt.Errorf("read record %s: %w", s.file(), err)
+	}
+	return record, nil
+}
+
+// Summary is Load without the secrets.
+func (s Slot) Summary() (Summary, error) {
+	var summary Summary
+	data, err := os.ReadFile(s.file())
+	if err != nil {
+		return summary, err
+	}
+	if err = json.Unmarshal(data, &summary); err == nil {
+		err = summary.checkVersion()
+	}
+	if err != nil {
+		return Summary{}, fmt.Errorf("read record %s: %w", s.file(), err)
+	}
+	return summary, nil
+}
+
+// Save replaces the record. On failure, or a crash, the old one stays whole.
+func (s Slot) Save(record *Record) error {
+	data, err := encode(record)
+	if err == nil {
+		err = s.replace(data)
+	}
+	if err != nil {
+		return fmt.Errorf("save the task's record in state_dir: %w", err)
+	}
+	return nil
+}
+
+func (s Slot) replace(data []byte) error {
+	// state_dir is checked each time: if it was removed, another user may have
+	// made one in its place.
+	if err := MakeDir(filepath.Dir(filepath.Dir(s.dir))); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(s.dir, privateDir); err != nil {
+		return err
+	}
+	next := s.file() + ".next"
+	if err := os.WriteFile(next, data, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(next, s.file())
+}
+
+// Forget removes the record and leaves the shims' directories.
+func (s Slot) Forget() error {
+	if err := os.Remove(s.file()); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// Remove removes the slot with all that is in it.
+func (s Slot) Remove() error { return os.RemoveAll(s.dir) }
+
+// RunDir returns the shim's directory for one start of the task.
+func (s Slot) RunDir(taskID string) string {
+	return filepath.Join(s.dir, runPrefix+shortHash(taskID, 4))
+}
+
+// RunDirs returns the shims' directories that exist.
+func (s Slot) RunDirs() ([]string, error) {
+	entries, err := os.ReadDir(s.dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var dirs []string
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), runPrefix) {
+			dirs = append(dirs, filepath.Join(s.dir, entry.Name()))
+		}
+	}
+	return dirs, nil
+}
