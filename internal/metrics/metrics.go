@@ -1,0 +1,143 @@
+// Package metrics serves the plugin's metrics in Prometheus's text format.
+//
+// A task's series are computed from its status at each scrape, so they cannot
+// outlive it.
+package metrics
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+)
+
+const (
+	resultOK    = "ok"
+	resultError = "error"
+)
+
+// Metrics is safe for concurrent use.
+type Metrics struct {
+	statuses func() []record.Status
+	servers  func() []string
+
+	mu           sync.Mutex
+	issued       histogram
+	failedIssues histogram
+	starts       histogram
+	requests     map[string]record.Counts
+}
+
+// New returns metrics that call statuses and servers at each scrape.
+func New(statuses func() []record.Status, servers func() []string) *Metrics {
+	return &Metrics{statuses: statuses, servers: servers, requests: map[string]record.Counts{}}
+}
+
+// ObserveIssue records one attempt to obtain a certificate.
+func (m *Metrics) ObserveIssue(took time.Duration, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err != nil {
+		m.failedIssues.observe(took)
+	} else {
+		m.issued.observe(took)
+	}
+}
+
+// ObserveStart records how long a task took to start.
+func (m *Metrics) ObserveStart(took time.Duration) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.starts.observe(took)
+}
+
+// CountRequest records one request to Consul.
+func (m *Metrics) CountRequest(operation string, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	counts := m.requests[operation]
+	if err != nil {
+		counts.Failed++
+	} else {
+		counts.OK++
+	}
+	m.requests[operation] = counts
+}
+
+// Text returns the page that a scrape at the given time would get.
+func (m *Metrics) Text(now time.Time) []byte {
+	var p page
+	p.family("nomad_leaf_build_info", gauge, "Always 1, with the plugin's version as a label.")
+	p.sample(1, label{"version", version.String()})
+	p.family("nomad_leaf_consul_servers", gauge, "Consul servers known to the servers issuer.")
+	p.sample(float64(len(m.servers())))
+	m.writeObserved(&p)
+	writeTasks(&p, m.statuses(), now)
+	return p.Bytes()
+}
+
+func (m *Metrics) writeObserved(p *page) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	p.family("nomad_leaf_consul_requests_total", counter, "Requests to Consul.")
+	for _, operation := range slices.Sorted(maps.Keys(m.requests)) {
+		writeCounts(p, m.requests[operation], label{"operation", operation})
+	}
+	p.family("nomad_leaf_issue_duration_seconds", buckets, "Time taken by one attempt to obtain a certificate.")
+	m.issued.write(p, label{"result", resultOK})
+	m.failedIssues.write(p, label{"result", resultError})
+	p.family("nomad_leaf_start_duration_seconds", buckets, "Time from Nomad's request to a started task.")
+	m.starts.write(p)
+}
+
+func writeTasks(p *page, all []record.Status, now time.Time) {
+	tasks := slices.DeleteFunc(slices.Clone(all), func(s record.Status) bool { return s.Stopped })
+	slices.SortFunc(tasks, func(a, b record.Status) int {
+		return cmp.Or(cmp.Compare(a.AllocID, b.AllocID), cmp.Compare(a.Task, b.Task))
+	})
+	secondsUntil := func(name, help string, when func(record.Status) time.Time) {
+		p.family(name, gauge, help)
+		for _, s := range tasks {
+			if t := when(s); !t.IsZero() {
+				p.sample(t.Sub(now).Round(time.Millisecond).Seconds(), taskLabels(s)...)
+			}
+		}
+	}
+	secondsUntil("nomad_leaf_certificate_expiry_seconds", "Time until the certificate on disk expires.",
+		func(s record.Status) time.Time { return s.NotAfter })
+	secondsUntil("nomad_leaf_certificate_told_expiry_seconds", "Time until the certificate that the task was last told of expires.",
+		func(s record.Status) time.Time { return s.ToldNotAfter })
+	secondsUntil("nomad_leaf_certificate_next_renewal_seconds", "Time until the next attempt to renew.",
+		func(s record.Status) time.Time { return s.NextRenewal })
+
+	p.family("nomad_leaf_certificate_failing", gauge, "1 while renewing, writing or reloading keeps failing.")
+	for _, s := range tasks {
+		failing := 0.0
+		if s.Failing {
+			failing = 1
+		}
+		p.sample(failing, taskLabels(s)...)
+	}
+	p.family("nomad_leaf_renewals_total", counter, "Attempts to renew the task's certificate.")
+	for _, s := range tasks {
+		writeCounts(p, s.Renewals, taskLabels(s)...)
+	}
+	p.family("nomad_leaf_reloads_total", counter, "Attempts to tell the task, or a sibling, of new files.")
+	for _, s := range tasks {
+		writeCounts(p, s.Reloads, taskLabels(s)...)
+	}
+}
+
+// taskLabels says job_id, because Prometheus keeps the label job for itself.
+func taskLabels(s record.Status) []label {
+	return []label{{"namespace", s.Namespace}, {"job_id", s.JobID}, {"task", s.Task}, {"alloc_id", s.AllocID}, {"service", s.Service}}
+}
+
+func writeCounts(p *page, counts record.Counts, labels ...label) {
+	p.sample(float64(counts.OK), with(labels, "result", resultOK)...)
+	p.sample(float64(counts.Failed), with(labels, "result", resultError)...)
+}

@@ -1,0 +1,140 @@
+package metrics
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"go.uber.org/goleak"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func withTasks(statuses ...record.Status) *Metrics {
+	return New(func() []record.Status { return statuses }, func() []string { return []string{"a:8300", "b:8300"} })
+}
+
+func wantLines(t *testing.T, text []byte, lines ...string) {
+	t.Helper()
+	for _, line := range lines {
+		if !bytes.Contains(text, []byte("\n"+line+"\n")) {
+			t.Errorf("no line %s in:\n%s", line, text)
+		}
+	}
+}
+
+func TestTaskSeries(t *testing.T) {
+	now := time.Now()
+	text := withTasks(record.Status{
+		Namespace: "prod", JobID: "shop", Task: "web", AllocID: "a1", Service: "front",
+		NotAfter: now.Add(time.Hour), ToldNotAfter: now.Add(-90 * time.Second), NextRenewal: now.Add(1500 * time.Millisecond),
+		Failing: true, Renewals: record.Counts{OK: 1, Failed: 2}, Reloads: record.Counts{OK: 3, Failed: 4},
+	}).Text(now)
+	const labels = `{namespace="prod",job_id="shop",task="web",alloc_id="a1",service="front"`
+	wantLines(t, text,
+		"nomad_leaf_certificate_expiry_seconds"+labels+"} 3600",
+		"nomad_leaf_certificate_told_expiry_seconds"+labels+"} -90",
+		"nomad_leaf_certificate_next_renewal_seconds"+labels+"} 1.5",
+		"nomad_leaf_certificate_failing"+labels+"} 1",
+		"nomad_leaf_renewals_total"+labels+`,result="ok"} 1`,
+		"nomad_leaf_renewals_total"+labels+`,result="error"} 2`,
+		"nomad_leaf_reloads_total"+labels+`,result="ok"} 3`,
+		"nomad_leaf_reloads_total"+labels+`,result="error"} 4`,
+		"nomad_leaf_consul_servers 2")
+}
+
+func TestNothingExpiresForStoppedOrStartingTasks(t *testing.T) {
+	text := string(withTasks(record.Status{AllocID: "ended", Stopped: true, NotAfter: time.Now()}, record.Status{AllocID: "starting"}).Text(time.Now()))
+	if strings.Contains(text, `"ended"`) || strings.Contains(text, "expiry_seconds{") {
+		t.Errorf("these would raise false alerts:\n%s", text)
+	}
+}
+
+func TestTextFromJobsStaysInItsLabel(t *testing.T) {
+	text := withTasks(record.Status{JobID: "a\"} 1\nforged{x=\"\\", Task: "\x1b[2J\xff日本"}).Text(time.Now())
+	wantLines(t, text, `nomad_leaf_certificate_failing{namespace="",job_id="a\"} 1\nforged{x=\"\\",task="�[2J�日本",alloc_id="",service=""} 0`)
+}
+
+func TestObservations(t *testing.T) {
+	m := withTasks()
+	m.ObserveIssue(100*time.Millisecond, nil)
+	m.ObserveIssue(400*time.Millisecond, nil)
+	m.ObserveIssue(time.Hour, errors.New("no leader"))
+	m.ObserveStart(time.Second)
+	m.CountRequest("sign", nil)
+	m.CountRequest("sign", nil)
+	m.CountRequest("roots", errors.New("refused"))
+	wantLines(t, m.Text(time.Now()),
+		`nomad_leaf_issue_duration_seconds_bucket{result="ok",le="0.05"} 0`,
+		`nomad_leaf_issue_duration_seconds_bucket{result="ok",le="0.1"} 1`,
+		`nomad_leaf_issue_duration_seconds_bucket{result="ok",le="0.5"} 2`,
+		`nomad_leaf_issue_duration_seconds_sum{result="ok"} 0.5`,
+		`nomad_leaf_issue_duration_seconds_bucket{result="error",le="120"} 0`,
+		`nomad_leaf_issue_duration_seconds_bucket{result="error",le="+Inf"} 1`,
+		`nomad_leaf_start_duration_seconds_count 1`,
+		`nomad_leaf_consul_requests_total{operation="sign",result="ok"} 2`,
+		`nomad_leaf_consul_requests_total{operation="roots",result="error"} 1`)
+}
+
+type logLines chan string
+
+func (l logLines) Write(line []byte) (int, error) {
+	l <- string(line)
+	return len(line), nil
+}
+
+func (l logLines) wantNext(t *testing.T, want string) {
+	t.Helper()
+	select {
+	case line := <-l:
+		if !strings.Contains(line, want) {
+			t.Fatalf("logged %q, want %q", line, want)
+		}
+	case <-time.After(30 * time.Second):
+		t.Fatalf("never logged %q", want)
+	}
+}
+
+func TestTakenPortIsLoggedThenUsedOnceFree(t *testing.T) {
+	holder, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	address, logged := holder.Addr().String(), make(logLines, 100)
+	ctx, cancel := context.WithCancel(t.Context())
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer cancel()
+	wg.Go(func() { withTasks().Serve(ctx, address, hclog.New(&hclog.LoggerOptions{Output: logged})) })
+
+	logged.wantNext(t, "address already in use")
+	if err := holder.Close(); err != nil {
+		t.Fatal(err)
+	}
+	logged.wantNext(t, "serving metrics")
+
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+address+"/metrics", nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	resp, err := http.DefaultClient.Do(req)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer resp.Body.Close()
+	text, err := io.ReadAll(resp.Body)
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantLines(t, text, "nomad_leaf_consul_servers 2")
+}
