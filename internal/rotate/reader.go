@@ -1,0 +1,216 @@
+package rotate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+)
+
+const (
+	// The files are checked often just after a start, when Nomad is still
+	// preparing siblings' directories, and then once a minute.
+	firstAudit   = time.Second
+	longestAudit = time.Minute
+
+	// However Consul behaves, a program is reloaded at most reloadBurst times
+	// at once and then once in each reloadInterval.
+	reloadInterval = 5 * time.Second
+	reloadBurst    = 3
+
+	// leafPatience is how long past the rotation window a reload for new roots
+	// waits for the new leaf, so that one reload serves for both.
+	leafPatience = 5 * time.Minute
+
+	firstNotNow   = 100 * time.Millisecond
+	longestNotNow = 5 * time.Second
+)
+
+// ErrNotNow is Reload's word that the program cannot be told yet, and that this
+// is nobody's fault.
+var ErrNotNow = errors.New("the program cannot be reloaded yet")
+
+// Reader is a program that reads a copy of the set: the task itself or a sibling.
+type Reader struct {
+	// Name is the task's name.
+	Name string
+	// Publish makes the directory hold the set, and reports whether it had to write.
+	Publish func(*identity.Set) (written bool, err error)
+	// Reload tells the program. It is nil for one that needs no telling.
+	Reload func(context.Context) error
+	// Splay is the longest random delay before a reload.
+	Splay time.Duration
+}
+
+// reader carries the current set to one Reader. Writing and reloading take
+// turns, so the files hold still while a script or a restart reads them.
+type reader struct {
+	Reader
+
+	rotator *Rotator
+	wake    bell
+	limiter *rate.Limiter
+
+	// onDisk and writing are written by run alone, under the rotator's lock.
+	onDisk  *identity.Set
+	writing trouble
+	// repaired is the last set whose damaged files the user was told about.
+	repaired *identity.Set
+
+	// reloadAt is when the reload that is owed for the set planned is due.
+	planned   *identity.Set
+	reloadAt  time.Time
+	deferrals int
+	reloading trouble
+}
+
+func newReader(r *Rotator, spec Reader) *reader {
+	return &reader{Reader: spec, rotator: r, wake: newBell(), limiter: rate.NewLimiter(rate.Every(reloadInterval), reloadBurst)}
+}
+
+func (r *reader) run(ctx context.Context) {
+	audit := firstAudit
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	if set := r.rotator.current(); r.onDisk == set && r.told() == set {
+		timer.Reset(audit) // Prepare has just written it
+	}
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-r.wake:
+		case <-timer.C:
+			audit = min(2*audit, longestAudit)
+		}
+		wait := audit
+		if set := r.rotator.current(); set != nil && r.write(set) {
+			wait = min(wait, r.reloadIfDue(ctx, set))
+		} else if set != nil {
+			wait = backoff(r.writing.failures, firstRetry, longestNotNow)
+		}
+		timer.Reset(wait)
+	}
+}
+
+// write reports whether the directory now holds the set.
+func (r *reader) write(set *identity.Set) bool {
+	written, err := r.Publish(set)
+	if err != nil {
+		if r.rotator.fail(&r.writing, err, 0, nil) {
+			r.rotator.warn(fmt.Sprintf("Cannot write the certificate files of task %q, and will keep trying: %v", r.Name, err))
+		}
+		return false
+	}
+	switch {
+	case r.rotator.resolve(&r.writing):
+		r.rotator.inform(fmt.Sprintf("The certificate files of task %q are up to date again", r.Name))
+	case written && r.onDisk == set && r.repaired != set:
+		r.repaired = set
+		r.rotator.warn(fmt.Sprintf("The certificate files of task %q were changed, removed or mounted over; wrote them again", r.Name))
+	}
+	if r.onDisk != set {
+		r.rotator.note(func(rec *record.Record) {
+			r.onDisk = set
+			if r.Reload == nil {
+				rec.Told[r.Name] = set
+			}
+		})
+	}
+	return true
+}
+
+func (r *reader) told() *identity.Set {
+	r.rotator.mu.Lock()
+	defer r.rotator.mu.Unlock()
+	return r.rotator.task.Record.Told[r.Name]
+}
+
+// reloadIfDue tells the program of the set on disk if that is owed and due. It
+// returns how long until there is more to do.
+func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Duration {
+	told := r.told()
+	if r.Reload == nil || told != nil && told.Fingerprint() == set.Fingerprint() {
+		r.settle()
+		return never
+	}
+	r.plan(told, set)
+	if wait := time.Until(r.reloadAt); wait > 0 {
+		return wait
+	}
+	if missing := 1 - r.limiter.Tokens(); missing > 0 {
+		return time.Duration(missing*float64(reloadInterval)) + time.Millisecond
+	}
+
+	err := r.Reload(ctx)
+	if errors.Is(err, ErrNotNow) {
+		r.deferrals++
+		return backoff(r.deferrals, firstNotNow, longestNotNow)
+	}
+	r.limiter.Allow()
+	switch {
+	case err == nil:
+		r.rotator.note(func(rec *record.Record) {
+			rec.Told[r.Name] = set
+			rec.Status.LastReload = r.rotator.node.now()
+			rec.Status.Reloads.OK++
+		})
+		r.rotator.task.Logger.Info("reloaded", "program", r.Name, "serial", set.Serial())
+		r.settle()
+	case ctx.Err() == nil:
+		if r.rotator.fail(&r.reloading, err, 0, func(s *record.Status) { s.Reloads.Failed++ }) {
+			r.rotator.warn(fmt.Sprintf("Cannot reload task %q for its new certificate, and will keep trying: %v", r.Name, err))
+		}
+		r.reloadAt = time.Now().Add(backoff(r.reloading.failures, 2*firstRetry, longestRetry))
+		return time.Until(r.reloadAt)
+	}
+	return never
+}
+
+// settle notes that no reload is owed.
+func (r *reader) settle() {
+	r.planned, r.reloadAt, r.deferrals = nil, time.Time{}, 0
+	if r.rotator.resolve(&r.reloading) {
+		r.rotator.inform(fmt.Sprintf("Task %q has its current certificate again", r.Name))
+	}
+}
+
+// plan sets reloadAt. It only ever brings it forward, so that a run of changes
+// cannot starve a reload.
+func (r *reader) plan(told, set *identity.Set) {
+	now := r.rotator.node.now()
+	if r.planned != set {
+		r.planned = set
+		if at := time.Now().Add(r.delay(told, set, now)); r.reloadAt.IsZero() || at.Before(r.reloadAt) {
+			r.reloadAt = at
+		}
+	}
+	// Checked at every pass, since the wall clock may have jumped.
+	if told != nil && r.reloading.failures == 0 {
+		if limit := told.NotAfter().Sub(now) / 2; time.Until(r.reloadAt) > limit {
+			r.reloadAt = time.Now().Add(within(limit))
+		}
+	}
+}
+
+// delay returns how long a program that has loaded told may wait for set.
+func (r *reader) delay(told, set *identity.Set, now time.Time) time.Duration {
+	window := r.rotator.node.window
+	switch {
+	case told == nil:
+		return within(r.Splay)
+	case !told.TrustedBy(set.Roots(), now):
+		return 0
+	case !set.Roots().BridgedFrom(told.Roots(), now.Add(r.Splay)):
+		return within(min(r.Splay, window))
+	case !set.FromActiveKey():
+		return window + leafPatience
+	default:
+		return within(r.Splay)
+	}
+}

@@ -1,0 +1,63 @@
+package rotate
+
+import (
+	"hash/fnv"
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+)
+
+const (
+	// backdating is how long before its signing a Consul leaf becomes valid.
+	backdating = time.Minute
+
+	// A Consul agent replaces a leaf at a random point between these parts of
+	// its life, and gives the same leaf until then.
+	agentRenewsFrom = 0.6
+	agentRenewsBy   = 0.9
+
+	// never stands for a wait that nothing has bounded yet.
+	never = time.Duration(math.MaxInt64)
+)
+
+// lifePoint returns the time at which the given part of a leaf's life is over.
+func lifePoint(set *identity.Set, part float64) time.Time {
+	return set.Certificate().NotBefore.Add(time.Duration(part * float64(lifetime(set))))
+}
+
+func lifetime(set *identity.Set) time.Duration {
+	return set.NotAfter().Sub(set.Certificate().NotBefore)
+}
+
+// renewalTime returns when to ask for the next leaf. Its jitter comes from the
+// leaf itself, so it survives restarts, and tasks that share a leaf ask
+// together.
+func renewalTime(set *identity.Set, mints bool) time.Time {
+	hash := fnv.New32a()
+	_, _ = hash.Write([]byte(set.Leaf().Fingerprint()))
+	jitter := float64(hash.Sum32()) / math.MaxUint32
+
+	if !mints {
+		return lifePoint(set, agentRenewsFrom+0.05*jitter)
+	}
+	// Counted from the signing, or a short leaf would be due on arrival.
+	signed := set.Certificate().NotBefore.Add(min(backdating, lifetime(set)))
+	return signed.Add(time.Duration((0.45 + 0.1*jitter) * float64(set.NotAfter().Sub(signed))))
+}
+
+// within returns a random delay below limit.
+func within(limit time.Duration) time.Duration {
+	if limit <= 0 {
+		return 0
+	}
+	return rand.N(limit) //nolint:gosec // jitter needs no secrecy
+}
+
+// backoff returns the delay after the given number of failures in a row: it
+// doubles from first to limit, less up to half at random.
+func backoff(failures int, first, limit time.Duration) time.Duration {
+	delay := min(first<<min(max(failures-1, 0), 20), limit)
+	return delay - within(delay/2)
+}
