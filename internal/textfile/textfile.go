@@ -12,7 +12,6 @@ import (
 	"os"
 	"strings"
 	"syscall"
-	"unicode"
 	"unicode/utf16"
 )
 
@@ -59,14 +58,19 @@ func Token(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	token := strings.TrimFunc(string(text), unicode.IsSpace)
+	token := strings.TrimSpace(string(text))
 	if token == "" {
 		return "", fmt.Errorf("%s is empty; write the token's secret ID into it", path)
 	}
-	if strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+	if !IsToken(token) {
 		return "", fmt.Errorf("%s holds more than a token; leave only the secret ID in it", path)
 	}
 	return token, nil
+}
+
+// IsToken reports whether text is one word of ASCII, fit for an HTTP header.
+func IsToken(text string) bool {
+	return text != "" && !strings.ContainsFunc(text, func(r rune) bool { return r <= ' ' || r > '~' })
 }
 
 func decode(raw []byte) ([]byte, error) {

@@ -1,0 +1,140 @@
+package config
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+)
+
+const (
+	defaultKeyPerms       = 0o600
+	defaultRestartTimeout = 10 * time.Second
+	defaultScriptTimeout  = 30 * time.Second
+)
+
+// DecodeTask checks a job's config block and applies the defaults. Whether
+// this node allows what the block asks for is a matter for package policy.
+func DecodeTask(raw map[string]any) (Task, error) {
+	var err error
+	s := newSection(raw, TaskSchema(), "", &err)
+	s.require("service", `name the Consul service that the certificate is for, as in service = "web"`)
+	task := Task{
+		Service:     value(s, "service", "", parseServiceName),
+		Command:     s.text("command"),
+		Args:        arguments(s),
+		WorkDir:     value(s, "work_dir", "", parseAbsolutePath),
+		Unveil:      values(s, "unveil", parseUnveil),
+		DNSNames:    values(s, "dns_names", ParseDNSName),
+		IPAddresses: values(s, "ip_addresses", parseIPAddress),
+		KeyType:     value(s, "key_type", identity.EC256, oneOf(identity.EC256, identity.EC384, identity.RSA2048)),
+		KeyPerms:    value(s, "key_perms", defaultKeyPerms, parseKeyPerms),
+		PKCS12:      decodePKCS12(s),
+		Deliver:     decodeDeliveries(s),
+	}
+	if task.Command == "" {
+		s.refuse("a command", "args", "work_dir", "unveil", "change_signal", "change_script", "restart_signal", "restart_timeout")
+	}
+	decodeReload(s, &task)
+	decodeSplay(s, &task)
+	if err != nil {
+		return Task{}, fmt.Errorf("task config: %w", err)
+	}
+	return task, nil
+}
+
+// arguments returns the args key untouched: space and repeats matter there.
+func arguments(s *section) []string {
+	if !s.has("args") {
+		return nil
+	}
+	return s.lists["args"]
+}
+
+func decodeReload(s *section, task *Task) {
+	task.ChangeMode = value(s, "change_mode", ChangeNoop, oneOf(ChangeRestart, ChangeSignal, ChangeScript, ChangeNoop))
+	if task.Command != "" {
+		s.require("change_mode", `say how the program learns of a renewed certificate: "signal" sends it change_signal, `+
+			`"restart" restarts it, "script" runs change_script, and "noop" suits one that rereads the files itself`)
+	} else if task.ChangeMode != ChangeNoop {
+		s.failf("change_mode", "has no effect without a command; to reload another task, set change_mode in its deliver block")
+	}
+
+	task.ChangeSignal = decodeChangeSignal(s, task.ChangeMode)
+
+	task.RestartSignal = value(s, "restart_signal", syscall.SIGTERM, ParseSignal)
+	task.RestartTimeout = value(s, "restart_timeout", defaultRestartTimeout, parseDuration)
+	if task.ChangeMode != ChangeRestart {
+		s.refuse(`change_mode = "restart"`, "restart_signal", "restart_timeout")
+	}
+
+	if task.ChangeMode != ChangeScript {
+		s.refuse(`change_mode = "script"`, "change_script")
+		return
+	}
+	s.require("change_script", `change_mode = "script" needs change_script { command = "..." }`)
+	script := s.block("change_script")
+	script.require("command", "name the program that makes the task reload")
+	task.ChangeScript = &Script{
+		Command: script.text("command"),
+		Args:    arguments(script),
+		Timeout: value(script, "timeout", defaultScriptTimeout, parseTimeout),
+	}
+}
+
+func decodeChangeSignal(s *section, mode ChangeMode) syscall.Signal {
+	if mode != ChangeSignal {
+		s.refuse(`change_mode = "signal"`, "change_signal")
+	}
+	return value(s, "change_signal", syscall.SIGHUP, parseReloadSignal)
+}
+
+func decodeSplay(s *section, task *Task) {
+	if !s.has("splay") {
+		return
+	}
+	splay := value(s, "splay", 0, parseDuration)
+	task.Splay = &splay
+	reloads := task.ChangeMode != ChangeNoop ||
+		slices.ContainsFunc(task.Deliver, func(d Deliver) bool { return d.ChangeMode != ChangeNoop })
+	// A splay of zero asks for no delay, which is what happens.
+	if !reloads && splay > 0 {
+		s.refuse(`a change_mode other than "noop"`, "splay")
+	}
+}
+
+func decodePKCS12(s *section) *PKCS12 {
+	if !s.has("pkcs12") {
+		return nil
+	}
+	block := s.block("pkcs12")
+	block.require("password", `Java opens the stores with it, as in password = "changeit"`)
+	password := block.texts["password"]
+	if strings.ContainsFunc(password, func(r rune) bool { return r < ' ' || r > '~' }) {
+		block.failf("password", "use printable ASCII on one line; many Java releases take nothing else")
+	}
+	return &PKCS12{Password: password}
+}
+
+func decodeDeliveries(s *section) []Deliver {
+	var deliveries []Deliver
+	for _, block := range s.blocks["deliver"] {
+		block.require("task", "name the task of this group that gets the files")
+		block.require("owner", `name the user[:group] that reads the key, by number for a container, as in owner = "999:999"`)
+		block.require("change_mode", `say how that task learns of a renewed certificate: "signal", "restart" or "noop"`)
+		deliver := Deliver{
+			Task:       value(block, "task", "", parseTaskName),
+			Owner:      value(block, "owner", "", parseOwner),
+			ChangeMode: value(block, "change_mode", "", oneOf(ChangeSignal, ChangeRestart, ChangeNoop)),
+		}
+		deliver.ChangeSignal = decodeChangeSignal(block, deliver.ChangeMode)
+		if slices.ContainsFunc(deliveries, func(d Deliver) bool { return d.Task == deliver.Task }) {
+			block.failf("task", "%.64q is named by an earlier block too; keep one", deliver.Task)
+		}
+		deliveries = append(deliveries, deliver)
+	}
+	return deliveries
+}

@@ -1,0 +1,127 @@
+package config
+
+import (
+	"bytes"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/textfile"
+)
+
+// maxPEMFile is several times the size of a system's whole CA bundle.
+const maxPEMFile = 4 << 20
+
+// ClientConfig reads the files and returns settings that always verify the
+// server. With no CAFile they trust the system's roots.
+//
+// The client certificate is read again at each handshake. While its files do
+// not make a pair, as in the middle of a renewal, the last good pair is used.
+func (t TLS) ClientConfig() (*tls.Config, error) {
+	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: t.ServerName}
+	if t.CAFile != "" {
+		roots, err := readRoots(t.CAFile)
+		if err != nil {
+			return nil, fmt.Errorf("read ca_file: %w", err)
+		}
+		config.RootCAs = roots
+	}
+	if t.CertFile == "" {
+		return config, nil
+	}
+	pair, err := t.readKeyPair()
+	if err != nil {
+		return nil, err
+	}
+	var lastGood atomic.Pointer[tls.Certificate]
+	lastGood.Store(pair)
+	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		if pair, err := t.readKeyPair(); err == nil {
+			lastGood.Store(pair)
+		}
+		return lastGood.Load(), nil
+	}
+	return config, nil
+}
+
+func (t TLS) readKeyPair() (*tls.Certificate, error) {
+	chain, err := readPEM(t.CertFile)
+	if err != nil {
+		return nil, fmt.Errorf("read cert_file: %w", err)
+	}
+	key, err := readPEM(t.KeyFile)
+	if err != nil {
+		return nil, fmt.Errorf("read key_file: %w", err)
+	}
+	if bytes.Contains(key, []byte("ENCRYPTED PRIVATE KEY")) || bytes.Contains(key, []byte("4,ENCRYPTED")) {
+		return nil, fmt.Errorf("read key_file: %s has a passphrase; remove it with openssl pkey", t.KeyFile)
+	}
+	pair, err := tls.X509KeyPair(chain, key)
+	if err != nil {
+		return nil, fmt.Errorf("cert_file %s and key_file %s are not a certificate and its key: %w", t.CertFile, t.KeyFile, err)
+	}
+	return &pair, nil
+}
+
+// readRoots takes a file or, as CONSUL_CAPATH and NOMAD_CAPATH name, a
+// directory. Files there that hold no certificate are passed over.
+func readRoots(path string) (*x509.CertPool, error) {
+	roots := x509.NewCertPool()
+	found := false
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		entries, err := os.ReadDir(path)
+		if err != nil {
+			return nil, err
+		}
+		for _, entry := range entries {
+			text, err := readPEM(filepath.Join(path, entry.Name()))
+			if errors.Is(err, os.ErrPermission) {
+				return nil, err
+			}
+			found = roots.AppendCertsFromPEM(text) || found
+		}
+	} else {
+		text, err := readPEM(path)
+		if err != nil {
+			return nil, err
+		}
+		found = roots.AppendCertsFromPEM(text)
+	}
+	if !found {
+		return nil, fmt.Errorf("%s holds no certificate; give the CA's certificate in PEM form", path)
+	}
+	return roots, nil
+}
+
+// readPEM returns a file's PEM in the strict form that encoding/pem needs. That
+// package would skip an indented or damaged block without a word.
+func readPEM(path string) ([]byte, error) {
+	text, err := textfile.Read(path, maxPEMFile)
+	if err != nil {
+		return nil, err
+	}
+	// Joining files that lack a final newline puts two markers on one line.
+	text = bytes.ReplaceAll(text, []byte("-----BEGIN"), []byte("\n-----BEGIN"))
+	var tidy []byte
+	for line := range bytes.Lines(text) {
+		if line = bytes.Trim(line, " \t\n\u00a0\ufeff"); len(line) > 0 {
+			tidy = append(append(tidy, line...), '\n')
+		}
+	}
+	whole := 0
+	for block, rest := pem.Decode(tidy); block != nil; block, rest = pem.Decode(rest) {
+		whole++
+	}
+	switch {
+	case whole != bytes.Count(tidy, []byte("-----BEGIN")):
+		return nil, fmt.Errorf("%s has a PEM block that is damaged or cut short; copy the file again", path)
+	case whole == 0:
+		return nil, fmt.Errorf(`%s is not in PEM form, which starts with "-----BEGIN"`, path)
+	}
+	return tidy, nil
+}
