@@ -1,0 +1,164 @@
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"os/user"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+)
+
+const (
+	dynamicPrefix = "nomad-"
+	// defaultDynamicUsers is Nomad's default range, in the form that allow_users
+	// takes for a client that has changed it.
+	defaultDynamicUsers = "nomad-80000-89999"
+
+	fallbackUser = "nobody"
+	nobodyID     = 65534
+)
+
+// User is who a task runs as, and who owns its files.
+type User struct {
+	Name string
+	// Home is empty for a user with no account.
+	Home     string
+	UID, GID uint32
+	Groups   []uint32
+	// Dynamic marks one of Nomad's dynamic users. A job can spell such a name
+	// itself, so the caller must keep two live tasks from sharing one.
+	Dynamic bool
+}
+
+// RunAs returns the user for a task with a command. requested is the user that
+// Nomad sent: the job's, a dynamic one, or none.
+func RunAs(p config.Plugin, requested string) (User, error) {
+	return chooseUser(p, requested, uint32(os.Geteuid()), true)
+}
+
+// FileOwner is RunAs for a task with no command. It runs nothing, so a client
+// that is not root need not be listed in allow_users.
+func FileOwner(p config.Plugin, requested string) (User, error) {
+	return chooseUser(p, requested, uint32(os.Geteuid()), false)
+}
+
+func chooseUser(p config.Plugin, requested string, clientUID uint32, runs bool) (User, error) {
+	if clientUID != 0 {
+		return clientUser(p, requested, clientUID, runs)
+	}
+	if requested == "" {
+		if nobody, err := lookUp(fallbackUser); err == nil {
+			return nobody, nil
+		}
+		return User{Name: fallbackUser, UID: nobodyID, GID: nobodyID}, nil
+	}
+	id, looksDynamic := dynamicID(requested)
+	switch {
+	case looksDynamic && (inRange(defaultDynamicUsers, id) ||
+		slices.ContainsFunc(p.AllowUsers, func(entry string) bool { return inRange(entry, id) })):
+		return dynamicUser(requested, id)
+	case slices.Contains(p.AllowUsers, requested):
+		return lookUp(requested)
+	case looksDynamic:
+		return User{}, fmt.Errorf("user %q is outside Nomad's default range of dynamic users; if the client sets its own, "+
+			`add that range to allow_users in the plugin's config, as in "nomad-70000-79999"`, requested)
+	}
+	return User{}, fmt.Errorf("user %.64q is not allowed on this node; remove user from the task, or set allow_users = [%s] in the plugin's config",
+		requested, quoteAll(append(slices.Clone(p.AllowUsers), requested)))
+}
+
+// clientUser handles a client that is not root, and so cannot switch user.
+func clientUser(p config.Plugin, requested string, uid uint32, runs bool) (User, error) {
+	number := strconv.FormatUint(uint64(uid), 10)
+	self, err := lookUp(number)
+	if err != nil {
+		return User{}, err
+	}
+	self.GID, self.Groups = uint32(os.Getegid()), nil
+	isSelf := func(name string) bool { return name == self.Name || name == number }
+
+	if requested != "" && !isSelf(requested) {
+		return User{}, fmt.Errorf("user %.64q: this Nomad client is not root and can run tasks only as %q; remove user from the task",
+			requested, self.Name)
+	}
+	if runs && !slices.ContainsFunc(p.AllowUsers, isSelf) {
+		return User{}, fmt.Errorf("this Nomad client is not root, so the task would run as the client's own user and could read its data; "+
+			"to accept that, set allow_users = [%q] in the plugin's config", self.Name)
+	}
+	return self, nil
+}
+
+func dynamicID(name string) (uint32, bool) {
+	digits, ok := strings.CutPrefix(name, dynamicPrefix)
+	id, isID := parseID(digits)
+	return id, ok && isID && id != 0
+}
+
+// inRange reports whether entry has the form nomad-MIN-MAX and includes id.
+func inRange(entry string, id uint32) bool {
+	bounds, ok := strings.CutPrefix(entry, dynamicPrefix)
+	low, high, _ := strings.Cut(bounds, "-")
+	lowest, hasLow := parseID(low)
+	highest, hasHigh := parseID(high)
+	return ok && hasLow && hasHigh && lowest <= id && id <= highest
+}
+
+// parseID takes one spelling of each number, and not -1, which to the kernel
+// means "leave the ID as it is".
+func parseID(text string) (uint32, bool) {
+	id, err := strconv.ParseUint(text, 10, 32)
+	return uint32(id), err == nil && id < math.MaxUint32 && strconv.FormatUint(id, 10) == text
+}
+
+// dynamicUser refuses a number that belongs to an account or a group, since a
+// job could otherwise choose it by name.
+func dynamicUser(name string, id uint32) (User, error) {
+	number := strings.TrimPrefix(name, dynamicPrefix)
+	_, noAccount := user.LookupId(number)
+	_, noGroup := user.LookupGroupId(number)
+	if noAccount == nil || noGroup == nil {
+		return User{}, fmt.Errorf("dynamic user %q has the ID of an account or a group on this node; "+
+			"move the client's users { dynamic_user_min, dynamic_user_max } to an unused range", name)
+	}
+	return User{Name: name, UID: id, GID: id, Dynamic: true}, nil
+}
+
+// lookUp finds a user by name or number. A number needs no account, and then
+// serves as its own group.
+func lookUp(name string) (User, error) {
+	id, numeric := parseID(name)
+	find := user.Lookup
+	if numeric {
+		find = user.LookupId
+	}
+	account, err := find(name)
+	switch {
+	case err != nil && numeric:
+		return User{Name: name, UID: id, GID: id}, nil
+	case errors.As(err, new(user.UnknownUserError)):
+		return User{}, fmt.Errorf("user %q is not in this node's /etc/passwd; create it, or name it by number", name)
+	case err != nil:
+		return User{}, fmt.Errorf("look up user %q: %w", name, err)
+	}
+	uid, hasUID := parseID(account.Uid)
+	gid, hasGID := parseID(account.Gid)
+	if !hasUID || !hasGID {
+		return User{}, fmt.Errorf("user %q has the unusable IDs %s:%s; mend its entry in /etc/passwd", name, account.Uid, account.Gid)
+	}
+	groups, err := account.GroupIds()
+	if err != nil {
+		return User{}, fmt.Errorf("look up the groups of user %q: %w", name, err)
+	}
+	found := User{Name: account.Username, Home: account.HomeDir, UID: uid, GID: gid}
+	for _, group := range groups {
+		if id, ok := parseID(group); ok {
+			found.Groups = append(found.Groups, id)
+		}
+	}
+	return found, nil
+}
