@@ -1,0 +1,230 @@
+package cluster
+
+import (
+	"cmp"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+
+	consul "github.com/hashicorp/consul/api"
+)
+
+// ConsulConfig describes one Consul agent, in datacenter dc1 with Connect on.
+type ConsulConfig struct {
+	Server bool
+	Expect int // servers that bootstrap together; default 1 for the first, while later ones only join
+	ACL    bool
+	Host   Host
+	HCL    string // read after ours, so it overrides
+}
+
+// ConsulAgent is a running Consul agent.
+type ConsulAgent struct {
+	*Process
+	Config   ConsulConfig // Start applies changes
+	Dir      string
+	HTTPAddr string // on its host's loopback
+	RPCAddr  string
+	SerfAddr string
+	API      *consul.Client // with the management token
+
+	httpPort, rpcPort, serfPort int
+}
+
+// AddConsul launches an agent that joins the servers added before it. It does
+// not wait, since servers become ready only together: call WaitReady.
+func (c *Cluster) AddConsul(t TB, cfg ConsulConfig) *ConsulAgent {
+	t.Helper()
+	name := fmt.Sprintf("consul%d", len(c.allProcesses()))
+	a := &ConsulAgent{
+		Config: cfg, Dir: filepath.Join(c.Dir, name),
+		httpPort: FreePort(t), rpcPort: FreePort(t), serfPort: FreePort(t),
+	}
+	a.HTTPAddr = hostPort(loopback, a.httpPort)
+	a.RPCAddr, a.SerfAddr = hostPort(cfg.Host.ip(), a.rpcPort), hostPort(cfg.Host.ip(), a.serfPort)
+	a.Process = c.newProcess(name, cfg.Host, nil, ConsulBinary(t), "agent", "-config-dir", filepath.Join(a.Dir, "config"))
+	if cfg.Server && len(c.ConsulServers) == 0 {
+		a.Config.Expect = cmp.Or(cfg.Expect, 1)
+	}
+	var err error
+	a.API, err = consul.NewClient(&consul.Config{
+		Address: a.HTTPAddr, Scheme: "http", Token: c.ConsulToken, HttpClient: cfg.Host.httpClient(),
+	})
+	must(t, err)
+	a.Launch(t)
+
+	if cfg.Server {
+		c.ConsulServers = append(c.ConsulServers, a)
+	}
+	if c.ConsulAgent == nil || c.ConsulAgent.Config.Server && !cfg.Server {
+		c.ConsulAgent, c.Consul = a, a.API
+	}
+	return a
+}
+
+// Launch starts a stopped agent with its Config, and does not wait.
+func (a *ConsulAgent) Launch(t TB) {
+	t.Helper()
+	a.cluster.WriteFile(t, a.Name+"/config/1-base.hcl", a.baseHCL(t))
+	a.cluster.WriteFile(t, a.Name+"/config/2-extra.hcl", a.cluster.expand(a.Config.HCL)+"\n")
+	a.Process.Launch(t)
+}
+
+func (a *ConsulAgent) baseHCL(t TB) string {
+	t.Helper()
+	var join []string
+	for _, server := range a.cluster.ConsulServers {
+		if server != a && server.Running() {
+			join = append(join, server.SerfAddr)
+		}
+	}
+	hcl := fmt.Sprintf(`node_name = %q
+data_dir = %q
+bind_addr = %q
+server = %t
+bootstrap_expect = %d
+retry_join = %s
+retry_interval = "200ms"
+disable_update_check = true
+disable_host_node_id = true
+leave_on_terminate = false
+connect { enabled = true }
+performance { raft_multiplier = 1 }
+ports {
+  http = %d
+  server = %d
+  serf_lan = %d
+  serf_wan = -1
+  dns = -1
+}
+`, a.Name, filepath.Join(a.Dir, "data"), a.Host.ip(), a.Config.Server, a.Config.Expect, quoteList(join),
+		a.httpPort, a.rpcPort, a.serfPort)
+
+	version := VersionOf(t, a.args[0])
+	if version.AtLeast(1, 14) {
+		hcl += "ports { grpc_tls = -1 }\n" // on by default, at a fixed port
+	}
+	if a.Config.ACL {
+		management := "master"
+		if version.AtLeast(1, 11) {
+			management = "initial_management"
+		}
+		hcl += fmt.Sprintf(`primary_datacenter = "dc1"
+acl {
+  enabled = true
+  default_policy = "deny"
+  tokens {
+    %s = %[2]q
+    agent = %[2]q
+  }
+}
+`, management, a.cluster.ConsulToken)
+	}
+	return hcl
+}
+
+// WaitReady waits until the agent reaches a leader whose CA can sign.
+func (a *ConsulAgent) WaitReady(t TB) {
+	t.Helper()
+	a.await(t, "to be ready", func() error {
+		// Asked first because other reads block for seconds when there is none.
+		if leader, err := a.API.Status().Leader(); err != nil || leader == "" {
+			return cmp.Or(err, errors.New("no leader"))
+		}
+		if a.Config.ACL {
+			if _, _, err := a.API.ACL().TokenReadSelf(nil); err != nil {
+				return err
+			}
+		}
+		// Filled in by the leader once it has set up the CA, or found it off.
+		if servers, _, err := a.API.Catalog().Service("consul", "", nil); err != nil || len(servers) == 0 {
+			return cmp.Or(err, errors.New("no server in the catalog"))
+		}
+		return nil
+	})
+}
+
+// Start starts a stopped agent, and waits until it is ready.
+func (a *ConsulAgent) Start(t TB) {
+	t.Helper()
+	a.Launch(t)
+	a.WaitReady(t)
+}
+
+// Restart is Stop, then Start.
+func (a *ConsulAgent) Restart(t TB) {
+	t.Helper()
+	a.Stop(t)
+	a.Start(t)
+}
+
+func (a *ConsulAgent) env() []string {
+	env := []string{"CONSUL_HTTP_ADDR=" + a.HTTPAddr}
+	if a.Config.ACL {
+		env = append(env, "CONSUL_HTTP_TOKEN="+a.cluster.ConsulToken)
+	}
+	return env
+}
+
+// Roots reads the CA's roots from the leader.
+func (c *Cluster) Roots(t TB) *consul.CARootList {
+	t.Helper()
+	roots, _, err := c.Consul.Connect().CARoots(&consul.QueryOptions{RequireConsistent: true})
+	must(t, err)
+	return roots
+}
+
+// RotateCA gives Consul's CA a new root, cross-signed by the old one.
+func (c *Cluster) RotateCA(t TB) {
+	t.Helper()
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	must(t, err)
+	der, err := x509.MarshalECPrivateKey(key)
+	must(t, err)
+	before := c.Roots(t).ActiveRootID
+	c.ConfigureCA(t, map[string]any{
+		"PrivateKey": string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der})),
+		"RootCert":   "",
+	})
+	if c.Roots(t).ActiveRootID == before {
+		t.Fatalf("the active root is still %s after a rotation", before)
+	}
+}
+
+// ConfigureCA changes some of the CA's settings, such as LeafCertTTL.
+func (c *Cluster) ConfigureCA(t TB, settings map[string]any) {
+	t.Helper()
+	config, _, err := c.Consul.Connect().CAGetConfig(nil)
+	must(t, err)
+	maps.Copy(config.Config, settings)
+	_, err = c.Consul.Connect().CASetConfig(config, nil)
+	must(t, err)
+}
+
+// ServiceToken creates a Consul token with these service identities.
+func (c *Cluster) ServiceToken(t TB, services ...string) *consul.ACLToken {
+	t.Helper()
+	token := &consul.ACLToken{}
+	for _, service := range services {
+		token.ServiceIdentities = append(token.ServiceIdentities, &consul.ACLServiceIdentity{ServiceName: service})
+	}
+	token, _, err := c.Consul.ACL().TokenCreate(token, nil)
+	must(t, err)
+	return token
+}
+
+// PolicyToken creates a Consul token with these ACL rules.
+func (c *Cluster) PolicyToken(t TB, rules string) *consul.ACLToken {
+	t.Helper()
+	policy, _, err := c.Consul.ACL().PolicyCreate(&consul.ACLPolicy{Name: "p" + newUUID(), Rules: rules}, nil)
+	must(t, err)
+	token, _, err := c.Consul.ACL().TokenCreate(&consul.ACLToken{Policies: []*consul.ACLLink{{ID: policy.ID}}}, nil)
+	must(t, err)
+	return token
+}

@@ -1,0 +1,185 @@
+package cluster
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	nomad "github.com/hashicorp/nomad/api"
+)
+
+// Job is a registered job. It is purged when the test that ran it ends, after
+// its events and logs are printed if that test failed.
+type Job struct {
+	ID, Namespace string
+
+	cluster *Cluster
+}
+
+// Run registers a job from its HCL, with variables given as "name=value".
+func (c *Cluster) Run(t TB, hcl string, vars ...string) *Job {
+	t.Helper()
+	return c.Submit(t, c.Parse(t, hcl, vars...))
+}
+
+// RunFile is Run for a job file.
+func (c *Cluster) RunFile(t TB, path string, vars ...string) *Job {
+	t.Helper()
+	hcl, err := os.ReadFile(path)
+	must(t, err)
+	return c.Run(t, string(hcl), vars...)
+}
+
+// Parse reads a job, for a caller that changes it before Submit.
+func (c *Cluster) Parse(t TB, hcl string, vars ...string) *nomad.Job {
+	t.Helper()
+	hcl = c.expand(hcl)
+	if len(vars) == 0 {
+		job, err := c.Nomad.Jobs().ParseHCL(hcl, false)
+		if err != nil {
+			t.Fatalf("parse job: %v\n%s", err, hcl)
+		}
+		return job
+	}
+	// Before Nomad 1.6 only the command takes variables.
+	args := []string{"job", "run", "-output"}
+	for _, v := range vars {
+		args = append(args, "-var", c.expand(v))
+	}
+	out := c.NomadCLI(t, append(args, c.WriteFile(t, "jobs/"+newUUID()+".hcl", hcl))...)
+	var parsed struct{ Job *nomad.Job }
+	must(t, json.Unmarshal([]byte(out), &parsed))
+	return parsed.Job
+}
+
+// Submit registers a parsed job.
+func (c *Cluster) Submit(t TB, spec *nomad.Job) *Job {
+	t.Helper()
+	if len(spec.Datacenters) == 0 {
+		spec.Datacenters = []string{"dc1"} // required before Nomad 1.5
+	}
+	for _, group := range spec.TaskGroups {
+		// Otherwise Nomad adds its own, which asks for Consul 1.8.
+		if usesConsulServices(group) {
+			group.Constrain(nomad.NewConstraint("${attr.consul.version}", "is_set", ""))
+		}
+	}
+	j := &Job{ID: *spec.ID, Namespace: nomad.DefaultNamespace, cluster: c}
+	if spec.Namespace != nil {
+		j.Namespace = cmp.Or(*spec.Namespace, j.Namespace)
+	}
+	if _, _, err := c.Nomad.Jobs().Register(spec, j.writeOptions()); err != nil {
+		t.Fatalf("register job %s: %v", j.ID, err)
+	}
+	t.Cleanup(func() {
+		if t.Failed() {
+			j.printTasks(t)
+		}
+		_, _, _ = c.Nomad.Jobs().Deregister(j.ID, true, j.writeOptions()) // the test may have ended the server
+	})
+	return j
+}
+
+func usesConsulServices(group *nomad.TaskGroup) bool {
+	services := slices.Clone(group.Services)
+	for _, task := range group.Tasks {
+		services = append(services, task.Services...)
+	}
+	return slices.ContainsFunc(services, func(s *nomad.Service) bool { return s.Provider != "nomad" })
+}
+
+func (j *Job) writeOptions() *nomad.WriteOptions { return &nomad.WriteOptions{Namespace: j.Namespace} }
+func (j *Job) queryOptions() *nomad.QueryOptions { return &nomad.QueryOptions{Namespace: j.Namespace} }
+
+// allocations lists the job's allocations, newest first.
+func (j *Job) allocations() ([]*nomad.AllocationListStub, error) {
+	allocs, _, err := j.cluster.Nomad.Jobs().Allocations(j.ID, false, j.queryOptions())
+	slices.SortStableFunc(allocs, func(a, b *nomad.AllocationListStub) int {
+		return cmp.Or(cmp.Compare(b.CreateIndex, a.CreateIndex), cmp.Compare(a.Name, b.Name))
+	})
+	return allocs, err
+}
+
+// Task waits until a client has received the named task, and returns it in its
+// newest allocation.
+func (j *Job) Task(t TB, name string) *Task {
+	t.Helper()
+	return j.Tasks(t, name, 1)[0]
+}
+
+// Tasks is Task for the newest count allocations.
+func (j *Job) Tasks(t TB, name string, count int) (tasks []*Task) {
+	t.Helper()
+	Eventually(t, fmt.Sprintf("%d of task %s in job %s", count, name, j.ID), func() error {
+		allocs, err := j.allocations()
+		if err != nil {
+			return err
+		}
+		tasks = nil
+		for _, alloc := range allocs {
+			if alloc.TaskStates[name] != nil && alloc.DesiredStatus == nomad.AllocDesiredStatusRun {
+				tasks = append(tasks, j.task(alloc, name))
+			}
+		}
+		if len(tasks) < count {
+			return fmt.Errorf("found %d", len(tasks))
+		}
+		return nil
+	})
+	return tasks[:count]
+}
+
+func (j *Job) task(alloc *nomad.AllocationListStub, name string) *Task {
+	task := &Task{Name: name, AllocID: alloc.ID, job: j}
+	task.AllocDir = filepath.Join(j.cluster.Dir, alloc.NodeName, "data", "alloc", alloc.ID)
+	for _, client := range j.cluster.Clients {
+		if client.Name == alloc.NodeName {
+			task.Client = client
+		}
+	}
+	return task
+}
+
+// Stop stops the job, and waits until its tasks have ended.
+func (j *Job) Stop(t TB) {
+	t.Helper()
+	_, _, err := j.cluster.Nomad.Jobs().Deregister(j.ID, false, j.writeOptions())
+	must(t, err)
+	Eventually(t, "job "+j.ID+" to stop", func() error {
+		allocs, err := j.allocations()
+		for _, alloc := range allocs {
+			if s := alloc.ClientStatus; s == nomad.AllocClientStatusPending || s == nomad.AllocClientStatusRunning {
+				err = errors.Join(err, fmt.Errorf("allocation %s is %s", alloc.ID, s))
+			}
+		}
+		return err
+	})
+}
+
+func (j *Job) printTasks(t TB) {
+	const mostAllocations = 5
+	allocs, err := j.allocations()
+	if err != nil {
+		t.Logf("--- job %s: %v", j.ID, err)
+		return
+	}
+	evals, _, _ := j.cluster.Nomad.Jobs().Evaluations(j.ID, j.queryOptions())
+	for _, eval := range evals {
+		for group, m := range eval.FailedTGAllocs {
+			t.Logf("--- job %s: group %s was not placed: filtered %v, exhausted %v",
+				j.ID, group, m.ConstraintFiltered, m.DimensionExhausted)
+		}
+	}
+	for _, alloc := range allocs[:min(len(allocs), mostAllocations)] {
+		for name, state := range alloc.TaskStates {
+			task := j.task(alloc, name)
+			t.Logf("--- job %s, allocation %.8s, task %s: %s\n%s\nstdout:\n%s\nstderr:\n%s",
+				j.ID, alloc.ID, name, state.State, describeEvents(state.Events),
+				tail(task.Stdout(), 20), tail(task.Stderr(), 20))
+		}
+	}
+}
