@@ -63,6 +63,9 @@ func (s Snapshot) listRoots() []identity.Root {
 			Active:       i == len(s.roots)-1,
 			SigningKeyID: colonHex(root.signer.SubjectKeyId),
 		}
+		for _, cert := range root.chain {
+			listed[i].Intermediates = append(listed[i].Intermediates, string(identity.EncodeCertificates(cert)))
+		}
 	}
 	return listed
 }

@@ -1,0 +1,204 @@
+// Package consul gets roots and leaves from Consul. One watch of the roots
+// serves the node, every request has a deadline of ours, and all of them share
+// a few connections. It does not judge what it fetches, and it does not retry
+// a leaf: both are the caller's work.
+package consul
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/consul/api"
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+)
+
+const (
+	// The watch, the other reads and the signings together stay within
+	// consulapi.MaxConnections, whether they go to the agent or to servers.
+	readSlots = 2
+	signSlots = consulapi.MaxConnections - readSlots - 1
+	// startSlots of the signing slots are never given to renewals.
+	startSlots = 2
+
+	// requestTimeout leaves a struggling Consul time to answer. Its own wait
+	// for a leader takes 7 s.
+	requestTimeout = 30 * time.Second
+)
+
+// Options configure a Client. The logger and the callbacks may be nil.
+type Options struct {
+	Settings config.Consul
+	Issuer   config.Issuer
+	Logger   hclog.Logger
+
+	// OnRoots is called by Run, in order, with the first roots and whenever
+	// the watch or ConfirmRoots finds different ones.
+	OnRoots func(*identity.Roots)
+	// OnHealth is called by Run with the first verdict and each change of it.
+	OnHealth func(Health)
+	// OnRequest is called after each request that was not abandoned, from any
+	// goroutine. The operation is roots, leaf, members or sign.
+	OnRequest func(operation string, err error)
+}
+
+// Request asks for one leaf.
+type Request struct {
+	Want identity.Want
+	// Token is sent as it is, and must not be empty.
+	Token string
+	// Unwanted, if set, judges the leaf in the agent's cache. Should it return
+	// true, the agent is given a moment to replace that leaf, and whatever it
+	// then holds is returned.
+	Unwanted func(identity.Leaf) bool
+	// Urgent marks a task's start, which goes ahead of renewals and never
+	// waits behind a hung request.
+	Urgent bool
+}
+
+// Client is a node's one link to Consul. It is safe for concurrent use.
+type Client struct {
+	options Options
+	agent   func() (*api.Client, error)
+
+	reads, signings *pool
+	confirmations   flights[struct{}, rootsReply]
+	leaves          flights[leafQuery, leafReply]
+	discoveries     flights[string, struct{}]
+
+	roots    latestRoots
+	health   healthTracker
+	servers  serverList
+	throttle throttle
+	// changed wakes Run to make the callbacks.
+	changed signal
+}
+
+// New returns a client. It contacts nothing and reads no file.
+func New(options Options) *Client {
+	if options.Logger == nil {
+		options.Logger = hclog.NewNullLogger()
+	}
+	c := &Client{
+		options:  options,
+		agent:    sync.OnceValues(func() (*api.Client, error) { return consulapi.New(options.Settings.Endpoint) }),
+		reads:    newPool(readSlots, 0),
+		signings: newPool(signSlots, startSlots),
+		changed:  newSignal(),
+	}
+	c.servers.stale = newSignal()
+	c.health.needsServers = options.Issuer == config.IssuerServers
+	return c
+}
+
+// Run watches the roots and keeps the list of servers fresh until ctx ends.
+// The other methods work without it.
+func (c *Client) Run(ctx context.Context) {
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	wg.Go(func() { c.watchRoots(ctx) })
+	if c.options.Issuer == config.IssuerServers {
+		wg.Go(func() { c.refreshServers(ctx) })
+	}
+
+	var toldRoots *identity.Roots
+	var toldHealth Health
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-c.changed:
+		}
+		roots, _ := c.roots.get()
+		if roots != toldRoots && c.options.OnRoots != nil {
+			c.options.OnRoots(roots)
+		}
+		health := c.health.verdict(roots)
+		if health != toldHealth && c.options.OnHealth != nil {
+			c.options.OnHealth(health)
+		}
+		toldRoots, toldHealth = roots, health
+	}
+}
+
+// Issue makes one attempt to get a leaf, under a deadline of its own that
+// starts when its turn comes.
+func (c *Client) Issue(ctx context.Context, request Request) (identity.Leaf, error) {
+	if request.Token == "" {
+		return identity.Leaf{}, permanent(errors.New("no Consul token was chosen for the request"))
+	}
+	if err := consulapi.CheckToken(request.Token); err != nil {
+		return identity.Leaf{}, permanent(err)
+	}
+	if c.options.Issuer == config.IssuerServers {
+		leaf, err := c.issueFromServers(ctx, request)
+		if err != nil {
+			return leaf, fmt.Errorf("have Consul's servers sign a certificate for service %q: %w", request.Want.Service, err)
+		}
+		return leaf, nil
+	}
+	leaf, err := c.issueFromAgent(ctx, request)
+	if err != nil {
+		return leaf, fmt.Errorf("get a certificate for service %q from Consul at %s: %w",
+			request.Want.Service, c.options.Settings.Address, err)
+	}
+	return leaf, nil
+}
+
+// ask makes one request of the agent under a deadline.
+func (c *Client) ask(ctx context.Context, operation string, timeout time.Duration, send func(context.Context, *api.Client) error) error {
+	agent, err := c.agent()
+	if err != nil {
+		return permanent(err)
+	}
+	limited, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	if err = send(limited, agent); err != nil {
+		err = c.explainAgent(err)
+	}
+	c.count(ctx, operation, err)
+	return err
+}
+
+func (c *Client) count(ctx context.Context, operation string, err error) {
+	if c.options.OnRequest != nil && (err == nil || ctx.Err() == nil) {
+		c.options.OnRequest(operation, err)
+	}
+}
+
+// signal is a wake-up call that is never lost and never blocks.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) send() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// sleep returns false if ctx ended first.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// jitter returns from half of d up to d.
+func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2+1) }
+
+// backoff returns the pause after so many failures in a row.
+func backoff(failures int, most time.Duration) time.Duration {
+	return jitter(min(125*time.Millisecond<<min(failures, 10), most))
+}

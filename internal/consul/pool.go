@@ -1,0 +1,108 @@
+package consul
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+)
+
+// hungAfter is how long a request may hold a slot that a start is waiting for.
+const hungAfter = 3 * time.Second
+
+var errGaveWay = errors.New("no answer for several seconds, so the request gave way to a newer one")
+
+// pool bounds the requests in flight. Urgent ones go first, have slots kept for
+// them, and push out a request that seems hung. The oldest half of the urgent
+// requests is never pushed out, so a Consul that is merely slow gets work done.
+type pool struct {
+	size, reserved int
+
+	mu      sync.Mutex
+	running []*turn // oldest first
+	waiting []*turn // in order of arrival
+	timer   *time.Timer
+}
+
+type turn struct {
+	urgent  bool
+	granted chan struct{}
+	since   time.Time
+	cancel  context.CancelCauseFunc
+	ousted  bool
+}
+
+func newPool(size, reserved int) *pool { return &pool{size: size, reserved: reserved} }
+
+// do runs work once there is a slot for it.
+func (p *pool) do(ctx context.Context, urgent bool, work func(context.Context) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	t := &turn{urgent: urgent, granted: make(chan struct{}), cancel: cancel}
+	p.update(func() { p.waiting = append(p.waiting, t) })
+	defer p.update(func() {
+		isT := func(other *turn) bool { return other == t }
+		p.waiting, p.running = slices.DeleteFunc(p.waiting, isT), slices.DeleteFunc(p.running, isT)
+	})
+
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-t.granted:
+	}
+	err := work(ctx)
+	if err != nil && errors.Is(context.Cause(ctx), errGaveWay) {
+		return errGaveWay
+	}
+	return err
+}
+
+func (p *pool) update(change func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	change()
+	p.grant()
+	p.makeRoom()
+}
+
+func isUrgent(t *turn) bool { return t.urgent }
+
+func (p *pool) grant() {
+	for len(p.running) < p.size && len(p.waiting) > 0 {
+		next := slices.IndexFunc(p.waiting, isUrgent)
+		if next < 0 {
+			if len(p.running) >= p.size-p.reserved {
+				return
+			}
+			next = 0
+		}
+		t := p.waiting[next]
+		p.waiting, p.running = slices.Delete(p.waiting, next, next+1), append(p.running, t)
+		t.since = time.Now()
+		close(t.granted)
+	}
+}
+
+// makeRoom ousts one hung request for the urgent ones that wait, or comes back
+// when one may have become hung.
+func (p *pool) makeRoom() {
+	if p.timer != nil {
+		p.timer.Stop()
+	}
+	if !slices.ContainsFunc(p.waiting, isUrgent) || slices.ContainsFunc(p.running, func(t *turn) bool { return t.ousted }) {
+		return
+	}
+	for i, t := range p.running {
+		if t.urgent && i < p.size/2 {
+			continue
+		}
+		if left := hungAfter - time.Since(t.since); left > 0 {
+			p.timer = time.AfterFunc(left, func() { p.update(func() {}) })
+		} else {
+			t.ousted = true
+			t.cancel(errGaveWay)
+		}
+		return
+	}
+}

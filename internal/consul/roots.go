@@ -1,0 +1,155 @@
+package consul
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+)
+
+const (
+	// watchWait keeps the watch, with the sixteenth that Consul adds, under
+	// the 30 s at which some releases cut replies off.
+	watchWait    = 25 * time.Second
+	watchTimeout = watchWait + 10*time.Second
+	// watchFloor bounds the rate of a watch that Consul does not hold.
+	watchFloor      = 250 * time.Millisecond
+	maxWatchBackoff = 5 * time.Second
+)
+
+// latestRoots holds the newest roots seen. No index orders two replies across
+// a restore, so a reply counts only if nothing newer came while it was awaited.
+type latestRoots struct {
+	mu         sync.Mutex
+	roots      *identity.Roots
+	generation uint64
+}
+
+func (l *latestRoots) get() (*identity.Roots, uint64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.roots, l.generation
+}
+
+// offer takes roots that were asked for at a generation, and returns whether
+// they are now the latest.
+func (l *latestRoots) offer(roots *identity.Roots, askedAt uint64) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if roots.Equal(l.roots) {
+		return true
+	}
+	if askedAt != l.generation {
+		return false
+	}
+	l.roots = roots
+	l.generation++
+	return true
+}
+
+// Roots returns the latest roots at once, or fetches them if there are none yet.
+func (c *Client) Roots(ctx context.Context) (*identity.Roots, error) {
+	if roots, _ := c.roots.get(); roots != nil {
+		return roots, nil
+	}
+	return c.ConfirmRoots(ctx)
+}
+
+// ConfirmRoots reads the roots from a leader that has just proved its place.
+// Callers share a read only if it was sent after they asked.
+func (c *Client) ConfirmRoots(ctx context.Context) (*identity.Roots, error) {
+	reply, err := c.confirmations.share(ctx, struct{}{}, 0, func(ctx context.Context, sending func()) (reply rootsReply, err error) {
+		err = c.reads.do(ctx, true, func(ctx context.Context) error {
+			sending()
+			reply, err = c.readRoots(ctx, api.QueryOptions{RequireConsistent: true}, requestTimeout)
+			return err
+		})
+		return reply, err
+	})
+	return reply.roots, c.rootsError(err)
+}
+
+func (c *Client) rootsError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("read the CA roots from Consul at %s: %w", c.options.Settings.Address, err)
+}
+
+func (c *Client) watchRoots(ctx context.Context) {
+	var index uint64
+	for failures := 0; ; {
+		began := time.Now()
+		reply, err := c.readRoots(ctx, api.QueryOptions{WaitIndex: index, WaitTime: watchWait}, watchTimeout)
+		if ctx.Err() != nil {
+			return
+		}
+		c.report(&c.health.roots, "the watch of Consul's CA roots", c.rootsError(err))
+
+		took := time.Since(began)
+		pause := watchFloor - took
+		switch {
+		case err != nil:
+			failures++
+			index, pause = 0, backoff(failures, maxWatchBackoff)
+		case !reply.latest, reply.index == index && took < watchWait:
+			// A restore ends a watch early with the old data. Waiting at the
+			// old index, now too high, would hide it for a whole round.
+			failures, index, pause = 0, 0, jitter(time.Second)
+		default:
+			failures, index = 0, max(reply.index, 1)
+		}
+		if !sleep(ctx, pause) {
+			return
+		}
+	}
+}
+
+type rootsReply struct {
+	roots  *identity.Roots
+	index  uint64
+	latest bool
+}
+
+// rootList has the fields that consul/api's type leaves out.
+type rootList struct {
+	TrustDomain string
+	Roots       []struct {
+		RootCert          string
+		IntermediateCerts []string
+		SigningKeyID      string
+		Active            bool
+	}
+}
+
+// readRoots asks the servers' endpoint, since the agent's own serves old roots
+// for ten minutes after a restore. Roots are public, and asking without rights
+// keeps a deleted token from stopping the watch.
+func (c *Client) readRoots(ctx context.Context, query api.QueryOptions, timeout time.Duration) (reply rootsReply, err error) {
+	_, generation := c.roots.get()
+	query.Token = consulapi.Anonymous
+	err = c.ask(ctx, "roots", timeout, func(ctx context.Context, agent *api.Client) error {
+		var list rootList
+		meta, err := agent.Raw().Query("/v1/connect/ca/roots", &list, query.WithContext(ctx))
+		if err != nil {
+			return err
+		}
+		listed := make([]identity.Root, len(list.Roots))
+		for i, root := range list.Roots {
+			listed[i] = identity.Root{PEM: root.RootCert, Intermediates: root.IntermediateCerts, Active: root.Active, SigningKeyID: root.SigningKeyID}
+		}
+		reply.index = meta.LastIndex
+		reply.roots, err = identity.NewRoots(list.TrustDomain, listed)
+		return err
+	})
+	if err == nil {
+		reply.latest = c.roots.offer(reply.roots, generation)
+		c.changed.send()
+	}
+	return reply, err
+}

@@ -1,0 +1,212 @@
+package consul
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+)
+
+const (
+	refreshInterval   = 2 * time.Minute
+	maxRefreshBackoff = 10 * time.Second
+	// refreshFloor bounds the refreshes that failed signings ask for.
+	refreshFloor = 2 * time.Second
+)
+
+var errNeedsServerTLS = errors.New("the servers use TLS, and a token will not be sent to them in clear text; " +
+	"add a server_tls block to the plugin's consul block")
+
+// serverList is the last list of servers that worked.
+type serverList struct {
+	// stale asks Run for a refresh.
+	stale signal
+
+	mu         sync.Mutex
+	datacenter string
+	addresses  []string // the next to use is first
+	// token is the task's token that last listed the servers, kept for
+	// refreshes in the background where the plugin has none.
+	token string
+}
+
+func (l *serverList) get() (datacenter string, addresses []string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.datacenter, slices.Clone(l.addresses)
+}
+
+// take returns a server that is not in tried, and sends it to the back.
+func (l *serverList) take(tried []discover.Server) (address string, ok bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for i, address := range l.addresses {
+		if !slices.ContainsFunc(tried, func(s discover.Server) bool { return s.Address == address }) {
+			l.addresses = append(slices.Delete(l.addresses, i, i+1), address)
+			return address, true
+		}
+	}
+	return "", false
+}
+
+// drop forgets a server that failed, unless it is the last, until a refresh
+// finds it working.
+func (l *serverList) drop(address string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.addresses) > 1 {
+		l.addresses = slices.DeleteFunc(l.addresses, func(other string) bool { return other == address })
+	}
+	l.stale.send()
+}
+
+// Servers returns the addresses that signing requests go to, sorted.
+func (c *Client) Servers() []string {
+	_, addresses := c.servers.get()
+	slices.Sort(addresses)
+	return addresses
+}
+
+// Datacenter returns the agent's datacenter. If the servers have yet to be
+// found and the plugin has no token, the given one finds them.
+func (c *Client) Datacenter(ctx context.Context, token string) (string, error) {
+	if datacenter, _ := c.servers.get(); datacenter != "" {
+		return datacenter, nil
+	}
+	err := c.discover(ctx, token)
+	if datacenter, _ := c.servers.get(); datacenter != "" {
+		return datacenter, nil
+	}
+	return "", err
+}
+
+// ProbeServers lists the servers and tries each over the configured transport.
+// The token is used if the plugin has none; it may be empty.
+func (c *Client) ProbeServers(ctx context.Context, token string) ([]discover.Server, error) {
+	members, err := c.listServers(ctx, token)
+	if err != nil {
+		return nil, err
+	}
+	return c.probe(ctx, members), nil
+}
+
+// finder returns a finder that can probe and explain, but not list.
+func (c *Client) finder() discover.Consul { return discover.Consul{Settings: c.options.Settings} }
+
+func (c *Client) listServers(ctx context.Context, token string) (members discover.Members, err error) {
+	if c.options.Settings.HasToken() {
+		token = ""
+	}
+	err = c.reads.do(ctx, true, func(ctx context.Context) error {
+		return c.ask(ctx, "members", requestTimeout, func(ctx context.Context, agent *api.Client) error {
+			members, err = discover.Consul{Agent: agent, Settings: c.options.Settings}.List(ctx, token)
+			return err
+		})
+	})
+	if err != nil {
+		return members, fmt.Errorf("list the servers through Consul at %s: %w", c.options.Settings.Address, err)
+	}
+	if members.UseTLS && c.options.Settings.ServerTLS == nil {
+		return members, permanent(errNeedsServerTLS)
+	}
+	return members, nil
+}
+
+func (c *Client) probe(ctx context.Context, members discover.Members) []discover.Server {
+	return discover.Probe(ctx, members.Addresses, func(ctx context.Context, address string) error {
+		return c.signings.do(ctx, true, func(ctx context.Context) error {
+			return c.finder().Probe(ctx, members.Datacenter, address)
+		})
+	})
+}
+
+// discover refreshes the list. An empty or failed answer leaves it as it was.
+func (c *Client) discover(ctx context.Context, token string) error {
+	if c.options.Settings.HasToken() {
+		token = ""
+	}
+	_, err := c.discoveries.share(ctx, token, hungAfter, func(ctx context.Context, sending func()) (struct{}, error) {
+		sending()
+		members, err := c.listServers(ctx, token)
+		if err != nil {
+			return struct{}{}, err
+		}
+		live, err := discover.Reachable(c.probe(ctx, members))
+		if ctx.Err() != nil {
+			return struct{}{}, context.Cause(ctx)
+		}
+		l := &c.servers
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.datacenter, l.token = members.Datacenter, token
+		if err != nil {
+			if len(l.addresses) == 0 && token != "" {
+				l.stale.send() // Run could not see the servers without this token
+			}
+			return struct{}{}, fmt.Errorf("find Consul's servers: %w", err)
+		}
+		l.addresses = live
+		return struct{}{}, nil
+	})
+	return err
+}
+
+func (c *Client) refreshServers(ctx context.Context) {
+	for failures := 0; ; {
+		err := c.checkServers(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		c.report(&c.health.servers, "the search for Consul's servers", err)
+		if err != nil {
+			failures++
+			if !sleep(ctx, backoff(failures, maxRefreshBackoff)) {
+				return
+			}
+			continue
+		}
+		failures = 0
+		if !sleep(ctx, refreshFloor) {
+			return
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-c.servers.stale:
+		case <-time.After(jitter(refreshInterval)):
+		}
+	}
+}
+
+// checkServers refreshes the list, and returns an error only if a task could
+// not expect to reach a server.
+func (c *Client) checkServers(ctx context.Context) error {
+	c.servers.mu.Lock()
+	token := c.servers.token
+	c.servers.mu.Unlock()
+
+	err := c.discover(ctx, token)
+	if err == nil || errors.Is(err, errNeedsServerTLS) {
+		return err
+	}
+	if errors.Is(err, discover.ErrHiddenByACLs) || errors.Is(err, errDenied) || UnknownToken(err) {
+		if !c.options.Settings.HasToken() {
+			return nil // the next task brings a token of its own
+		}
+		c.options.Logger.Warn("the plugin's token cannot list Consul's servers", "error", err)
+		if errors.Is(err, discover.ErrHiddenByACLs) && len(c.Servers()) == 0 {
+			return nil // each start says so, which tells more than a node that takes no work
+		}
+	}
+	datacenter, known := c.servers.get()
+	if _, lost := discover.Reachable(c.probe(ctx, discover.Members{Datacenter: datacenter, Addresses: known})); lost == nil {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,91 @@
+package consul
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+
+	"github.com/hashicorp/consul/proto-public/pbconnectca"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
+)
+
+// Each signing has a connection of its own. That costs a few milliseconds, and
+// an idle node holds nothing open on the servers.
+
+func (c *Client) signOverRPC(ctx context.Context, address string, tlsConfig *tls.Config, s signing) (chainPEM string, err error) {
+	conn, err := serverrpc.Dial(ctx, serverrpc.Consul, address, tlsConfig)
+	if err != nil {
+		return "", c.finder().Explain(err)
+	}
+	defer conn.Close()
+
+	args := struct{ Datacenter, CSR, Token string }{s.id.Datacenter, s.csr, s.Token}
+	var reply struct{ CertPEM string }
+	err = conn.Call(ctx, "ConnectCA.Sign", args, &reply)
+	if refusal, ok := errors.AsType[serverrpc.ServerError](err); ok {
+		return "", explainRefusal(consulapi.ErrorText(string(refusal), s.Token))
+	}
+	return reply.CertPEM, c.finder().Explain(err)
+}
+
+func (c *Client) signOverGRPC(ctx context.Context, address string, tlsConfig *tls.Config, s signing) (chainPEM string, err error) {
+	conn, err := discover.DialGRPC(ctx, address, tlsConfig)
+	if err != nil {
+		return "", c.finder().Explain(err)
+	}
+	defer func() { _ = conn.Close() }()
+
+	// gRPC gets this connection, already verified, and can make no other.
+	unused := make(chan net.Conn, 1)
+	unused <- conn
+	close(unused)
+	client, err := grpc.NewClient("passthrough:///"+address,
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) {
+			if conn, ok := <-unused; ok {
+				return conn, nil
+			}
+			return nil, serverrpc.ErrClosed
+		}),
+		grpc.WithMaxHeaderListSize(64<<10),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(serverrpc.MaxReply)))
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = client.Close() }()
+
+	ctx = metadata.AppendToOutgoingContext(ctx, "x-consul-token", s.Token)
+	reply, err := pbconnectca.NewConnectCAServiceClient(client).Sign(ctx, &pbconnectca.SignRequest{Csr: s.csr})
+	if err != nil {
+		return "", c.explainGRPC(status.Convert(err), s.Token)
+	}
+	return reply.GetCertPem(), nil
+}
+
+func (c *Client) explainGRPC(failed *status.Status, token string) error {
+	text := consulapi.ErrorText(failed.Message(), token)
+	switch failed.Code() {
+	case codes.Unauthenticated:
+		return explainRefusal("ACL not found")
+	case codes.PermissionDenied:
+		return permanent(errDenied)
+	case codes.Unimplemented:
+		return errors.New(`it does not sign over gRPC, which takes a server of Consul 1.13 or later; otherwise set transport = "rpc"`)
+	case codes.DeadlineExceeded:
+		return c.finder().Explain(context.DeadlineExceeded)
+	case codes.Internal:
+		return fmt.Errorf("%w; the cause is in the log of Consul's leader", explainRefusal(text))
+	default:
+		return explainRefusal(text)
+	}
+}
