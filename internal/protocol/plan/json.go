@@ -1,0 +1,139 @@
+package plan
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"unicode"
+)
+
+// An object is a JSON object whose members stay as they came.
+type object map[string]json.RawMessage
+
+func (o object) entry() *Entry {
+	raw := encode(o)
+	s := decode[spec](raw)
+	return &Entry{Kind: s.Kind, Name: s.Name, raw: raw, spec: s}
+}
+
+// member returns the name under which o holds a field. Consul reads field names
+// in any case, and an edit must not leave a second spelling behind.
+func (o object) member(field string) string {
+	for name := range o {
+		if strings.EqualFold(name, field) {
+			return name
+		}
+	}
+	return field
+}
+
+func (o object) get(field string) json.RawMessage        { return o[o.member(field)] }
+func (o object) set(field string, value json.RawMessage) { o[o.member(field)] = value }
+func (o object) remove(field string)                     { delete(o, o.member(field)) }
+
+// decode reads JSON whose shape was checked when its Entry was made.
+func decode[T any](raw json.RawMessage) (value T) {
+	if raw == nil {
+		return value
+	}
+	if err := json.Unmarshal(raw, &value); err != nil {
+		panic(fmt.Sprintf("a checked config entry does not decode: %v", err))
+	}
+	return value
+}
+
+// encode writes values that were decoded from JSON, which cannot fail.
+func encode[T any](value T) json.RawMessage {
+	raw, err := json.Marshal(value)
+	if err != nil {
+		panic(fmt.Sprintf("a config entry does not encode: %v", err))
+	}
+	return raw
+}
+
+// content returns what the entry says, as a tree of plain JSON values. Consul
+// fills in empty fields and its default namespace when it stores an entry, so
+// those are left out.
+func (e *Entry) content() map[string]any {
+	tree := decode[map[string]any](encode(e.fields()))
+	for _, scope := range []string{"Namespace", "Partition"} {
+		if tree[scope] == defaultScope {
+			delete(tree, scope)
+		}
+	}
+	dropEmptyFields(tree)
+	return tree
+}
+
+// dropEmptyFields reports whether value is empty once its empty fields are gone.
+// The keys of Meta, and those not in upper case such as a subset's name, are the
+// user's data, which counts even when empty.
+func dropEmptyFields(value any) (empty bool) {
+	switch value := value.(type) {
+	case map[string]any:
+		for name, member := range value {
+			if meta, ok := member.(map[string]any); ok && name == "Meta" && len(meta) > 0 {
+				continue
+			}
+			if dropEmptyFields(member) && strings.IndexFunc(name, unicode.IsUpper) == 0 {
+				delete(value, name)
+			}
+		}
+		return len(value) == 0
+	case []any:
+		for _, item := range value {
+			dropEmptyFields(item)
+		}
+		return len(value) == 0
+	}
+	return value == nil || value == ""
+}
+
+// lines spells the entry out with one line for each field, and for each item of
+// a list or a map, so that two forms of it can be compared line by line.
+func (e *Entry) lines() []string {
+	if e == nil {
+		return nil
+	}
+	tree := e.content()
+	delete(tree, "Kind")
+	delete(tree, "Name")
+	var lines []string
+	for _, field := range slices.Sorted(maps.Keys(tree)) {
+		switch value := tree[field].(type) {
+		case []any:
+			for _, item := range value {
+				lines = append(lines, field+": "+inline(item))
+			}
+		case map[string]any:
+			for _, name := range slices.Sorted(maps.Keys(value)) {
+				lines = append(lines, field+"."+name+": "+inline(value[name]))
+			}
+		default:
+			lines = append(lines, field+": "+inline(value))
+		}
+	}
+	return lines
+}
+
+// inline writes a JSON value on one line, with its keys unquoted.
+func inline(value any) string {
+	var parts []string
+	switch value := value.(type) {
+	case map[string]any:
+		for _, name := range slices.Sorted(maps.Keys(value)) {
+			parts = append(parts, name+": "+inline(value[name]))
+		}
+		return "{" + strings.Join(parts, ", ") + "}"
+	case []any:
+		for _, item := range value {
+			parts = append(parts, inline(item))
+		}
+		return "[" + strings.Join(parts, ", ") + "]"
+	case string:
+		return fmt.Sprintf("%q", value)
+	}
+	return string(encode(value))
+}

@@ -1,0 +1,169 @@
+package plan
+
+import (
+	"fmt"
+	"slices"
+)
+
+// A rehearsal tries writes on a copy of the entries, and keeps those that Consul
+// would accept.
+type rehearsal struct {
+	start, goal Mesh
+	referrers   referrers
+
+	now   Mesh
+	steps []Step
+}
+
+// A write is a step that has no place in the order yet.
+type write struct {
+	key       Key
+	entry     *Entry
+	temporary bool
+}
+
+func newRehearsal(start, goal Mesh, r referrers) *rehearsal {
+	return &rehearsal{start: start, goal: goal, referrers: r, now: start.clone()}
+}
+
+// run makes as many of the writes as it can, in their order where that works.
+// It returns the others, and why the first of them is refused.
+func (r *rehearsal) run(writes []write) ([]write, error) {
+	for {
+		var refused []write
+		var reason error
+		for _, w := range writes {
+			if err := r.try(w); err != nil {
+				refused = append(refused, w)
+				if reason == nil {
+					reason = err
+				}
+			}
+		}
+		if len(refused) == 0 || len(refused) == len(writes) {
+			return refused, reason
+		}
+		writes = refused
+	}
+}
+
+func (r *rehearsal) try(w write) error {
+	step := Step{Before: r.now[w.key], After: w.entry, Temporary: w.temporary}
+	r.now.Set(w.key, w.entry)
+	if err := r.check(step); err != nil {
+		r.now.Set(w.key, step.Before)
+		return fmt.Errorf("cannot %s: %w", step, err)
+	}
+	r.steps = append(r.steps, step)
+	return nil
+}
+
+// check judges a step that is already in r.now.
+func (r *rehearsal) check(step Step) error {
+	key := step.Entry().Key()
+	switch {
+	case key.Kind == Ingress:
+		return r.checkGateway(step.After)
+	case key.Kind == Intentions && step.After == nil:
+		return nil
+	case key.Kind == Intentions:
+		p, err := r.now.compile(key.Name)
+		if err != nil {
+			return err
+		}
+		return checkPermissions(step.After, p)
+	}
+	for _, service := range r.referrers.upstream(key.Name) {
+		err := r.checkService(service)
+		if err != nil && (r.oneLinkApart(service, key.Name) || r.soundBefore(step, service)) {
+			return err
+		}
+	}
+	return nil
+}
+
+// oneLinkApart reports whether Consul itself checks service when written is
+// written. It looks no further, so a more distant chain may be broken already;
+// we only take care not to break one.
+func (r *rehearsal) oneLinkApart(service, written string) bool {
+	return service == written || slices.ContainsFunc([]Kind{Router, Splitter, Resolver}, func(k Kind) bool {
+		return r.now[Key{k, service}].linksTo(written)
+	})
+}
+
+func (r *rehearsal) soundBefore(step Step, service string) bool {
+	key := step.Entry().Key()
+	r.now.Set(key, step.Before)
+	defer r.now.Set(key, step.After)
+	return r.checkService(service) == nil
+}
+
+// checkService judges a service's chain, intentions and listeners.
+func (r *rehearsal) checkService(service string) error {
+	p, err := r.now.compile(service)
+	if err != nil {
+		return err
+	}
+	if err := checkPermissions(r.now[Key{Intentions, service}], p); err != nil {
+		return err
+	}
+	for _, key := range r.referrers[service] {
+		if key.Kind != Ingress {
+			continue
+		}
+		for _, l := range r.now[key].listenersOf(service) {
+			if l.protocol() != p && !r.tolerated(key, l, service) {
+				return mismatch(r.now[key], l, service, p)
+			}
+		}
+	}
+	return nil
+}
+
+// tolerated reports whether a listener may disagree with its service. Consul
+// lets a tcp listener stay in front of a service with no router or splitter,
+// until the gateway is next written. Plans count on that only where the
+// disagreement exists without them.
+func (r *rehearsal) tolerated(gateway Key, l listener, service string) bool {
+	if l.protocol() != TCP || r.now[Key{Router, service}] != nil || r.now[Key{Splitter, service}] != nil {
+		return false
+	}
+	return slices.ContainsFunc([]Mesh{r.start, r.goal}, func(m Mesh) bool {
+		return slices.ContainsFunc(m[gateway].listenersOf(service), func(l listener) bool {
+			return l.protocol() == TCP && m.effective(service) != TCP
+		})
+	})
+}
+
+func (r *rehearsal) checkGateway(gateway *Entry) error {
+	if gateway == nil {
+		return nil
+	}
+	for _, l := range gateway.spec.Listeners {
+		for _, s := range l.Services {
+			service, ok := gateway.named(s)
+			if !ok {
+				continue
+			}
+			p, err := r.now.compile(service)
+			if err != nil {
+				return err
+			}
+			if p != l.protocol() {
+				return mismatch(gateway, l, service, p)
+			}
+		}
+	}
+	return nil
+}
+
+func mismatch(gateway *Entry, l listener, service string, p Protocol) error {
+	return fmt.Errorf("%s listens for %s on port %d, and %q behind it would be %s", gateway, l.protocol(), l.Port, service, p)
+}
+
+func checkPermissions(intentions *Entry, p Protocol) error {
+	if intentions.hasPermissions() && !p.httpLike() {
+		return fmt.Errorf("%s has L7 permissions, which do not work on %s", intentions, p)
+	}
+	return nil
+}
