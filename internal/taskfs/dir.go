@@ -1,0 +1,210 @@
+// Package taskfs is how the plugin, which is root, touches paths that a task
+// can write. Every operation names one entry of an open directory, so no link
+// is followed and no rename redirects it. Owners and modes are set only through
+// the descriptor of something just created or just examined, so a hard link
+// gains a task nothing. Nothing here waits on a pipe, a device or a lease.
+package taskfs
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrWrongType means that a link, or some other kind of file than the expected
+// one, has the name.
+var ErrWrongType = errors.New("a link or another kind of file is in its place")
+
+// Owner is a user and a group, by number.
+type Owner struct{ UID, GID int }
+
+// Self returns the owner of the files that this process creates.
+func Self() Owner { return Owner{UID: os.Geteuid(), GID: os.Getegid()} }
+
+// Info describes an entry itself, never what it links to.
+type Info struct {
+	Owner Owner
+	// Perm holds the permission bits, with setuid, setgid and sticky as the
+	// kernel numbers them.
+	Perm fs.FileMode
+	Size int64
+	// Device differs between any two mounted tmpfs.
+	Device uint64
+}
+
+func infoOf(stat *unix.Stat_t) Info {
+	return Info{
+		Owner:  Owner{UID: int(stat.Uid), GID: int(stat.Gid)},
+		Perm:   fs.FileMode(stat.Mode &^ unix.S_IFMT),
+		Size:   stat.Size,
+		Device: stat.Dev,
+	}
+}
+
+// Dir is an open directory. It stays the same one whatever is renamed.
+type Dir struct {
+	fd   int
+	path string
+	info Info
+}
+
+// OpenDir opens base, then each name in turn. Links are followed in base alone,
+// which must be a path that no task can change, such as an allocation's root.
+func OpenDir(base string, names ...string) (*Dir, error) {
+	dir, err := openDir(unix.AT_FDCWD, base, base, 0)
+	for _, name := range names {
+		if err != nil {
+			break
+		}
+		parent := dir
+		dir, err = parent.Dir(name)
+		parent.Close()
+	}
+	return dir, err
+}
+
+// Dir opens the directory with this name.
+func (d *Dir) Dir(name string) (*Dir, error) {
+	if err := CheckName(name); err != nil {
+		return nil, err
+	}
+	return openDir(d.fd, name, d.join(name), unix.O_NOFOLLOW)
+}
+
+// openDir uses O_PATH, which needs no right to list the directory.
+func openDir(parent int, name, path string, flags int) (*Dir, error) {
+	fd, stat, err := pin(parent, name, flags|unix.O_DIRECTORY)
+	if errors.Is(err, unix.ENOTDIR) {
+		err = ErrWrongType
+	}
+	if err != nil {
+		return nil, &fs.PathError{Op: "open directory", Path: path, Err: err}
+	}
+	return &Dir{fd: fd, path: path, info: infoOf(stat)}, nil
+}
+
+// pin takes hold of an entry without opening it, so that what is examined is
+// what is used afterwards.
+func pin(parent int, name string, flags int) (int, *unix.Stat_t, error) {
+	fd, err := unix.Openat(parent, name, flags|unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0, nil, err
+	}
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil {
+		_ = unix.Close(fd)
+		return 0, nil, err
+	}
+	return fd, &stat, nil
+}
+
+// pinnedPath leads to the file behind a descriptor, wherever it now is.
+func pinnedPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+
+// CheckName refuses anything but the name of one directory entry.
+func CheckName(name string) error {
+	if name == "" || name == "." || name == ".." || strings.ContainsAny(name, "/\x00") {
+		return fmt.Errorf("%q is not a plain name", name)
+	}
+	return nil
+}
+
+// Close releases the directory.
+func (d *Dir) Close() {
+	_ = unix.Close(d.fd) // an O_PATH descriptor has nothing to flush
+	d.fd = -1
+}
+
+// Fd returns an O_PATH descriptor that is valid until Close.
+func (d *Dir) Fd() int { return d.fd }
+
+// Info describes the directory as it was when it was opened.
+func (d *Dir) Info() Info { return d.info }
+
+// Stat describes the entry with this name.
+func (d *Dir) Stat(name string) (Info, error) {
+	var stat unix.Stat_t
+	err := d.at("stat", name, func() error { return unix.Fstatat(d.fd, name, &stat, unix.AT_SYMLINK_NOFOLLOW) })
+	return infoOf(&stat), err
+}
+
+// MakeDir creates a directory and opens it. The name must be free.
+func (d *Dir) MakeDir(name string, owner Owner, perm fs.FileMode) (*Dir, error) {
+	if err := d.at("create directory", name, func() error { return unix.Mkdirat(d.fd, name, 0o700) }); err != nil {
+		return nil, err
+	}
+	dir, err := d.Dir(name)
+	if err != nil {
+		return nil, err
+	}
+	// A task may have renamed another directory to this name meanwhile. An
+	// empty one of our own is as good as the one we made.
+	names, err := dir.Names()
+	if err == nil && (len(names) > 0 || dir.info.Owner.UID != os.Geteuid()) {
+		err = d.fail("create directory", name, errors.New("another directory took its place"))
+	}
+	if err == nil {
+		err = dir.SetAccess(owner, perm)
+	}
+	if err != nil {
+		dir.Close()
+		return nil, err
+	}
+	return dir, nil
+}
+
+// SetAccess sets the directory's owner and mode. The caller must know from Info
+// that the directory is the task's to have.
+func (d *Dir) SetAccess(owner Owner, perm fs.FileMode) error {
+	err := unix.Fchownat(d.fd, "", owner.UID, owner.GID, unix.AT_EMPTY_PATH)
+	if err == nil {
+		err = unix.Chmod(pinnedPath(d.fd), uint32(perm))
+	}
+	if err != nil {
+		return &fs.PathError{Op: "set the owner and mode of", Path: d.path, Err: err}
+	}
+	d.info.Owner, d.info.Perm = owner, perm
+	return nil
+}
+
+// maxNames keeps a task from costing us time and memory with a huge directory.
+const maxNames = 1024
+
+// Names lists the directory's first 1024 entries.
+func (d *Dir) Names() ([]string, error) {
+	fd, err := unix.Openat(d.fd, ".", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "list", Path: d.path, Err: err}
+	}
+	file := os.NewFile(uintptr(fd), d.path)
+	defer func() { _ = file.Close() }()
+	names, err := file.Readdirnames(maxNames)
+	if errors.Is(err, io.EOF) {
+		return nil, nil
+	}
+	return names, err
+}
+
+// at runs a system call on one entry, and names the entry if it fails.
+func (d *Dir) at(op, name string, call func() error) error {
+	if err := CheckName(name); err != nil {
+		return err
+	}
+	if err := call(); err != nil {
+		return d.fail(op, name, err)
+	}
+	return nil
+}
+
+func (d *Dir) fail(op, name string, err error) error {
+	return &fs.PathError{Op: op, Path: d.join(name), Err: err}
+}
+
+func (d *Dir) join(name string) string { return filepath.Join(d.path, name) }
