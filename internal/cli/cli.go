@@ -36,6 +36,8 @@ type command struct {
 
 func commands() []command {
 	return []command{
+		{"status", "Show the certificates on this node", runStatus},
+		{"renew", "Renew an allocation's certificates now", runRenew},
 		{"servers", "List Nomad's or Consul's reachable servers by RPC address", runServers},
 		{"protocol", "Explain or switch a Consul service's protocol", runProtocol},
 		{"version", "Print the version", runVersion},
