@@ -1,0 +1,208 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+)
+
+var errLink = errors.New("is a symbolic link, in a place that the task can write")
+
+// plan is what a task gets beyond the system's directories, and what it is kept from.
+type plan struct {
+	allocDir string
+	task     place
+	shared   place
+	logs     place
+	unveiled []rule
+	hidden   []string
+	// privateTmp is whether the task gets a /tmp of its own.
+	privateTmp bool
+}
+
+// planAccess opens what the task will be given. Of its own directories these are
+// only the two that it cannot rename, so no link that it left adds anything.
+func planAccess(c Config, held *places) (*plan, error) {
+	p := &plan{allocDir: filepath.Clean(c.AllocDir)}
+	allocDir, err := held.open(p.allocDir, unix.O_DIRECTORY)
+	if err != nil {
+		return nil, err
+	}
+	if p.task, err = held.beneath(allocDir, c.Task); err != nil {
+		return nil, err
+	}
+	if p.shared, err = held.beneath(allocDir, "alloc"); err != nil {
+		return nil, err
+	}
+	if p.logs, err = held.beneath(p.shared, "logs"); err != nil {
+		return nil, err
+	}
+	if !c.Landlock {
+		return p, nil
+	}
+	p.privateTmp = true
+	for _, u := range c.Unveil {
+		target, err := p.openUnveiled(filepath.Clean(u.Path), c.Unveil, held)
+		switch {
+		case errors.Is(err, errOwn), errors.Is(err, fs.ErrNotExist):
+			// unveil_paths serves many tasks and nodes, and not all have every path.
+			continue
+		case err != nil:
+			return nil, fmt.Errorf("unveil %s: %w", u.Path, err)
+		}
+		p.unveiled = append(p.unveiled, rule{target, accessFor(u)})
+		p.privateTmp = p.privateTmp && target.path != "/tmp"
+	}
+	p.hidden = hiddenPaths(c)
+	return p, nil
+}
+
+var errOwn = errors.New("the task has this path already")
+
+// openUnveiled follows links as the operator would expect, except beneath a
+// directory where the task could have made them.
+func (p *plan) openUnveiled(path string, all []config.Unveil, held *places) (place, error) {
+	outermost := path
+	for _, u := range all {
+		if _, ok := within(u.Path, outermost); ok && u.Create {
+			outermost = filepath.Clean(u.Path)
+		}
+	}
+	for dir := path; dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+		if p.task.isAt(dir) || p.shared.isAt(dir) {
+			return place{}, errOwn
+		}
+	}
+	base, err := held.open(outermost, 0)
+	if err != nil || outermost == path {
+		return base, err
+	}
+	relative, _ := within(outermost, path)
+	return held.beneath(base, relative)
+}
+
+// hiddenPaths lists what exists of the agents' configuration, which is often
+// readable by everyone although it holds tokens.
+func hiddenPaths(c Config) []string {
+	paths := append([]string{"/etc/systemd"}, c.Hide...)
+	for _, dir := range []string{"/etc", "/etc/default", "/etc/sysconfig", "/usr/local/etc"} {
+		for _, name := range entryNames(dir) {
+			if strings.HasPrefix(name, "nomad") || strings.HasPrefix(name, "consul") || strings.HasPrefix(name, "vault") {
+				paths = append(paths, filepath.Join(dir, name))
+			}
+		}
+	}
+	if c.User.UID == 0 {
+		// File modes keep these from everyone else.
+		paths = append(paths, "/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-",
+			"/etc/ssh", "/etc/ssl/private", "/etc/pki/tls/private")
+	}
+	var hidden []string
+	for _, path := range paths {
+		if resolved, err := filepath.EvalSymlinks(path); err == nil && filepath.IsAbs(resolved) {
+			hidden = append(hidden, resolved)
+		}
+	}
+	return hidden
+}
+
+// entryNames lists a directory, or nothing if it cannot be read.
+func entryNames(dir string) []string {
+	f, err := os.Open(dir)
+	if err != nil {
+		return nil
+	}
+	defer f.Close()
+	names, _ := f.Readdirnames(0)
+	return names
+}
+
+// systemPaths is what every task may use, where it exists.
+func systemPaths() map[string]access {
+	paths := map[string]access{
+		"/etc": accessRead, "/proc": accessRead, "/sys": accessRead,
+		"/dev/random": accessRead, "/dev/urandom": accessRead,
+		"/dev/null": accessDevice, "/dev/zero": accessDevice, "/dev/full": accessDevice, "/dev/tty": accessDevice,
+		"/dev/shm": accessAll,
+	}
+	for _, dir := range []string{"/bin", "/sbin", "/lib", "/lib32", "/lib64", "/usr", "/nix/store"} {
+		paths[dir] = accessRead | accessExecute
+	}
+	// Resolvers keep the file under /run, and replace it by rename.
+	if target, err := filepath.EvalSymlinks(resolvConf); err == nil && target != resolvConf {
+		if strings.HasPrefix(filepath.Dir(target), "/run/") {
+			target = filepath.Dir(target)
+		}
+		paths[target] = accessRead
+	}
+	return paths
+}
+
+// rules turns the plan into Landlock's terms. With mounts, the view has done
+// the subtracting that Landlock cannot.
+func (p *plan) rules(mounts bool, logs []*os.File, held *places) []rule {
+	var rules []rule
+	paths := systemPaths()
+	hidden := p.hidden
+	if mounts {
+		hidden = nil
+		// The rule for alloc/ sits on its parent in our view. On alloc/ itself it
+		// would also open the mounts that Nomad makes of it for other tasks, where
+		// logs/ is writable.
+		paths[p.allocDir] = accessAll
+		paths["/dev/ptmx"], paths["/dev/pts"] = accessDevice, accessDevice
+		if p.privateTmp {
+			paths["/tmp"] = accessAll
+		}
+	} else {
+		hidden = append(slices.Clone(hidden), filepath.Dir(p.allocDir))
+		rules = append(rules, rule{p.shared, accessAll &^ accessLinks})
+		for _, name := range entryNames(p.shared.path) {
+			if dir, err := held.beneath(p.shared, name); err == nil && dir.isDir() && name != "logs" {
+				rules = append(rules, rule{dir, accessAll})
+			}
+		}
+	}
+	rules = append(rules, rule{p.task, accessAll})
+	for path, allowed := range paths {
+		if target, err := held.open(path, 0); err == nil {
+			rules = append(rules, except(rule{target, allowed}, hidden, held)...)
+		}
+	}
+	for _, r := range p.unveiled {
+		rules = append(rules, except(r, hidden, held)...)
+	}
+	for _, log := range logs {
+		pipe := place{fd: int(log.Fd())}
+		if unix.Fstat(pipe.fd, &pipe.stat) == nil && pipe.stat.Mode&unix.S_IFMT == unix.S_IFIFO {
+			rules = append(rules, rule{pipe, accessWrite})
+		}
+	}
+	return rules
+}
+
+// except splits a rule into rules for what lies beside the hidden paths within it.
+func except(r rule, hidden []string, held *places) []rule {
+	holdsHidden := func(path string) bool {
+		relative, ok := within(r.path, path)
+		return ok && relative != "."
+	}
+	if !slices.ContainsFunc(hidden, holdsHidden) {
+		return []rule{r}
+	}
+	rules := []rule{{r.place, r.access & accessList}}
+	for _, name := range entryNames(r.path) {
+		if entry, err := held.beneath(r.place, name); err == nil && !slices.Contains(hidden, entry.path) {
+			rules = append(rules, except(rule{entry, r.access}, hidden, held)...)
+		}
+	}
+	return rules
+}

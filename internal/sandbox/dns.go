@@ -1,0 +1,100 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"unicode"
+
+	"golang.org/x/sys/unix"
+)
+
+const resolvConf = "/etc/resolv.conf"
+
+// DNS is the group's dns block.
+type DNS struct {
+	Servers  []string
+	Searches []string
+	Options  []string
+}
+
+// WriteResolvConf writes the file for Config.ResolvConf. Each list that the
+// job left empty comes from the host, as with Nomad's own drivers.
+func (d DNS) WriteResolvConf(path string) error {
+	host, err := os.ReadFile(resolvConf)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	text, err := d.render(string(host))
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		return err
+	}
+	return os.Chmod(path, 0o644) // whatever the umask
+}
+
+func (d DNS) render(hostConf string) (string, error) {
+	for _, server := range d.Servers {
+		if _, err := netip.ParseAddr(server); err != nil {
+			return "", fmt.Errorf("dns server %q is not an IP address", server)
+		}
+	}
+	for _, word := range slices.Concat(d.Servers, d.Searches, d.Options) {
+		if strings.ContainsFunc(word, unicode.IsControl) {
+			return "", fmt.Errorf("dns setting %q holds a control character", word)
+		}
+	}
+	var host DNS
+	for line := range strings.Lines(hostConf) {
+		words := strings.Fields(line)
+		if len(words) < 2 {
+			continue
+		}
+		switch words[0] {
+		case "nameserver":
+			host.Servers = append(host.Servers, words[1])
+		case "search", "domain":
+			host.Searches = words[1:]
+		case "options":
+			host.Options = append(host.Options, words[1:]...)
+		}
+	}
+	var lines []string
+	for _, server := range orElse(d.Servers, host.Servers) {
+		lines = append(lines, "nameserver "+server)
+	}
+	if searches := orElse(d.Searches, host.Searches); len(searches) > 0 {
+		lines = append(lines, "search "+strings.Join(searches, " "))
+	}
+	if options := orElse(d.Options, host.Options); len(options) > 0 {
+		lines = append(lines, "options "+strings.Join(options, " "))
+	}
+	return strings.Join(lines, "\n") + "\n", nil
+}
+
+func orElse(list, fallback []string) []string {
+	if len(list) > 0 {
+		return list
+	}
+	return fallback
+}
+
+// replaceResolvConf mounts on the name itself, even where that is a link.
+// Resolvers replace the link's target by rename, which would undo a mount there.
+func replaceResolvConf(path string, held *places) error {
+	source, err := held.open(path, 0)
+	if err != nil {
+		return err
+	}
+	target, err := held.open(resolvConf, unix.O_NOFOLLOW)
+	if err != nil {
+		return fmt.Errorf("the dns block needs a file to stand in for: %w", err)
+	}
+	return bind(source, target.handle(), 0)
+}

@@ -1,0 +1,98 @@
+package sandbox
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// ownMounts gives this thread a mount namespace that receives the host's mounts
+// and unmounts, and sends none back.
+func ownMounts() error {
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return err
+	}
+	return unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
+}
+
+// mountPointsFrom lists the bind mounts of directories directly within one of the given name.
+func mountPointsFrom(parent string) ([]string, error) {
+	f, err := os.Open("/proc/thread-self/mountinfo")
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	escaped := []byte("/" + strings.NewReplacer(" ", `\040`, "\t", `\011`, "\n", `\012`, `\`, `\134`).Replace(parent) + "/")
+	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
+	var points []string
+	lines := bufio.NewScanner(f)
+	lines.Buffer(nil, 1<<20) // an overlay's line lists all of its layers
+	for lines.Scan() {
+		if !bytes.Contains(lines.Bytes(), escaped) {
+			continue
+		}
+		const rootField, pointField = 3, 4
+		if fields := strings.Split(lines.Text(), " "); len(fields) > pointField && strings.Contains(fields[rootField], string(escaped)) {
+			points = append(points, unescape.Replace(fields[pointField]))
+		}
+	}
+	return points, lines.Err()
+}
+
+func bind(source place, target string, flags uintptr) error {
+	if err := unix.Mount(source.handle(), target, "", unix.MS_BIND|flags, ""); err != nil {
+		return fmt.Errorf("mount %s: %w", source.path, err)
+	}
+	return nil
+}
+
+// remount adds restrictions to a bind mount.
+func remount(path string, restrictions uintptr) error {
+	flags := unix.MS_REMOUNT | unix.MS_BIND | mountFlags(path) | restrictions
+	if err := unix.Mount("", path, "", flags, ""); err != nil {
+		return fmt.Errorf("restrict mount %s: %w", path, err)
+	}
+	return nil
+}
+
+// mountFlags returns the restrictions in force at a path. For these four,
+// statfs and mount use the same bits.
+func mountFlags(path string) uintptr {
+	var st unix.Statfs_t
+	if unix.Statfs(path, &st) != nil {
+		return 0
+	}
+	return uintptr(st.Flags) & (unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC)
+}
+
+// cover mounts an empty file system on a directory.
+func cover(path string, flags uintptr, options string) error {
+	if err := unix.Mount("tmpfs", path, "tmpfs", flags|unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
+		return fmt.Errorf("cover %s: %w", path, err)
+	}
+	return nil
+}
+
+// hide makes a directory or a file look empty. The cover stays writable, for
+// root, since it takes the mount points of what is restored.
+func hide(path string) error {
+	info, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), path == "/":
+		return nil
+	case err != nil:
+		return err
+	case info.IsDir():
+		return cover(path, 0, "mode=0755,size=64k")
+	}
+	if err := unix.Mount(os.DevNull, path, "", unix.MS_BIND, ""); err != nil {
+		return fmt.Errorf("cover %s: %w", path, err)
+	}
+	return nil
+}

@@ -1,0 +1,131 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"github.com/creack/pty"
+	"golang.org/x/sys/unix"
+)
+
+// Command is a program to start in the sandbox.
+type Command struct {
+	// Argv[0] is looked up in the task's local/, in its directory, then on PATH.
+	Argv []string
+	Env  []string
+	// Dir is absolute, or relative to the task's directory.
+	Dir string
+	// Files are the standard input, output and error.
+	Files [3]*os.File
+	// Terminal makes the standard input the controlling terminal.
+	Terminal bool
+	// MakeExecutable allows a program among the task's own files to lack the
+	// mode for it, as artifacts and templates often do.
+	MakeExecutable bool
+}
+
+// Start starts a command as the leader of a new session. The caller reaps it.
+func (s *Sandbox) Start(cmd Command) (pid int, err error) {
+	if len(cmd.Argv) == 0 || cmd.Argv[0] == "" {
+		return 0, errors.New("no command to run")
+	}
+	if !filepath.IsAbs(cmd.Dir) {
+		cmd.Dir = filepath.Join(s.dir, cmd.Dir)
+	}
+	var path string
+	s.do(func() { path = s.lookUp(cmd) })
+	if path == "" {
+		return 0, s.explainMissing(cmd)
+	}
+	s.do(func() {
+		if cmd.MakeExecutable {
+			s.makeExecutable(path)
+		}
+		pid, err = s.entry.ForkExec(path, cmd.Argv, s.attributes(cmd))
+	})
+	if err != nil {
+		return 0, s.explainFailure(cmd, path, err)
+	}
+	return pid, nil
+}
+
+func (s *Sandbox) attributes(cmd Command) *syscall.ProcAttr {
+	sys := &syscall.SysProcAttr{
+		Setsid:  true,
+		Setctty: cmd.Terminal,
+		// Without its supervisor nobody could stop the task or learn its result.
+		Pdeathsig: syscall.SIGKILL,
+	}
+	if user := s.config.User; s.privileged {
+		sys.Credential = &syscall.Credential{Uid: user.UID, Gid: user.GID, Groups: user.Groups}
+	}
+	if s.config.LowPorts {
+		sys.AmbientCaps = []uintptr{unix.CAP_NET_BIND_SERVICE}
+	}
+	files := []uintptr{cmd.Files[0].Fd(), cmd.Files[1].Fd(), cmd.Files[2].Fd()}
+	return &syscall.ProcAttr{Dir: cmd.Dir, Env: cmd.Env, Files: files, Sys: sys}
+}
+
+// makeExecutable changes only a regular file that has no name outside the
+// task's directories. If it changes nothing, the start reports why.
+func (s *Sandbox) makeExecutable(path string) {
+	var held places
+	defer held.close()
+	for _, own := range []string{s.dir, filepath.Join(s.config.AllocDir, s.config.Task), filepath.Join(s.config.AllocDir, "alloc")} {
+		relative, ok := within(own, path)
+		if !ok {
+			continue
+		}
+		dir, err := held.open(own, unix.O_NOFOLLOW|unix.O_DIRECTORY)
+		if err != nil {
+			return
+		}
+		file, err := held.beneath(dir, relative)
+		if err == nil && file.stat.Mode&unix.S_IFMT == unix.S_IFREG && file.stat.Nlink == 1 && !s.config.User.mayExecute(&file.stat) {
+			_ = unix.Chmod(file.handle(), file.stat.Mode&0o777|0o555)
+		}
+		return
+	}
+}
+
+// mayExecute reports whether a file's mode lets the user run it, or search it.
+func (u User) mayExecute(st *unix.Stat_t) bool {
+	switch {
+	case st.Uid == u.UID:
+		return st.Mode&0o100 != 0
+	case st.Gid == u.GID || slices.Contains(u.Groups, st.Gid):
+		return st.Mode&0o010 != 0
+	default:
+		return st.Mode&0o001 != 0
+	}
+}
+
+// OpenTerminal returns both ends of a new terminal that belongs to the task's user.
+func (s *Sandbox) OpenTerminal() (master, slave *os.File, err error) {
+	if s.privileged {
+		// The task's view may have terminals of its own.
+		s.do(func() { master, slave, err = pty.Open() })
+	} else {
+		master, slave, err = pty.Open()
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("open a terminal: %w", err)
+	}
+	if err := s.Give(slave); err != nil {
+		return nil, nil, errors.Join(err, master.Close(), slave.Close())
+	}
+	return master, slave, nil
+}
+
+// Give makes a pipe or terminal the task's own, so that it can reopen it as
+// /dev/stdin, /dev/stdout or /dev/stderr.
+func (s *Sandbox) Give(f *os.File) error {
+	if !s.privileged {
+		return nil
+	}
+	return f.Chown(int(s.config.User.UID), int(s.config.User.GID))
+}

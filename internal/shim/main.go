@@ -1,0 +1,115 @@
+package shim
+
+import (
+	"crypto/rand"
+	"fmt"
+	"maps"
+	"math"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+)
+
+const (
+	programName  = "nomad-driver-leaf"
+	shimArgument = "shim"
+	// launchFD is the socket on which a new shim learns what to run.
+	launchFD = 3
+	// signalRepublish asks a shim to put its socket and files back.
+	signalRepublish = unix.SIGUSR1
+)
+
+// IsShim reports whether a process with these arguments should call Main.
+func IsShim(args []string) bool { return len(args) == 3 && args[1] == shimArgument }
+
+// Main is the shim. It returns when its task has ended.
+func Main() int {
+	c, err := connFromFile(os.NewFile(launchFD, "launch"))
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "the plugin starts a shim for each task; it is not a command")
+		return 2
+	}
+	var l launch
+	if c.receive(&l) != nil {
+		return 1 // the plugin died first, so nobody wants this task
+	}
+	s, err := newSupervisor(l)
+	if err == nil {
+		err = s.startTask()
+	}
+	// If the plugin has died by now, the next one finds us by our directory.
+	_ = c.send(replyFor(err))
+	_ = c.Close()
+	if err != nil {
+		return 1
+	}
+	s.run()
+	return 0
+}
+
+func newSupervisor(l launch) (*supervisor, error) {
+	s := &supervisor{
+		dir: l.Dir, ref: l.Ref, token: rand.Text(),
+		childEnded: make(chan os.Signal, 1), republish: make(chan os.Signal, 1),
+		calls: make(chan call), hangUps: make(chan *conn), sessions: map[int]*conn{},
+	}
+	signal.Notify(s.childEnded, unix.SIGCHLD)
+	signal.Notify(s.republish, signalRepublish)
+	// At shutdown these go to every process, and we should outlast the task to
+	// record its result. Caught rather than ignored, or the task would ignore them too.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT, unix.SIGPIPE)
+	if err := becomeSupervisor(); err != nil {
+		return nil, err
+	}
+	if err := s.publish(); err != nil {
+		return nil, fmt.Errorf("prepare the shim's directory in state_dir: %w", err)
+	}
+	var err error
+	if s.sandbox, err = sandbox.New(l.Sandbox, os.Stdout, os.Stderr); err != nil {
+		return nil, err
+	}
+	s.command = sandbox.Command{
+		Argv: l.Argv, Env: environment(l, s.sandbox.Dir()), Dir: l.WorkDir,
+		Files: [3]*os.File{os.Stdin, os.Stdout, os.Stderr}, MakeExecutable: true,
+	}
+	return s, nil
+}
+
+func becomeSupervisor() error {
+	_ = os.WriteFile("/proc/self/comm", []byte("leaf-shim"), 0) // ps would say "exe"
+	// Nomad's usual unit exempts it from OOM kills. A task that inherited that
+	// would hang at its memory limit.
+	if score, _ := os.ReadFile("/proc/self/oom_score_adj"); strings.HasPrefix(string(score), "-") {
+		if err := os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0); err != nil {
+			return fmt.Errorf("reset the OOM score: %w", err)
+		}
+	}
+	// Before Linux 5.11 this fails, and we rely on Nomad having leaked nothing to us.
+	_ = unix.CloseRange(launchFD, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
+	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+		return fmt.Errorf("become a subreaper: %w", err)
+	}
+	// A task may have our user, and must not trace its way out of the sandbox.
+	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
+		return fmt.Errorf("refuse tracing: %w", err)
+	}
+	return nil
+}
+
+func environment(l launch, taskDir string) []string {
+	env := userVariables(l.Sandbox, taskDir)
+	maps.Copy(env, l.Env)
+	if !l.Ref.Cgroup.Enabled() {
+		env[markVariable] = l.Ref.mark()
+	}
+	var list []string
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		list = append(list, name+"="+env[name])
+	}
+	return list
+}

@@ -1,0 +1,239 @@
+package shim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+)
+
+// Process is the plugin's hold on one shim. It is safe for concurrent use.
+// Release it with Destroy or Detach.
+type Process struct {
+	dir directory
+	ref Ref
+
+	// attached ends with Detach.
+	attached context.Context
+	detach   context.CancelFunc
+	// ended is closed once exit is set and the task has no process left.
+	ended chan struct{}
+	exit  Exit
+	// watched is closed when watch returns.
+	watched chan struct{}
+
+	mu sync.Mutex
+	// forced is set once we kill the task without the shim. Guarded by mu.
+	forced bool
+
+	destroyMu sync.Mutex
+	destroyed bool // guarded by destroyMu
+}
+
+// Attach takes over a shim that an earlier plugin started, and waits for
+// nothing. If the task has ended meanwhile, Wait tells how.
+func Attach(dir string, ref Ref) (*Process, error) {
+	if err := ref.check(); err != nil {
+		return nil, err
+	}
+	return follow(directory(dir), ref), nil
+}
+
+func follow(dir directory, ref Ref) *Process {
+	p := &Process{dir: dir, ref: ref, ended: make(chan struct{}), watched: make(chan struct{})}
+	p.attached, p.detach = context.WithCancel(context.Background())
+	go p.watch()
+	return p
+}
+
+// Ref is what Attach needs.
+func (p *Process) Ref() Ref { return p.ref }
+
+// watch learns the task's result. Only the shim's word or its death ends the
+// task: trouble in reaching a shim that lives does not.
+func (p *Process) watch() {
+	defer close(p.watched)
+	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
+		r, err := p.call(p.attached, request{Operation: opWait})
+		if err == nil && r.Exit != nil {
+			p.exit = *r.Exit
+			break
+		}
+		if !p.ref.alive() {
+			p.exit = p.postMortem()
+			break
+		}
+		select {
+		case <-p.attached.Done():
+			return
+		case <-time.After(pause):
+		}
+	}
+	close(p.ended)
+	p.ref.awaitEnd()
+}
+
+// postMortem finds the result of a shim that is dead.
+func (p *Process) postMortem() Exit {
+	if exit, ok := p.dir.readExit(); ok {
+		return exit
+	}
+	err := p.ref.kill()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.forced && err == nil {
+		return Exit{Code: 128 + int(unix.SIGKILL), Signal: int(unix.SIGKILL), At: time.Now()}
+	}
+	exit := failure(fmt.Sprintf("the task's supervisor (pid %d) ended without a result, as when it is killed, so how the task ended is unknown", p.ref.PID))
+	if err != nil {
+		exit.Failure += ": " + err.Error()
+	}
+	return exit
+}
+
+// Wait returns once the task and all that it started have ended.
+func (p *Process) Wait(ctx context.Context) (Exit, error) {
+	select {
+	case <-p.ended:
+	case <-ctx.Done():
+	case <-p.attached.Done():
+	}
+	switch {
+	case p.hasEnded():
+		return p.exit, nil
+	case ctx.Err() != nil:
+		return Exit{}, ctx.Err()
+	default:
+		return Exit{}, ErrDetached
+	}
+}
+
+func (p *Process) hasEnded() bool {
+	select {
+	case <-p.ended:
+		return true
+	default:
+		return false
+	}
+}
+
+// Signal signals the task's main process.
+func (p *Process) Signal(ctx context.Context, sig syscall.Signal) error {
+	return p.command(ctx, request{Operation: opSignal, Signal: sig}, 0)
+}
+
+// Notify is Signal for a reload. It holds back a signal that would kill the
+// process for want of a handler, with ErrNotReady while one may yet come.
+func (p *Process) Notify(ctx context.Context, sig syscall.Signal) error {
+	return p.command(ctx, request{Operation: opNotify, Signal: sig}, 0)
+}
+
+// Restart stops the task's processes as Stop does, and starts the main one
+// again on the same log pipes. Wait does not notice. A Stop meanwhile wins.
+func (p *Process) Restart(ctx context.Context, sig syscall.Signal, timeout time.Duration) error {
+	return p.command(ctx, request{Operation: opRestart, Signal: sig, Timeout: timeout}, max(timeout, 0)+2*patience)
+}
+
+// Stop signals the main process, kills it after timeout, kills all else that
+// the task started, and returns when they are gone. The shim keeps the time,
+// so the stop completes even if the caller gives up or dies.
+func (p *Process) Stop(ctx context.Context, sig syscall.Signal, timeout time.Duration) error {
+	bounded, cancel := context.WithDeadline(ctx, time.Now().Add(max(timeout, 0)).Add(patience))
+	defer cancel()
+	_, err := p.call(bounded, request{Operation: opStop, Signal: sig, Timeout: timeout})
+	if err == nil || errors.Is(err, ErrNotRunning) {
+		_, err = p.Wait(bounded)
+	}
+	if err == nil || ctx.Err() != nil || errors.Is(err, ErrDetached) {
+		return err
+	}
+	if err := p.force(); err != nil {
+		return err
+	}
+	_, err = p.Wait(ctx)
+	return err
+}
+
+func (p *Process) force() error {
+	p.mu.Lock()
+	p.forced = p.forced || p.ref.alive()
+	p.mu.Unlock()
+	return p.ref.kill()
+}
+
+// Destroy kills the task if it runs, and removes the shim's directory and the
+// cgroups that we made. Once it has succeeded, it does nothing more.
+func (p *Process) Destroy() error {
+	p.destroyMu.Lock()
+	defer p.destroyMu.Unlock()
+	if p.destroyed {
+		return nil
+	}
+	err := p.Stop(context.Background(), unix.SIGKILL, 0)
+	if errors.Is(err, ErrDetached) {
+		err = p.force()
+	}
+	if err != nil {
+		return err
+	}
+	p.Detach()
+	if err := errors.Join(p.ref.Cgroup.Remove(), os.RemoveAll(string(p.dir))); err != nil {
+		return err
+	}
+	p.destroyed = true
+	return nil
+}
+
+// Detach leaves the task running, for a later Attach.
+func (p *Process) Detach() {
+	p.detach()
+	<-p.watched
+}
+
+// Usage measures the task's processes, by their cgroups where those count and
+// by /proc otherwise.
+func (p *Process) Usage() (cgroup.Usage, error) {
+	if p.hasEnded() {
+		return cgroup.Usage{}, ErrNotRunning
+	}
+	var u cgroup.Usage
+	group := p.ref.Cgroup
+	hasCPU, hasMemory := group.ReadCPU(&u), group.ReadMemory(&u)
+	if hasCPU && hasMemory {
+		return u, nil
+	}
+	shim, err := readStat(p.ref.PID)
+	if err != nil || shim.startTime != p.ref.StartTime {
+		return cgroup.Usage{}, ErrNotRunning
+	}
+	var processes []procStat
+	if group.Enabled() {
+		pids, err := group.PIDs()
+		if err != nil {
+			return cgroup.Usage{}, err
+		}
+		processes = readStats(pids)
+	} else {
+		processes = descendants(p.ref.PID)
+	}
+	user, system, rss := shim.reapedUser, shim.reapedSystem, uint64(0)
+	for _, process := range processes {
+		user += process.user + process.reapedUser
+		system += process.system + process.reapedSystem
+		rss += process.rss
+	}
+	if !hasCPU {
+		u.User, u.System = user, system
+	}
+	if !hasMemory {
+		u.RSS, u.Total = rss, rss
+	}
+	return u, nil
+}

@@ -1,0 +1,180 @@
+package shim
+
+import (
+	"crypto/subtle"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// call is an authentic request, with the descriptors that came with it.
+type call struct {
+	request
+	conn  *conn
+	files []*os.File
+}
+
+// publish puts the shim's socket and token in its directory.
+func (s *supervisor) publish() error {
+	if err := s.dir.write(tokenFile, []byte(s.token)); err != nil {
+		return err
+	}
+	if _, err := os.Lstat(s.dir.path(refFile)); err != nil {
+		if err := s.dir.writeJSON(refFile, s.ref); err != nil {
+			return err
+		}
+	}
+	if _, err := os.Lstat(s.dir.path(socketFile)); err == nil && s.listener != nil {
+		return nil // closing it would drop the callers in its queue
+	}
+	listener, err := s.dir.listen()
+	if err != nil {
+		return err
+	}
+	if s.listener != nil {
+		_ = s.listener.Close() // nobody can reach it
+	}
+	s.listener = listener
+	go s.accept(listener)
+	return nil
+}
+
+func (s *supervisor) accept(listener *net.UnixListener) {
+	for {
+		c, err := listener.AcceptUnix()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil:
+			time.Sleep(100 * time.Millisecond) // out of descriptors, for now
+		default:
+			go s.attend(&conn{UnixConn: c})
+		}
+	}
+}
+
+// attend passes a connection's request, and later its end, to the supervisor.
+func (s *supervisor) attend(c *conn) {
+	defer c.Close()
+	var req request
+	err := c.receive(&req)
+	files := c.takeFiles()
+	switch {
+	case err != nil:
+	case subtle.ConstantTimeCompare([]byte(req.Token), []byte(s.token)) != 1:
+		err = errors.New("wrong token for this shim")
+	case req.Version < 1 || req.Version > protocolVersion:
+		err = fmt.Errorf("this shim speaks protocol versions up to %d, not %d", protocolVersion, req.Version)
+	}
+	if err != nil {
+		closeAll(files...)
+		answer(c, replyFor(err))
+		return
+	}
+	s.calls <- call{req, c, files}
+	_, _ = c.Read(make([]byte, 1)) // a caller has nothing more to say but goodbye
+	s.hangUps <- c
+}
+
+// answer never blocks, as replies are far smaller than a socket's buffer. If
+// it fails, the caller has gone.
+func answer(c *conn, r reply, files ...*os.File) { _ = c.send(r, files...) }
+
+func (s *supervisor) handle(c call) {
+	defer closeAll(c.files...)
+	var err error
+	switch c.Operation {
+	case opWait:
+		s.waiting = append(s.waiting, c.conn)
+		return
+	case opRestart:
+		if err = s.beginRestart(c); err == nil {
+			return
+		}
+	case opExec:
+		if err = s.exec(c); err == nil {
+			return
+		}
+	case opStop:
+		s.stopping = true
+		s.terminate(c.Signal, c.Timeout)
+	case opSignal:
+		err = s.signal(c.Signal)
+	case opNotify:
+		err = s.notify(c.Signal)
+	default:
+		err = fmt.Errorf("this shim does not know the operation %q", c.Operation)
+	}
+	answer(c.conn, replyFor(err))
+}
+
+func (s *supervisor) hangUp(c *conn) {
+	s.waiting = slices.DeleteFunc(s.waiting, func(other *conn) bool { return other == c })
+	for pid, owner := range s.sessions {
+		if owner == c {
+			_ = unix.Kill(-pid, unix.SIGKILL) // not yet reaped, so the group is still its own
+		}
+	}
+}
+
+// exec starts a session, and answers for it unless it returns an error.
+func (s *supervisor) exec(c call) error {
+	if s.pid == 0 {
+		return ErrNotRunning
+	}
+	cmd := s.command
+	cmd.Argv, cmd.Terminal, cmd.MakeExecutable = c.Command, c.TTY, false
+	var forCaller []*os.File
+	switch {
+	case c.TTY:
+		master, slave, err := s.sandbox.OpenTerminal()
+		if err != nil {
+			return err
+		}
+		defer closeAll(master, slave)
+		if master, err = pollable(master); err != nil {
+			return err
+		}
+		defer master.Close()
+		resize(master, TerminalSize{Height: c.Height, Width: c.Width})
+		cmd.Files, forCaller = [3]*os.File{slave, slave, slave}, []*os.File{master}
+		if !slices.ContainsFunc(cmd.Env, func(v string) bool { return strings.HasPrefix(v, "TERM=") }) {
+			cmd.Env = append(slices.Clone(cmd.Env), "TERM=xterm")
+		}
+	case len(c.files) == len(cmd.Files):
+		cmd.Files = [3]*os.File(c.files)
+		for _, pipe := range c.files {
+			if err := s.sandbox.Give(pipe); err != nil {
+				return err
+			}
+		}
+	default:
+		return errors.New("an exec needs a terminal or three descriptors")
+	}
+	pid, err := s.sandbox.Start(cmd)
+	if err != nil {
+		return err
+	}
+	s.sessions[pid] = c.conn
+	answer(c.conn, reply{}, forCaller...)
+	return nil
+}
+
+// pollable returns a copy of f that is non-blocking and stays so when it is
+// sent, so that the receiver can set deadlines on it.
+func pollable(f *os.File) (*os.File, error) {
+	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.SetNonblock(fd, true); err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
+	}
+	return os.NewFile(uintptr(fd), f.Name()), nil
+}

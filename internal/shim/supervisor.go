@@ -1,0 +1,210 @@
+package shim
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"runtime/debug"
+	"runtime/metrics"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+)
+
+// supervisor is the shim's state. Only run's goroutine changes it, and only
+// that goroutine starts and reaps children, so a pid in here is never stale.
+type supervisor struct {
+	dir      directory
+	ref      Ref
+	token    string
+	sandbox  *sandbox.Sandbox
+	command  sandbox.Command
+	listener *net.UnixListener
+
+	childEnded chan os.Signal
+	republish  chan os.Signal
+	calls      chan call
+	hangUps    chan *conn
+
+	mainProcess
+	// stopping is final. It overrides a restart that is under way.
+	stopping   bool
+	restarting []*conn
+	waiting    []*conn
+	sessions   map[int]*conn
+}
+
+// mainProcess is one run of the task's program.
+type mainProcess struct {
+	// pid is 0 once the process is reaped, and exit is set then.
+	pid       int
+	exit      Exit
+	startedAt time.Time
+	oomKills  uint64
+
+	killAt    time.Time
+	killTimer <-chan time.Time
+	killed    bool
+
+	notified   syscall.Signal
+	notifiedAt time.Time
+}
+
+func (s *supervisor) startTask() error {
+	s.mainProcess = mainProcess{oomKills: s.ref.Cgroup.OOMKills()}
+	var err error
+	s.pid, err = s.sandbox.Start(s.command)
+	s.startedAt = time.Now()
+	return err
+}
+
+// run supervises the task until it has ended for good.
+func (s *supervisor) run() {
+	for again := true; again; again = s.startAgain() {
+		for s.pid != 0 {
+			s.step()
+		}
+		s.sweep()
+	}
+	// If state_dir is full, a plugin that is attached still hears the result.
+	_ = s.dir.writeJSON(exitFile, storedExit{Version: protocolVersion, Exit: &s.exit})
+	for _, c := range s.waiting {
+		answer(c, reply{Exit: &s.exit})
+	}
+}
+
+// step sleeps until something happens, and deals with it.
+func (s *supervisor) step() {
+	select {
+	case <-s.childEnded:
+		s.reap()
+	case c := <-s.calls:
+		s.handle(c)
+	case c := <-s.hangUps:
+		s.hangUp(c)
+		collectGarbage()
+	case <-s.killTimer:
+		_ = s.signal(unix.SIGKILL) // it is our child, and not yet reaped
+	case <-s.republish:
+		_ = s.publish() // the plugin asks again
+	}
+}
+
+func (s *supervisor) signal(sig syscall.Signal) error {
+	if s.pid == 0 {
+		return ErrNotRunning
+	}
+	s.killed = s.killed || sig == unix.SIGKILL
+	if err := unix.Kill(s.pid, sig); err != nil {
+		return fmt.Errorf("send signal %d: %w", sig, err)
+	}
+	return nil
+}
+
+// terminate signals the main process, and has it killed after timeout. Of two
+// such deadlines the earlier holds.
+func (s *supervisor) terminate(sig syscall.Signal, timeout time.Duration) {
+	if timeout <= 0 {
+		sig = unix.SIGKILL
+	}
+	_ = s.signal(sig) // the timer covers a failure
+	if at := time.Now().Add(timeout); s.killTimer == nil || at.Before(s.killAt) {
+		s.killAt, s.killTimer = at, time.After(timeout)
+	}
+}
+
+func (s *supervisor) beginRestart(c call) error {
+	if s.stopping || s.pid == 0 && len(s.restarting) == 0 {
+		return ErrNotRunning
+	}
+	if len(s.restarting) == 0 {
+		s.terminate(c.Signal, c.Timeout)
+	}
+	s.restarting = append(s.restarting, c.conn)
+	return nil
+}
+
+// startAgain starts the program anew if a restart is what ended it.
+func (s *supervisor) startAgain() bool {
+	// Requests that came during the sweep, a stop among them, come first.
+	for pending := true; pending; {
+		select {
+		case c := <-s.calls:
+			s.handle(c)
+		default:
+			pending = false
+		}
+	}
+	err := ErrNotRunning
+	if !s.stopping && (len(s.restarting) > 0 || s.diedOfNotify()) {
+		if len(s.restarting) == 0 {
+			// In the background, since the log pipe may be full.
+			go fmt.Fprintf(os.Stderr, "%s: %s killed the process instead of reloading it, so it was started again\n", programName, unix.SignalName(s.notified)) //nolint:errcheck
+		}
+		if err = s.startTask(); err != nil {
+			s.exit = failure("restart with the new certificate: " + err.Error())
+		}
+	}
+	for _, c := range s.restarting {
+		answer(c, replyFor(err))
+	}
+	s.restarting = nil
+	return err == nil
+}
+
+// reap collects the children that have ended, and reports whether any remain.
+func (s *supervisor) reap() (remain bool) {
+	for {
+		var status unix.WaitStatus
+		pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, nil)
+		switch {
+		case errors.Is(err, unix.EINTR):
+			continue
+		case pid <= 0:
+			return err == nil
+		}
+		exit := Exit{Code: status.ExitStatus(), At: time.Now()}
+		if status.Signaled() {
+			exit.Code, exit.Signal = 128+int(status.Signal()), int(status.Signal())
+		}
+		if pid == s.pid {
+			// A shell whose child was killed exits with the same code.
+			exit.OOMKilled = exit.Code == 128+int(unix.SIGKILL) && !s.killed && s.ref.Cgroup.OOMKills() > s.oomKills
+			s.pid, s.exit = 0, exit
+		} else if owner, ok := s.sessions[pid]; ok {
+			delete(s.sessions, pid)
+			answer(owner, reply{Exit: &exit})
+		}
+	}
+}
+
+// sweep ends all that the main process left. As a subreaper we have a child
+// for as long as we have any descendant, however it detached itself.
+func (s *supervisor) sweep() {
+	// What outlives SIGKILL is in uninterruptible sleep and will run no further.
+	if s.ref.Cgroup.Kill() != nil {
+		return
+	}
+	poll(func() bool {
+		if !s.reap() {
+			return true
+		}
+		killDescendants(s.ref.PID)
+		return !s.reap()
+	})
+}
+
+// collectGarbage runs the collector once there is enough to be worth it. Script
+// checks would otherwise grow the heap to the runtime's minimum of 4 MiB.
+func collectGarbage() {
+	const slack = 256 << 10
+	heap := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}, {Name: "/gc/heap/live:bytes"}}
+	metrics.Read(heap)
+	if heap[0].Value.Uint64() > heap[1].Value.Uint64()+slack {
+		debug.FreeOSMemory()
+	}
+}
