@@ -3,6 +3,97 @@ PLUGIN  := bin/nomad-driver-leaf
 VERSION ?=
 LDFLAGS := -s -w $(if $(VERSION),-X $(MODULE)/internal/version.version=$(VERSION))
 
+NOMAD_VERSION  := 1.11.3
+NOMAD_MATRIX   := 1.3.14 1.6.3 1.7.7 1.9.7 $(NOMAD_VERSION)
+CONSUL_VERSION := 1.7.3
+LINT_VERSION   := 2.12.2
+HC_INSTALL     := github.com/hashicorp/hc-install/cmd/hc-install@v0.9.2
+
+# Agents come from these variables, else from PATH, else into .tools.
+tool = .tools/$(1)-$(2)/bin/$(1)
+find-program = $(shell command -v '$(1)')
+NOMAD  := $(if $(NOMAD_BIN),$(or $(call find-program,$(NOMAD_BIN)),$(NOMAD_BIN)),$(or $(call find-program,nomad),$(call tool,nomad,$(NOMAD_VERSION))))
+CONSUL := $(if $(CONSUL_BIN),$(or $(call find-program,$(CONSUL_BIN)),$(CONSUL_BIN)),$(or $(call find-program,consul),$(call tool,consul,$(CONSUL_VERSION))))
+LINTER := $(call tool,golangci-lint,$(LINT_VERSION))
+AGENTS := NOMAD_BIN='$(abspath $(NOMAD))' CONSUL_BIN='$(abspath $(CONSUL))'
+E2E    := $(AGENTS) LEAF_PLUGIN_BIN='$(abspath $(PLUGIN))'
+
+# One cluster at a time, and no cached result: the agents are outside Go's view.
+E2E_TEST := go test -p 1 -parallel 8 -count 1 $(TESTFLAGS)
+UNIT_PACKAGES = $(shell go list ./... | grep -v /e2e/)
+E2E_PACKAGES  = $(shell go list ./e2e/... | grep -vE '/e2e/(examples|docker|install|bench|soak|vm)(/|$$)')
+
+.NOTPARALLEL:
+.DEFAULT_GOAL := help
+
+.PHONY: help
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
 .PHONY: build
 build: ## Build bin/nomad-driver-leaf
 	CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)' -o $(PLUGIN) ./cmd/nomad-driver-leaf
+
+.PHONY: demo
+demo: build agents ## Run the example on a throw-away cluster, and rotate its certificates
+	@go build -o bin/demo ./e2e/demo
+	@$(E2E) bin/demo
+
+.PHONY: dev
+dev: build agents ## Run the demo's cluster and example until Ctrl-C
+	@go build -o bin/demo ./e2e/demo
+	@$(E2E) bin/demo -keep
+
+.PHONY: lint
+lint: $(LINTER) ## Run gofmt, go vet and golangci-lint
+	$(LINTER) run ./...
+
+.PHONY: test
+test: lint test-unit test-e2e ## Run the linter, the unit tests and the end-to-end suite
+
+.PHONY: test-unit
+test-unit: agents ## Run the unit tests, with the race detector
+	$(AGENTS) go test -race $(TESTFLAGS) $(UNIT_PACKAGES)
+
+.PHONY: test-e2e
+test-e2e: build agents ## Run the end-to-end suite on real agents
+	$(E2E) $(E2E_TEST) $(E2E_PACKAGES)
+
+.PHONY: test-long
+test-long: build agents $(call tool,nomad,1.5.0) ## Run the large and slow end-to-end tests
+	$(E2E) $(E2E_TEST) -tags long -run '^TestLong' -timeout 60m $(E2E_PACKAGES)
+
+.PHONY: test-matrix
+test-matrix: $(NOMAD_MATRIX:%=test-nomad-%) ## Run the core of the suite on each supported Nomad
+
+test-nomad-%: build $(CONSUL) FORCE
+	@$(MAKE) --no-print-directory -s $(call tool,nomad,$*)
+	$(E2E) NOMAD_BIN='$(abspath $(call tool,nomad,$*))' $(E2E_TEST) -run '^TestCore' $(E2E_PACKAGES)
+
+.PHONY: agents
+agents: $(NOMAD) $(CONSUL)
+
+.PHONY: FORCE
+FORCE:
+
+# Installs program $(1), version $*, from conda-forge's package $(2) where there
+# is micromamba, and with the command $(3) otherwise.
+define install-tool
+	@echo "Installing $(1) $* into $(@D)"
+	@rm -rf .tools/$(1)-$*
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --override-channels --channel conda-forge \
+			--root-prefix '$(abspath .tools/mamba)' --prefix '$(abspath .tools/$(1)-$*)' '$(2)=$*'; \
+	else \
+		mkdir -p $(@D) && $(3); \
+	fi
+endef
+
+$(call tool,nomad,%):
+	$(call install-tool,nomad,nomad,go run $(HC_INSTALL) install -version $* -path '$(abspath $(@D))' nomad)
+
+$(call tool,consul,%):
+	$(call install-tool,consul,consul,go run $(HC_INSTALL) install -version $* -path '$(abspath $(@D))' consul)
+
+$(call tool,golangci-lint,%):
+	$(call install-tool,golangci-lint,golangci-lint,GOBIN='$(abspath $(@D))' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$*)

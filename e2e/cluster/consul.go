@@ -141,6 +141,10 @@ func (a *ConsulAgent) WaitReady(t TB) {
 			if _, _, err := a.API.ACL().TokenReadSelf(nil); err != nil {
 				return err
 			}
+			// A client agent of Consul 1.7 honours new-style tokens a moment later.
+			if _, err := a.API.Agent().Self(); err != nil {
+				return err
+			}
 		}
 		// Filled in by the leader once it has set up the CA, or found it off.
 		if servers, _, err := a.API.Catalog().Service("consul", "", nil); err != nil || len(servers) == 0 {
