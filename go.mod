@@ -25,7 +25,7 @@ require (
 
 require (
 	github.com/google/go-cmp v0.7.0
-	github.com/hashicorp/hcl v1.0.0
+	github.com/hashicorp/hcl v1.0.1-nomad-1
 	github.com/zclconf/go-cty v1.19.0
 	go.uber.org/goleak v1.3.0
 	golang.org/x/sync v0.24.0
