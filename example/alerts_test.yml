@@ -2,27 +2,29 @@
 rule_files: [alerts.yml]
 tests:
   - name: a renewal with a short splay, and a client restart, fire nothing
+    interval: 1m
     input_series:
-      - { series: 'up{job="leaf",instance="a"}', values: 1x20 0x2 1x60 }
-      - { series: 'nomad_leaf_build_info{job="leaf",instance="a"}', values: 1x20 stale _x2 1x60 }
-      - { series: 'nomad_leaf_certificate_failing{task="web"}', values: 0x90 }
-      - { series: 'nomad_leaf_certificate_next_renewal_seconds{task="web"}', values: 600-60x10 150000-60x80 }
-      - { series: 'nomad_leaf_certificate_expiry_seconds{task="web"}', values: 26520-60x10 259140-60x80 }
-      - { series: 'nomad_leaf_certificate_told_expiry_seconds{task="web"}', values: 26520-60x15 258840-60x75 }
+      - { series: 'up{job="leaf",instance="a"}', values: "1x20 0x2 1x60" }
+      - { series: 'nomad_leaf_build_info{job="leaf",instance="a"}', values: "1x20 stale _x2 1x60" }
+      - { series: 'nomad_leaf_certificate_failing{task="web"}', values: "0x90" }
+      - { series: 'nomad_leaf_certificate_next_renewal_seconds{task="web"}', values: "600-60x10 150000-60x80" }
+      - { series: 'nomad_leaf_certificate_expiry_seconds{task="web"}', values: "26520-60x10 259140-60x80" }
+      - { series: 'nomad_leaf_certificate_told_expiry_seconds{task="web"}', values: "26520-60x15 258840-60x75" }
     promql_expr_test:
       - expr: count_over_time(ALERTS{alertstate="firing"}[1h])
         eval_time: 1h
         exp_samples: []
 
   - name: each trouble of a task fires its own alert
+    interval: 1m
     input_series:
-      - { series: 'nomad_leaf_build_info{job="leaf",instance="a"}', values: 1x60 }
-      - { series: 'nomad_leaf_certificate_failing{task="denied"}', values: 1x60 }
-      - { series: 'nomad_leaf_certificate_next_renewal_seconds{task="stuck"}', values: 0-60x60 }
-      - { series: 'nomad_leaf_certificate_expiry_seconds{task="late"}', values: 22000-60x60 }
-      - { series: 'nomad_leaf_certificate_told_expiry_seconds{task="late"}', values: 22000-60x60 }
-      - { series: 'nomad_leaf_certificate_expiry_seconds{task="deaf"}', values: 259140-60x60 }
-      - { series: 'nomad_leaf_certificate_told_expiry_seconds{task="deaf"}', values: 100000-60x60 }
+      - { series: 'nomad_leaf_build_info{job="leaf",instance="a"}', values: "1x60" }
+      - { series: 'nomad_leaf_certificate_failing{task="denied"}', values: "1x60" }
+      - { series: 'nomad_leaf_certificate_next_renewal_seconds{task="stuck"}', values: "0-60x60" }
+      - { series: 'nomad_leaf_certificate_expiry_seconds{task="late"}', values: "22000-60x60" }
+      - { series: 'nomad_leaf_certificate_told_expiry_seconds{task="late"}', values: "22000-60x60" }
+      - { series: 'nomad_leaf_certificate_expiry_seconds{task="deaf"}', values: "259140-60x60" }
+      - { series: 'nomad_leaf_certificate_told_expiry_seconds{task="deaf"}', values: "100000-60x60" }
     promql_expr_test:
       - expr: count by (alertname, task) (ALERTS{alertstate="firing"})
         eval_time: 1h
@@ -33,14 +35,15 @@ tests:
           - { labels: '{alertname="LeafTaskNotReloaded",task="deaf"}', value: 1 }
 
   - name: a plugin that went down fires, an upgraded or retired node does not
+    interval: 1m
     input_series:
-      - { series: 'up{job="leaf",instance="down"}', values: 1x10 0x50 }
-      - { series: 'nomad_leaf_build_info{job="leaf",instance="down"}', values: 1x10 stale }
-      - { series: 'up{job="leaf",instance="retired"}', values: 1x10 stale }
-      - { series: 'nomad_leaf_build_info{job="leaf",instance="retired"}', values: 1x10 stale }
-      - { series: 'up{job="leaf",instance="upgraded"}', values: 1x60 }
-      - { series: 'nomad_leaf_build_info{job="leaf",instance="upgraded",version="1"}', values: 1x10 stale }
-      - { series: 'nomad_leaf_build_info{job="leaf",instance="upgraded",version="2"}', values: _x11 1x50 }
+      - { series: 'up{job="leaf",instance="down"}', values: "1x10 0x50" }
+      - { series: 'nomad_leaf_build_info{job="leaf",instance="down"}', values: "1x10 stale" }
+      - { series: 'up{job="leaf",instance="retired"}', values: "1x10 stale" }
+      - { series: 'nomad_leaf_build_info{job="leaf",instance="retired"}', values: "1x10 stale" }
+      - { series: 'up{job="leaf",instance="upgraded"}', values: "1x60" }
+      - { series: 'nomad_leaf_build_info{job="leaf",instance="upgraded",version="1"}', values: "1x10 stale" }
+      - { series: 'nomad_leaf_build_info{job="leaf",instance="upgraded",version="2"}', values: "_x11 1x50" }
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 1h
@@ -48,6 +51,7 @@ tests:
           - { labels: '{alertname="LeafMetricsVanished",instance="down"}', value: 1 }
 
   - name: no metrics at all
+    interval: 1m
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 1h
