@@ -133,7 +133,7 @@ func (ca *CA) Restore(snapshot Snapshot) {
 	defer ca.mu.Unlock()
 	snapshot.raftIndex = max(snapshot.raftIndex, ca.state.raftIndex) + 1
 	ca.state = snapshot
-	// Watches are not woken: real ones wait on for an index above their own.
+	ca.wakeWatches()
 }
 
 // Rebuild starts over as a new cluster would, with another trust domain and
@@ -152,8 +152,19 @@ func (ca *CA) changeRoots(change func(*Snapshot)) {
 	change(&ca.state)
 	ca.state.raftIndex++
 	ca.state.rootsIndex = ca.state.raftIndex
+	ca.wakeWatches()
+}
+
+func (ca *CA) wakeWatches() {
 	close(ca.changed)
 	ca.changed = make(chan struct{})
+}
+
+// watch returns the state, and a channel that is closed when its roots change.
+func (ca *CA) watch() (Snapshot, <-chan struct{}) {
+	ca.mu.Lock()
+	defer ca.mu.Unlock()
+	return ca.state, ca.changed
 }
 
 func (s Snapshot) active() authority { return s.roots[len(s.roots)-1] }

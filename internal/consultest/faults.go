@@ -1,0 +1,142 @@
+package consultest
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/time/rate"
+)
+
+// Faults are what is wrong with a fake. The zero value is a healthy Consul.
+type Faults struct {
+	// LeafDelay holds back each reply that carries a leaf.
+	LeafDelay time.Duration
+	// Leaf spoils each leaf that is handed out.
+	Leaf LeafFault
+	// LeafReply and RootsReply spoil the agent's HTTP replies.
+	LeafReply, RootsReply ReplyFault
+	// EmptyRoots answers as Consul before 1.10.4 does until its CA exists.
+	EmptyRoots bool
+	ConnectOff bool
+	// NoLeader fails the servers' reads and signings. The agent still serves
+	// the leaves in its cache.
+	NoLeader bool
+	// TooManyRequests answers everything with status 429.
+	TooManyRequests bool
+	// SignsPerSecond is the datacenter's signing limit, if not zero.
+	SignsPerSecond int
+	// Silent leaves each HTTP request that arrives unanswered for good.
+	Silent bool
+	// HangAfterWatch acts as Consul 1.9.14 to 1.12.0 do: after any blocking
+	// query for a leaf, a request for it without an index waits ten minutes.
+	HangAfterWatch bool
+}
+
+// LeafFault is a way for a leaf to be wrong.
+type LeafFault string
+
+// The leaf faults.
+const (
+	Expired      LeafFault = "expired"
+	WrongKey     LeafFault = "wrong key"
+	OtherService LeafFault = "other service"
+	// ForeignChain is signed by an unlisted root of the same trust domain.
+	ForeignChain LeafFault = "foreign chain"
+	ExtraName    LeafFault = "extra name"
+)
+
+// ReplyFault is a way for a reply with status 200 to be wrong.
+type ReplyFault string
+
+// The reply faults.
+const (
+	CutShort ReplyFault = "cut short"
+	// Oversized is valid JSON of 8 MiB, with no length announced.
+	Oversized ReplyFault = "oversized"
+	NotJSON   ReplyFault = "not JSON"
+)
+
+// Consul's own words.
+//
+//nolint:staticcheck // hence the capitals
+var (
+	errDenied       = errors.New("Permission denied")
+	errUnknownToken = errors.New("ACL not found")
+	errRateLimit    = errors.New("Rate limit reached, try again later")
+	errNoLeader     = errors.New("No cluster leader")
+	errConnectOff   = errors.New("Connect must be enabled in order to use this endpoint")
+	errNoCA         = errors.New("internal error: CA provider is nil")
+)
+
+// SetFaults replaces the faults of the agent and its servers. Watches of the
+// roots end at once, so that a fault is noticed.
+func (a *Agent) SetFaults(faults Faults) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.faults, a.limiter = faults, nil
+	if n := faults.SignsPerSecond; n > 0 {
+		a.limiter = rate.NewLimiter(rate.Limit(n), (n+1)/2)
+	}
+	close(a.faultsChanged)
+	a.faultsChanged = make(chan struct{})
+}
+
+func (a *Agent) currentFaults() (Faults, <-chan struct{}) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.faults, a.faultsChanged
+}
+
+// Grant turns ACLs on, with a default of deny, and gives a token the service
+// identities. Like those, it may then read nodes and services.
+func (a *Agent) Grant(token string, services ...string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.tokens == nil {
+		a.tokens = map[string][]string{"": nil, "anonymous": nil}
+	}
+	a.tokens[token] = services
+}
+
+// Revoke deletes a token. Leaves that the agent cached for it are still served.
+func (a *Agent) Revoke(token string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	delete(a.tokens, token)
+}
+
+// authorize checks service:write, or with no service the right to read. The
+// caller holds a.mu.
+func (a *Agent) authorize(token, service string) error {
+	services, known := a.tokens[token]
+	switch {
+	case a.tokens == nil:
+		return nil
+	case !known:
+		return errUnknownToken
+	case len(services) == 0, service != "" && !slices.Contains(services, service):
+		return errDenied
+	}
+	return nil
+}
+
+// admitSigning decides as the leader does. The caller holds a.mu.
+func (a *Agent) admitSigning(token, service string) error {
+	err := a.authorize(token, service)
+	switch {
+	case a.faults.ConnectOff:
+		err = errConnectOff
+	case a.faults.NoLeader:
+		err = errNoLeader
+	case a.faults.EmptyRoots:
+		err = errNoCA
+	case err != nil:
+	case a.limiter != nil && !a.limiter.Allow():
+		err = errRateLimit
+	default:
+		return nil
+	}
+	return fmt.Errorf("rpc error making call: %w", err)
+}
