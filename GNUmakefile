@@ -16,7 +16,7 @@ NOMAD  := $(if $(NOMAD_BIN),$(or $(call find-program,$(NOMAD_BIN)),$(NOMAD_BIN))
 CONSUL := $(if $(CONSUL_BIN),$(or $(call find-program,$(CONSUL_BIN)),$(CONSUL_BIN)),$(or $(call find-program,consul),$(call tool,consul,$(CONSUL_VERSION))))
 LINTER := $(call tool,golangci-lint,$(LINT_VERSION))
 AGENTS := NOMAD_BIN='$(abspath $(NOMAD))' CONSUL_BIN='$(abspath $(CONSUL))'
-E2E    := $(AGENTS) LEAF_PLUGIN_BIN='$(abspath $(PLUGIN))'
+E2E    := $(AGENTS) LEAF_PLUGIN_BIN='$(abspath $(PLUGIN))' LEAF_E2E_TOOLS='$(abspath .tools)'
 
 # One cluster at a time, and no cached result: the agents are outside Go's view.
 E2E_TEST := go test -p 1 -parallel 8 -count 1 $(TESTFLAGS)
@@ -56,7 +56,7 @@ test-unit: agents ## Run the unit tests, with the race detector
 	$(AGENTS) go test -race $(TESTFLAGS) $(UNIT_PACKAGES)
 
 .PHONY: test-e2e
-test-e2e: build agents ## Run the end-to-end suite on real agents
+test-e2e: build agents $(call tool,nomad,1.6.3) ## Run the end-to-end suite on real agents
 	$(E2E) $(E2E_TEST) $(E2E_PACKAGES)
 
 .PHONY: test-long

@@ -32,6 +32,19 @@ func ConsulBinary(t TB) string {
 	return agentBinary(t, "consul", "CONSUL_BIN")
 }
 
+// NomadRelease returns the path of one particular Nomad, for a test that needs
+// it whatever NOMAD_BIN says. The makefile installs it under LEAF_E2E_TOOLS.
+func NomadRelease(t TB, version string) string {
+	t.Helper()
+	tools := cmp.Or(os.Getenv("LEAF_E2E_TOOLS"), "../../.tools") // tests run in their package's directory
+	found, err := filepath.Abs(filepath.Join(tools, "nomad-"+version, "bin", "nomad"))
+	must(t, err)
+	if _, err := os.Stat(found); err != nil {
+		t.Fatalf("find Nomad %s (make .tools/nomad-%[1]s/bin/nomad installs it): %v", version, err)
+	}
+	return found
+}
+
 func agentBinary(t TB, name, variable string) string {
 	t.Helper()
 	found, err := exec.LookPath(cmp.Or(os.Getenv(variable), name))
