@@ -13,7 +13,7 @@ const privateDir fs.FileMode = 0o700
 
 // MakeDir creates state_dir if it is missing, then checks it.
 func MakeDir(stateDir string) error {
-	err := os.MkdirAll(filepath.Dir(stateDir), 0o755) //nolint:gosec // only state_dir itself is private
+	err := os.MkdirAll(filepath.Dir(stateDir), 0o755)
 	if err == nil {
 		err = os.Mkdir(stateDir, privateDir)
 	}

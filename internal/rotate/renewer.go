@@ -122,7 +122,7 @@ func (r *renewer) untilDue() time.Duration {
 	if set == nil {
 		return 0
 	}
-	wait := renewalTime(set, r.task.Issuer.Mints()).Sub(r.node.now())
+	wait := renewalTime(set, r.task.Issuer.Mints(), r.Status().LastRenewal).Sub(r.node.now())
 	if !r.reissueAt.IsZero() {
 		wait = min(wait, time.Until(r.reissueAt))
 	}

@@ -72,7 +72,7 @@ func (n *Node) NewRotator(task Task) *Rotator {
 func (r *Rotator) Prepare() error {
 	set := r.current()
 	err := r.update(func(rec *record.Record) {
-		rec.Status.NextRenewal = renewalTime(set, r.task.Issuer.Mints())
+		rec.Status.NextRenewal = renewalTime(set, r.task.Issuer.Mints(), rec.Status.LastRenewal)
 		for _, reader := range r.readers {
 			reader.onDisk = set
 			if rec.Told[reader.Name] == nil {
@@ -181,7 +181,7 @@ func (r *Rotator) adopt(set *identity.Set) error {
 	before := *rec
 	if rec.Current == nil || rec.Current.Leaf().Fingerprint() != set.Leaf().Fingerprint() {
 		rec.Status.LastRenewal = r.node.now()
-		rec.Status.NextRenewal = renewalTime(set, r.task.Issuer.Mints())
+		rec.Status.NextRenewal = renewalTime(set, r.task.Issuer.Mints(), rec.Status.LastRenewal)
 		rec.Status.Renewals.OK++
 	}
 	rec.Current = set

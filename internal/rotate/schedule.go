@@ -34,7 +34,7 @@ func lifetime(set *identity.Set) time.Duration {
 // renewalTime returns when to ask for the next leaf. Its jitter comes from the
 // leaf itself, so it survives restarts, and tasks that share a leaf ask
 // together.
-func renewalTime(set *identity.Set, mints bool) time.Time {
+func renewalTime(set *identity.Set, mints bool, obtained time.Time) time.Time {
 	hash := fnv.New32a()
 	_, _ = hash.Write([]byte(set.Leaf().Fingerprint()))
 	jitter := float64(hash.Sum32()) / math.MaxUint32
@@ -42,8 +42,12 @@ func renewalTime(set *identity.Set, mints bool) time.Time {
 	if !mints {
 		return lifePoint(set, agentRenewsFrom+0.05*jitter)
 	}
-	// Counted from the signing, or a short leaf would be due on arrival.
+	// Counted from the signing, by whichever clock is later. Otherwise a short
+	// leaf, or any leaf on a node whose clock is ahead, would be due on arrival.
 	signed := set.Certificate().NotBefore.Add(min(backdating, lifetime(set)))
+	if obtained.After(signed) && obtained.Before(set.NotAfter()) {
+		signed = obtained
+	}
 	return signed.Add(time.Duration((0.45 + 0.1*jitter) * float64(set.NotAfter().Sub(signed))))
 }
 
@@ -52,7 +56,7 @@ func within(limit time.Duration) time.Duration {
 	if limit <= 0 {
 		return 0
 	}
-	return rand.N(limit) //nolint:gosec // jitter needs no secrecy
+	return rand.N(limit)
 }
 
 // backoff returns the delay after the given number of failures in a row: it

@@ -1,0 +1,245 @@
+package rotate
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+)
+
+func TestMintedLeafIsRenewedAtAboutHalfItsLife(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		first := w.disk()
+		w.pass(32 * time.Hour)
+		if got := w.count(); got != (counts{}) {
+			t.Fatalf("an idle task caused %+v, want nothing", got)
+		}
+		w.pass(8 * time.Hour)
+		if sameLeaf(w.disk(), first) || w.count().issues != 1 {
+			t.Fatalf("after 40 of 72 hours: %s on disk and %+v, want a new leaf from one request", w.disk(), w.count())
+		}
+		w.wantReloads(1)
+		w.wantEvents()
+	})
+}
+
+func TestAgentIsAskedAFewTimesUntilItRenews(t *testing.T) {
+	inWorld(t, options{agent: true}, func(t *testing.T, w *world) {
+		first := w.disk()
+		w.pass(65 * time.Hour)
+		if sameLeaf(w.disk(), first) || w.count().issues > 8 {
+			t.Fatalf("after 65 of 72 hours: %s on disk and %+v, want a new leaf from a few requests", w.disk(), w.count())
+		}
+		w.wantReloads(1)
+		w.wantEvents()
+	})
+}
+
+func TestShortLeavesAreNotRenewedInALoop(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		w.ca.SetLeafTTL(2 * time.Minute) // one of them is backdating
+		if err := w.rotator.Renew(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		w.pass(10 * time.Minute)
+		if issues := w.count().issues; issues < 18 || issues > 24 {
+			t.Errorf("%d leaves in ten minutes, want one about every 30 s", issues)
+		}
+	})
+}
+
+func TestMonthOfOutagesSilenceAndClockJumps(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		random := rand.New(rand.NewPCG(4, 2026))
+		end := time.Now().Add(30 * day)
+		// No fault outlasts the tenth of a leaf's life that an agent leaves us.
+		watchFor := func(d time.Duration) {
+			for until := time.Now().Add(d); time.Now().Before(until); w.pass(10 * time.Minute) {
+				if err := w.disk().ValidAt(time.Now()); err != nil {
+					t.Fatalf("with %s to go, the set on disk is bad: %v", time.Until(end), err)
+				}
+			}
+		}
+		for time.Now().Before(end) {
+			length := time.Duration(1+random.IntN(5)) * time.Hour
+			switch random.IntN(6) {
+			case 0:
+				w.set(func() { w.outage = errDown })
+			case 1:
+				w.set(func() { w.outage = errSilence })
+			case 2:
+				w.skew.Store(int64(time.Duration(random.IntN(40)) * time.Hour))
+			case 3:
+				w.skew.Store(-int64(time.Duration(random.IntN(40)) * time.Hour))
+			case 4:
+				w.ca.Rotate(true)
+				w.watch()
+			case 5:
+				w.crash(length, options{})
+				length = 0
+			}
+			watchFor(length)
+			w.set(func() { w.outage = nil })
+			w.skew.Store(0)
+			watchFor(time.Duration(1+random.IntN(30)) * time.Hour)
+
+			if status := w.rotator.Status(); status.Failing || !status.ToldNotAfter.Equal(w.disk().NotAfter()) || !w.disk().FromActiveKey() {
+				t.Fatalf("not caught up an hour after a fault: %+v", status)
+			}
+		}
+		if renewals := w.rotator.Status().Renewals.OK; renewals < 10 || renewals > 45 {
+			t.Errorf("%d renewals in a month, want one every day or two", renewals)
+		}
+	})
+}
+
+func TestRenewalFollowsASuspendAtOnceAndOnce(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		first := w.disk()
+		w.skew.Store(int64(50 * time.Hour))
+		w.pass(clockCheckInterval)
+		if sameLeaf(w.disk(), first) {
+			t.Fatal("no renewal after the wall clock passed its time")
+		}
+		// By this node's clock, the new leaf too is past half its life.
+		w.pass(time.Hour)
+		if issues := w.count().issues; issues != 1 {
+			t.Errorf("%d requests, want 1", issues)
+		}
+	})
+}
+
+func TestOutagePastExpiryCostsFiveEventsAndNoFiles(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		first := w.disk()
+		w.set(func() { w.outage = errDown })
+		w.pass(5 * day)
+		if status := w.rotator.Status(); w.disk() != first || !status.Failing || !strings.Contains(status.LastError, errDown.Error()) {
+			t.Fatalf("in the outage: %s on disk and status %+v, want the last good set and the cause", w.disk(), status)
+		}
+		if perMinute := float64(w.count().issues) / (5 * day).Minutes(); perMinute > 2 {
+			t.Errorf("%.1f requests a minute, want backoff", perMinute)
+		}
+
+		w.set(func() { w.outage = nil })
+		w.pass(longestRetry)
+		w.wantEvents("renewal is failing: connection refused", "expires in 3h3", "expires in 4", "expired at", "works again")
+		w.wantReloads(1)
+		if w.rotator.Status().Failing {
+			t.Error("still failing after a renewal")
+		}
+	})
+}
+
+func TestBlipCostsNoEvent(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		w.set(func() { w.outage = errDown })
+		w.pass(time.Until(w.rotator.Status().NextRenewal) + 5*time.Second)
+		w.set(func() { w.outage = nil })
+		w.pass(time.Minute)
+		if w.rotator.Status().Renewals.Failed == 0 {
+			t.Fatal("the blip missed the renewal")
+		}
+		w.wantReloads(1)
+		w.wantEvents()
+	})
+}
+
+func TestRefusalIsAnnouncedAtOnceAndRetried(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		w.set(func() { w.outage = &RefusedError{Err: errors.New("permission denied")} })
+		w.pass(time.Until(w.rotator.Status().NextRenewal))
+		w.wantEvents("permission denied")
+		w.set(func() { w.outage = nil })
+		w.pass(time.Minute)
+		w.wantEvents("permission denied", "works again")
+	})
+}
+
+func TestLostGrantIsToldOnceAndRootsStillFollow(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		first := w.disk()
+		w.crash(0, options{forbidden: errors.New("no rule grants it")})
+		w.ca.Rotate(true)
+		w.watch()
+		w.pass(2 * day)
+		w.wantEvents("no rule grants it")
+		if got := w.disk(); !sameLeaf(got, first) || !got.Roots().Equal(w.ca.Roots()) || w.count().issues != 0 {
+			t.Errorf("%s on disk after %+v, want the old leaf beside the new roots", got, w.count())
+		}
+		if err := w.rotator.Renew(t.Context()); err == nil || !w.rotator.Status().Failing {
+			t.Errorf("Renew = %v and status %+v, want both to show the refusal", err, w.rotator.Status())
+		}
+	})
+}
+
+func TestTaskThatLostItsRecordGetsANewSet(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		w.set(func() { w.saved, w.outage = record.Record{}, errDown })
+		w.crash(0, options{})
+		w.pass(time.Hour)
+		w.set(func() { w.outage = nil })
+		w.pass(longestRetry)
+		w.wantEvents("renewal is failing", "works again")
+		w.wantReloads(1)
+	})
+}
+
+func TestFilesNeverRunAheadOfTheRecord(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		first := w.disk()
+		w.set(func() { w.saveError = errors.New("no space left") })
+		w.pass(41 * time.Hour)
+		if w.disk() != first {
+			t.Fatal("published a set that a crash would take back")
+		}
+		w.set(func() { w.saveError = nil })
+		w.pass(longestRetry)
+		w.wantEvents("no space left", "works again")
+		w.wantReloads(1)
+	})
+}
+
+func TestRenewOnRequest(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		first := w.disk()
+		err := w.rotator.Renew(t.Context())
+		switch renewed := !sameLeaf(w.disk(), first); {
+		case w.mints && (err != nil || !renewed):
+			t.Errorf("Renew = %v with %s on disk, want a new leaf there", err, w.disk())
+		case !w.mints && (err == nil || renewed || !strings.Contains(err.Error(), `issuer = "servers"`)):
+			t.Errorf("Renew = %v, want the reason why an agent cannot", err)
+		}
+		w.pass(time.Minute)
+		w.wantEvents()
+	})
+}
+
+func TestFirstSet(t *testing.T) {
+	denied := errors.New("denied")
+	for name, test := range map[string]struct {
+		outage, want error
+		wantAfter    time.Duration
+	}{
+		"refusal ends the wait":           {&RefusedError{Err: denied}, denied, 0},
+		"new token gets time to spread":   {&RefusedError{Err: denied, Patience: 3 * time.Second}, denied, 3 * time.Second},
+		"outage is retried until the end": {errDown, errDown, time.Minute},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, options{}, func(t *testing.T, w *world) {
+				w.set(func() { w.outage = test.outage })
+				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+				defer cancel()
+				began := time.Now()
+				_, err := w.node.First(ctx, w, func(error) {})
+				if took := time.Since(began); !errors.Is(err, test.want) || took < test.wantAfter || took > test.wantAfter+longestStartRetry {
+					t.Errorf("First = %v after %s, want %v after %s", err, took, test.want, test.wantAfter)
+				}
+			})
+		})
+	}
+}

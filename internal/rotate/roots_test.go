@@ -1,0 +1,192 @@
+package rotate
+
+import (
+	"testing"
+	"time"
+)
+
+func TestCrossSignedRootIsWrittenAtOnceAndReloadedOnce(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		w.ca.Rotate(true)
+		w.watch()
+		if !w.disk().Roots().Equal(w.ca.Roots()) {
+			t.Fatal("the new root is not on disk")
+		}
+		w.pass(testWindow)
+		if !w.disk().FromActiveKey() {
+			t.Fatal("no new leaf within the window")
+		}
+		w.pass(time.Hour)
+		w.wantReloads(1)
+		w.wantEvents()
+	})
+}
+
+func TestRootWithoutCrossSigningIsLoadedBeforeAnyLeafUsesIt(t *testing.T) {
+	inWorld(t, options{splay: time.Hour}, func(t *testing.T, w *world) {
+		first := w.disk()
+		w.ca.Rotate(false)
+		w.watch()
+		w.pass(testWindow - time.Nanosecond)
+		w.wantReloads(1)
+		if !sameLeaf(w.disk(), first) {
+			t.Fatal("took a new leaf before peers could learn its root")
+		}
+		w.pass(testWindow)
+		if !w.disk().FromActiveKey() {
+			t.Fatal("no new leaf within the second window")
+		}
+		w.pass(time.Hour)
+		w.wantReloads(2)
+	})
+}
+
+func TestNewIntermediateUnderTheSameRootRenews(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		first := w.disk()
+		w.ca.RotateIntermediate()
+		w.watch()
+		w.pass(testWindow)
+		if sameLeaf(w.disk(), first) {
+			t.Fatal("still the leaf of the old signing key")
+		}
+		w.wantReloads(1)
+	})
+}
+
+func TestRootsAreReloadedAloneIfNoLeafComes(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		w.set(func() { w.offer = new(w.onDisk.Leaf()) })
+		w.ca.Rotate(true)
+		w.watch()
+		w.pass(leafPatience)
+		w.wantReloads(0)
+		w.pass(testWindow)
+		w.wantReloads(1)
+	})
+}
+
+func TestStaleWatchChangesNothing(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		old := w.ca.Roots()
+		w.ca.Rotate(true)
+		w.watch()
+		w.pass(time.Minute)
+		settled, before := w.disk(), w.count()
+
+		w.node.RootsChanged(old)
+		w.pass(time.Hour)
+		if after := w.count(); w.disk() != settled || after.confirms != before.confirms+1 || after.issues != before.issues {
+			t.Errorf("went from %+v to %+v with %s on disk, want one confirming read and no change", before, after, w.disk())
+		}
+		w.wantReloads(1)
+	})
+}
+
+func TestRootIsDroppedOnlyOnceConfirmed(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		w.ca.Rotate(true)
+		w.watch()
+		w.pass(time.Minute)
+		w.set(func() { w.confirmError = errDown })
+		w.ca.PruneOldRoots()
+		w.watch()
+		w.pass(time.Hour)
+		if n := len(w.disk().Roots().Certificates()); n != 2 {
+			t.Fatalf("%d roots on disk without a confirming read, want 2", n)
+		}
+		w.set(func() { w.confirmError = nil })
+		w.pass(longestRetry)
+		if n := len(w.disk().Roots().Certificates()); n != 1 {
+			t.Fatalf("%d roots on disk, want the old one gone", n)
+		}
+		w.wantReloads(2)
+	})
+}
+
+func TestRenewalDoesNotRelyOnTheWatch(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		w.set(func() { w.cachedRoots = w.ca.Roots() })
+		w.ca.Rotate(false)
+		w.pass(47 * time.Hour)
+		if got := w.disk(); !got.Roots().Equal(w.ca.Roots()) || !got.FromActiveKey() {
+			t.Errorf("%s on disk, want a leaf and roots from after the rotation", got)
+		}
+		w.wantReloads(1)
+	})
+}
+
+func rollbacks(t *testing.T, opts options, story func(t *testing.T, w *world, rollBack func())) {
+	for _, name := range []string{"restore", "rebuild"} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, opts, func(t *testing.T, w *world) {
+				snapshot := w.ca.Snapshot()
+				w.ca.Rotate(false)
+				w.watch()
+				w.pass(time.Hour)
+				story(t, w, func() {
+					if w.ca.Restore(snapshot); name == "rebuild" {
+						w.ca.Rebuild()
+					}
+					w.watch()
+				})
+			})
+		})
+	}
+}
+
+func TestRollbackIsFollowedAndReloadedWithoutSplay(t *testing.T) {
+	rollbacks(t, options{splay: time.Hour}, func(t *testing.T, w *world, rollBack func()) {
+		w.pass(time.Hour)
+		rollBack()
+		w.pass(testWindow)
+		if got := w.disk(); !got.Roots().Equal(w.ca.Roots()) || !got.FromActiveKey() {
+			t.Fatalf("%s on disk, want a set from the CA as it is now", got)
+		}
+		w.wantReloads(3)
+	})
+}
+
+func TestRollbackBehindAStaleAgentKeepsTheFilesAndSaysWhatToDo(t *testing.T) {
+	rollbacks(t, options{agent: true}, func(t *testing.T, w *world, rollBack func()) {
+		working := w.disk()
+		w.set(func() { w.agentStuck = true })
+		rollBack()
+		w.pass(10 * time.Minute)
+		if w.disk() != working {
+			t.Fatalf("%s on disk, want the working set", w.disk())
+		}
+		w.wantEvents("restart the Consul agent")
+
+		w.set(func() { w.agentLeaf = nil })
+		w.pass(longestRetry)
+		w.wantEvents("restart the Consul agent", "works again")
+		w.wantReloads(3)
+	})
+}
+
+func TestAgentThatKeepsALeafOfTheOldKeyIsReported(t *testing.T) {
+	inWorld(t, options{agent: true}, func(t *testing.T, w *world) {
+		w.set(func() { w.agentStuck = true })
+		w.ca.Rotate(true)
+		w.watch()
+		w.pass(testWindow + agentPatience)
+		w.wantEvents()
+		w.pass(5 * time.Minute)
+		w.wantEvents("not from the CA's active key")
+	})
+}
+
+func TestRotationWhileAwayIsCaughtUp(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		w.stop()
+		w.ca.Rotate(true)
+		w.watch()
+		w.crash(time.Hour, options{})
+		w.pass(testWindow)
+		if got := w.disk(); !got.Roots().Equal(w.ca.Roots()) || !got.FromActiveKey() {
+			t.Fatalf("%s on disk, want a set from after the rotation", got)
+		}
+		w.wantReloads(1)
+	})
+}
