@@ -1,0 +1,181 @@
+package sibling
+
+import (
+	"errors"
+	"io/fs"
+	"slices"
+	"syscall"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+)
+
+// Nomad's own names, mode and size.
+const (
+	sharedDir      = "alloc"
+	secretsDir     = "secrets"
+	mountMarker    = ".nomad-mount"
+	taskDirPerms   = 0o777
+	secretsSizeMiB = 1
+)
+
+// home is a sibling's task directory.
+type home struct{ allocDir, task string }
+
+// prepare leaves secrets/ mounted and marked. The marker is checked apart from
+// the mount, since a crash can fall between the two.
+func (h home) prepare() error {
+	secrets, err := h.openSecrets()
+	if err != nil {
+		return err
+	}
+	defer secrets.Close()
+	return mark(secrets)
+}
+
+func mark(secrets *taskfs.Dir) error {
+	if err := secrets.Create(mountMarker, nil, taskfs.Self(), 0o644); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
+}
+
+// openSecrets returns the root of a tmpfs, so that no key reaches the disk. It
+// mounts one if there is none: for a new task, and after a reboot.
+func (h home) openSecrets() (*taskfs.Dir, error) {
+	root, err := taskfs.OpenDir(h.allocDir)
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	task, err := openOrMake(root, h.task, taskDirPerms)
+	if err != nil {
+		return nil, err
+	}
+	defer task.Close()
+	secrets, err := openOrMake(task, secretsDir, taskDirPerms)
+	if err != nil || secrets.IsTmpfsOn(task) {
+		return secrets, err
+	}
+
+	err = secrets.MountTmpfs(secretsSizeMiB)
+	secrets.Close()
+	if err != nil {
+		return nil, err
+	}
+	if secrets, err = task.Dir(secretsDir); err != nil {
+		return nil, errors.Join(err, unmountAll(task))
+	}
+	if !secrets.IsTmpfsOn(task) {
+		err = errors.Join(errors.New("secrets/ was renamed while it was being mounted"), unmountAll(task))
+	} else if err = mark(secrets); err == nil {
+		return secrets, nil
+	}
+	secrets.Close()
+	return nil, err
+}
+
+// unmountAll finds a mount of ours again under whatever name a task gave it.
+func unmountAll(task *taskfs.Dir) error {
+	names, err := task.Names()
+	for _, name := range names {
+		dir, openErr := task.Dir(name)
+		if openErr != nil {
+			continue
+		}
+		if entries, _ := dir.Names(); len(entries) == 0 && dir.IsTmpfsOn(task) {
+			err = errors.Join(err, task.Unmount(name))
+		}
+		dir.Close()
+	}
+	return err
+}
+
+// openOrMake replaces a link or a file that has the directory's name.
+func openOrMake(parent *taskfs.Dir, name string, perm fs.FileMode) (*taskfs.Dir, error) {
+	dir, err := parent.Dir(name)
+	if errors.Is(err, taskfs.ErrWrongType) {
+		if err = parent.Discard(name, taskfs.Self().UID); err == nil {
+			err = fs.ErrNotExist
+		}
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		return dir, err
+	}
+	if dir, err = parent.MakeDir(name, taskfs.Self(), perm); err != nil {
+		if dir, openErr := parent.Dir(name); openErr == nil {
+			return dir, nil // Nomad was making it too
+		}
+	}
+	return dir, err
+}
+
+func (h home) resize(sizeMiB int) error {
+	secrets, err := h.openSecrets()
+	if err != nil {
+		return err
+	}
+	defer secrets.Close()
+	return secrets.ResizeTmpfs(sizeMiB)
+}
+
+// builtByNomad reports whether the directory holds more than we put there.
+// Nomad adds local/ and tmp/ when the task is about to start.
+func (h home) builtByNomad() bool {
+	task, err := taskfs.OpenDir(h.allocDir, h.task)
+	if err != nil {
+		return false
+	}
+	defer task.Close()
+	names, err := task.Names()
+	return err != nil || slices.ContainsFunc(names, func(name string) bool { return name != secretsDir })
+}
+
+// remove undoes prepare.
+func (h home) remove() error {
+	root, err := taskfs.OpenDir(h.allocDir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	task, err := root.Dir(h.task)
+	if err != nil {
+		return err
+	}
+	defer task.Close()
+	if err := task.Unmount(secretsDir); err != nil {
+		return err
+	}
+	return root.Discard(h.task, task.Info().Owner.UID)
+}
+
+// Sweep finishes the removal of an allocation that Nomad has collected, and
+// does nothing to any other. Nomad unmounts each real task's secrets/ once. If
+// it mounted over ours, or the plugin was away when a mistyped name should have
+// been released, a mount remains and keeps the directory from being deleted.
+func Sweep(allocDir string) error {
+	root, err := taskfs.OpenDir(allocDir)
+	if err != nil {
+		return ignoreMissing(err)
+	}
+	defer root.Close()
+	if _, err := root.Stat(sharedDir); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	names, err := root.Names()
+	for _, name := range names {
+		if left := (home{allocDir: allocDir, task: name}); !left.builtByNomad() {
+			err = errors.Join(err, ignoreMissing(left.remove()))
+		}
+	}
+	if err == nil {
+		_ = syscall.Rmdir(allocDir) // what else is left in it is not ours
+	}
+	return err
+}
+
+func ignoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, taskfs.ErrWrongType) {
+		return nil
+	}
+	return err
+}
