@@ -89,9 +89,10 @@ func descendants(pid int) []procStat {
 	return found
 }
 
-func bootID() (string, error) {
-	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return string(bytes.TrimSpace(id)), err
+// BootID names this boot of the machine. It is empty if /proc will not say.
+func BootID() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return string(bytes.TrimSpace(id))
 }
 
 func isAlive(pid int, startTime uint64) bool {

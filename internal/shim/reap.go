@@ -19,6 +19,8 @@ const patience = 10 * time.Second
 // shim is killed, it is all that tells their orphans from other processes.
 const markVariable = "_LEAF_SHIM"
 
+var errNoBootID = errors.New("cannot read /proc/sys/kernel/random/boot_id: the Nomad client needs all of /proc")
+
 // Reap ends whatever runs from dir, as a crashed start may have left it, and
 // removes dir. Each start of a task has the same cgroup, so reap one start
 // before the next.
@@ -44,10 +46,9 @@ func isUnreadable(err error) bool {
 
 // check returns ErrGone if r's numbers belong to an earlier boot.
 func (r Ref) check() error {
-	boot, err := bootID()
-	switch {
-	case err != nil:
-		return err
+	switch boot := BootID(); {
+	case boot == "":
+		return errNoBootID
 	case r.PID <= 1 || r.BootID == "":
 		return errors.New("the reference to the task's shim is damaged")
 	case r.BootID != boot:

@@ -43,9 +43,9 @@ func Start(ctx context.Context, dir string, spec Spec) (*Process, error) {
 	if err := Reap(dir); err != nil {
 		return nil, err
 	}
-	ref := Ref{Protocol: protocolVersion}
-	if ref.BootID, err = bootID(); err != nil {
-		return nil, err
+	ref := Ref{Protocol: protocolVersion, BootID: BootID()}
+	if ref.BootID == "" {
+		return nil, errNoBootID
 	}
 	if ref.Cgroup, err = cgroup.Locate(spec.AllocID, spec.Task, spec.Resources); err != nil {
 		return nil, err

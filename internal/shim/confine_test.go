@@ -1,0 +1,305 @@
+package shim
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+)
+
+func allowed(t *testing.T, p *Process, scripts ...string) {
+	t.Helper()
+	for _, script := range scripts {
+		if out, code := inside(t, p, script); code != 0 {
+			t.Errorf("%s: failed with %d: %s", script, code, out)
+		}
+	}
+}
+
+func denied(t *testing.T, p *Process, scripts ...string) {
+	t.Helper()
+	for _, script := range scripts {
+		if out, code := inside(t, p, script); code == 0 || code == 127 {
+			t.Errorf("%s: ended with %d, want it denied: %s", script, code, out)
+		}
+	}
+}
+
+// forEachUser runs a test as an ordinary user and, where we can, as root, whom
+// file modes do not stop.
+func forEachUser(t *testing.T, script string, test func(t *testing.T, k *task)) {
+	t.Parallel()
+	t.Run("user", func(t *testing.T) { test(t, newTask(t, script)) })
+	if os.Geteuid() == 0 {
+		t.Run("root", func(t *testing.T) {
+			k := newTask(t, script)
+			k.spec.User = sandbox.User{Name: "root"}
+			test(t, k)
+		})
+	}
+}
+
+// hostDir makes a directory that every user may write, outside the task's private /tmp.
+func hostDir(t *testing.T) string {
+	t.Helper()
+	must(t, os.MkdirAll("/var/tmp", 0o777))
+	dir, err := os.MkdirTemp("/var/tmp", "leaf-shim-")
+	must(t, err)
+	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
+	must(t, os.Chmod(dir, 0o777))
+	return dir
+}
+
+func TestTaskHasNoPrivileges(t *testing.T) {
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		k.spec.Landlock = false
+		k.spec.User.Groups = []uint32{k.spec.User.GID, 4242}
+		p := k.start()
+		out, _ := inside(t, p, `id -u; grep -E '^(Cap(Inh|Prm|Eff|Amb)|NoNewPrivs)' /proc/self/status | cut -f2`)
+		equal(t, "user and privileges", out, fmt.Sprint(k.spec.User.UID, "\n", strings.Repeat("0000000000000000\n", 4), "1"))
+		if os.Geteuid() == 0 {
+			allowed(t, p, `grep -E '^CapBnd:.0+$' /proc/self/status`, `id -G | grep -w 4242`)
+		}
+	})
+}
+
+func TestTaskUsesItsOwnFilesAndReadsTheSystems(t *testing.T) {
+	forEachUser(t, `echo reopened >/dev/stdout; echo ready; `+idle, func(t *testing.T, k *task) {
+		p := k.startReady()
+		k.stdout.await(t, "reopened", 1)
+		allowed(t, p,
+			`for d in . local secrets "$TMPDIR" "$HOME" "$SHARED" "$SHARED/data" /dev/shm; do echo a >"$d/$TEST_TASK" && echo b >"$d/$TEST_TASK" && rm "$d/$TEST_TASK" || exit 1; done`,
+			`cd "$SHARED/data" && mkdir d && ln -s d l && mkfifo p && mv d e && rmdir e`,
+			`printf '#!/bin/sh\n' >local/x && chmod +x local/x && local/x`,
+			`cat /etc/passwd /etc/resolv.conf /proc/meminfo /sys/devices/system/cpu/online && ls "$SHARED/logs"`,
+			`head -c1 /dev/urandom /dev/zero >/dev/null`)
+	})
+}
+
+func TestTaskReachesNothingElse(t *testing.T) {
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		open := hostDir(t)
+		writeFile(t, open+"/file", "secret", 0o666)
+		other := newTaskIn(t, k.base, idle)
+		other.spec.User = k.spec.User
+		neighbour := other.start()
+		sibling := filepath.Join(k.spec.AllocDir, "db/secrets/key.pem")
+		for _, path := range []string{other.path("secrets/key.pem"), sibling, k.base + "/data/client/state.db"} {
+			writeFile(t, path, "secret", 0o666)
+		}
+		other.awaitSleepers(1)
+		k.spec.Hide = append(k.spec.Hide, "/etc/group")
+		p := k.start()
+
+		for _, path := range []string{
+			open + "/file", other.path("secrets/key.pem"), sibling, "../db/secrets/key.pem", k.base + "/data/client/state.db",
+			k.dir + "/token", "/etc/group", "/etc/shadow", fmt.Sprintf("/proc/%d/environ", os.Getpid()),
+			fmt.Sprintf("/proc/%d/root%s/file", os.Getpid(), open), fmt.Sprintf("/proc/%d/environ", p.Ref().PID),
+		} {
+			denied(t, p, "grep . '"+path+"'")
+		}
+		for _, pid := range other.processes() {
+			denied(t, p, fmt.Sprintf("cat /proc/%d/environ", pid), fmt.Sprintf("ls /proc/%d/cwd/secrets", pid))
+			if sandbox.LandlockABI() >= 6 {
+				denied(t, p, fmt.Sprint("kill -0 ", pid))
+			}
+		}
+		denied(t, p, "touch "+open+"/new", "echo x >>"+open+"/file", "ls "+open, "touch '"+k.dir+"/exit.json'",
+			`"$SELF" probe stop-shim '`+other.dir+"/shim.sock'")
+		allowed(t, neighbour, "true")
+	})
+}
+
+func TestRootClientHidesProcessesTokensAndTemporaryFiles(t *testing.T) {
+	needRoot(t)
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		writeFile(t, k.path("private/vault_token"), "secret", 0o666)
+		p := k.start()
+		denied(t, p, fmt.Sprintf("cat /proc/%d/cmdline", os.Getpid()), "cat private/vault_token")
+		allowed(t, p, `touch /tmp/$TEST_TASK /dev/shm/$TEST_TASK`)
+		for _, dir := range []string{"/tmp/", "/dev/shm/"} {
+			if os.Remove(dir+k.spec.AllocID) == nil {
+				t.Errorf("the task wrote to the host's %s", dir)
+			}
+		}
+	})
+}
+
+func TestAgentsConfigurationIsHidden(t *testing.T) {
+	needGuest(t)
+	files := []string{"/etc/nomad.d/nomad.hcl", "/etc/consul.d/consul.hcl", "/etc/default/consul", "/etc/systemd/system/nomad.service"}
+	for _, path := range append(files, "/etc/consul.d/ca.pem") {
+		writeFile(t, path, "secret", 0o644)
+	}
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		k.spec.Unveil = append(k.spec.Unveil, config.Unveil{Path: "/etc/consul.d/ca.pem", Read: true})
+		p := k.start()
+		for _, path := range files {
+			denied(t, p, "grep secret "+path)
+		}
+		allowed(t, p, "grep secret /etc/consul.d/ca.pem")
+	})
+}
+
+func TestTaskCannotPlantLinksAmongTheLogs(t *testing.T) {
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		writeFile(t, filepath.Join(k.spec.AllocDir, "alloc/logs/web.stdout.0"), "line", 0o666)
+		p := k.start()
+		denied(t, p, `ln -s /etc/passwd "$SHARED/logs/web.stdout.1"`, `cd "$SHARED" && mv logs old`,
+			`ln -s /etc/passwd local/link && mv local/link "$SHARED/logs/"`, `mv "$SHARED" "$SHARED.old"`)
+		if os.Geteuid() == 0 {
+			denied(t, p, `touch "$SHARED/logs/new"`, `echo x >>"$SHARED/logs/web.stdout.0"`, `rm "$SHARED/logs/web.stdout.0"`)
+		}
+	})
+}
+
+func TestLogsAreReadOnlyWithoutLandlockToo(t *testing.T) {
+	needRoot(t)
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		k.spec.Landlock = false
+		p := k.start()
+		denied(t, p, `touch "$SHARED/logs/new"`, `cd "$SHARED" && mv logs old`)
+		allowed(t, p, `touch "$SHARED/new" `+hostDir(t)+"/new")
+	})
+}
+
+func TestUnveilOpensWhatItSaysAndNoMore(t *testing.T) {
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		bases := []string{hostDir(t), k.base} // the second lies under /tmp
+		for _, base := range bases {
+			for _, name := range []string{"r", "r/rwc", "rx", "closed"} {
+				writeFile(t, filepath.Join(base, name, "file"), "#!/bin/sh\n", 0o777)
+				must(t, os.Chmod(filepath.Join(base, name), 0o777))
+			}
+			k.spec.Unveil = append(k.spec.Unveil,
+				config.Unveil{Path: base + "/r/rwc", Read: true, Write: true, Create: true},
+				config.Unveil{Path: base + "/r", Read: true},
+				config.Unveil{Path: base + "/rx", Read: true, Execute: true},
+				config.Unveil{Path: base + "/absent", Read: true})
+		}
+		p := k.start()
+		for _, base := range bases {
+			in := func(script string) string { return "cd '" + base + "' || exit 127; " + script }
+			allowed(t, p, in("cat r/file"), in("rx/file"), in("echo x >r/rwc/new"))
+			denied(t, p, in("r/file"), in("echo x >>r/file"), in("touch rx/new"), in("r/rwc/file"), in("cat closed/file"))
+		}
+	})
+}
+
+func TestLinksThatATaskLeftDoNotWidenItsNextStart(t *testing.T) {
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		outside := hostDir(t)
+		writeFile(t, outside+"/file", "secret", 0o666)
+		for _, dir := range []string{"local", "secrets", "private", "tmp", "../alloc/data"} {
+			must(t, os.Remove(k.path(dir)))
+			must(t, os.Symlink(outside, k.path(dir)))
+		}
+		k.spec.Unveil = append(k.spec.Unveil, config.Unveil{Path: k.path("local"), Read: true})
+		p := k.start()
+		denied(t, p, "cat "+outside+"/file", "cat local/file", `cat "$SHARED/data/file"`, "touch secrets/new")
+		must(t, p.Destroy())
+
+		volume := hostDir(t)
+		must(t, os.Symlink(outside, volume+"/bin"))
+		k.spec.Unveil = []config.Unveil{{Path: volume + "/bin", Read: true}, {Path: volume, Read: true, Write: true, Create: true}}
+		k.requireRefusal(volume+"/bin", "symbolic link")
+	})
+}
+
+func TestBlockedProgramNamesTheFix(t *testing.T) {
+	t.Parallel()
+	k := newTask(t, "")
+	host := hostDir(t)
+	writeFile(t, host+"/tool", "#!/bin/sh\n", 0o755)
+	writeFile(t, host+"/plain", "#!/bin/sh\n", 0o644)
+	writeFile(t, k.base+"/bin/tool", "#!/bin/sh\n", 0o755)
+	writeFile(t, k.path("local/borrows"), "#!"+host+"/tool\n", 0o755)
+	writeFile(t, k.path("local/orphan"), "#!/no/such/shell\n", 0o755)
+	writeFile(t, k.path("local/windows"), "#!/bin/sh\r\n", 0o755)
+	writeFile(t, k.path("local/text"), "echo\n", 0o755)
+	for command, want := range map[string][]string{
+		host + "/tool":       {"unveil_paths", `"rx:` + host + `"`},
+		k.base + "/bin/tool": {"unveil_paths", `"rx:` + k.base + `/bin"`},
+		"borrows":            {"interpreter", `"rx:` + host + `"`},
+		host + "/plain":      {"execute permission", `user "tester"`},
+		"/no/such/program":   {"not found", "command"},
+		"no-such-program":    {"not found", "PATH"},
+		"local/orphan":       {"interpreter"},
+		"windows":            {"line endings"},
+		"text":               {"#!"},
+	} {
+		k.spec.Command = command
+		k.requireRefusal(want...)
+	}
+	k.spec.Command, k.spec.WorkDir = "true", "/no/such/dir"
+	k.requireRefusal("work_dir", "/no/such/dir")
+}
+
+func TestOwnProgramIsMadeExecutableButNoOtherFile(t *testing.T) {
+	t.Parallel()
+	k := newTask(t, "")
+	outside := k.base + "/outside"
+	writeFile(t, outside, "#!/bin/sh\n", 0o600)
+	must(t, os.Symlink(outside, k.path("local/soft")))
+	must(t, os.Link(outside, k.path("local/hard")))
+	k.spec.Landlock = false
+	for _, k.spec.Command = range []string{"soft", "hard"} {
+		k.requireRefusal("execute permission")
+	}
+	k.collectLogs()
+	writeFile(t, k.path("local/run.sh"), "#!/bin/sh\necho ran\n", 0o644)
+	k.spec.Command = "local/run.sh"
+	equal(t, "output", k.run(), "ran\n")
+}
+
+func TestNetworkNamespaceDNSAndLowPorts(t *testing.T) {
+	needRoot(t)
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		holder := exec.CommandContext(t.Context(), "sleep", "1000")
+		holder.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+		must(t, holder.Start())
+		t.Cleanup(func() { _ = holder.Wait() })
+		k.spec.NetworkNamespace = "/proc/" + strconv.Itoa(holder.Process.Pid) + "/ns/net"
+		namespace, err := os.Readlink(k.spec.NetworkNamespace)
+		must(t, err)
+		hostConf, err := os.ReadFile("/etc/resolv.conf")
+		must(t, err)
+		k.spec.DNS = &sandbox.DNS{Servers: []string{"127.0.0.9"}, Searches: []string{"example.test"}, Options: []string{"ndots:2"}}
+
+		p := k.start()
+		out, _ := inside(t, p, "readlink /proc/self/ns/net; cat /etc/resolv.conf")
+		equal(t, "network and resolver", out, namespace+"\nnameserver 127.0.0.9\nsearch example.test\noptions ndots:2")
+		after, err := os.ReadFile("/etc/resolv.conf")
+		must(t, err)
+		equal(t, "the host's resolv.conf", string(after), string(hostConf))
+		denied(t, p, `"$SELF" probe listen :443`, "echo x >>/etc/resolv.conf")
+		must(t, p.Destroy())
+
+		k.spec.LowPorts = true
+		allowed(t, k.start(), `"$SELF" probe listen :443`, `grep -E '^CapEff:.0+400$' /proc/self/status`)
+	})
+}
+
+func TestWhatNeedsRootIsRefusedWithout(t *testing.T) {
+	if os.Geteuid() == 0 {
+		t.Skip("runs within TestSuitePassesWithoutRoot")
+	}
+	t.Parallel()
+	for want, change := range map[string]func(*Spec){
+		"as user":         func(s *Spec) { s.User.UID++ },
+		"bridge":          func(s *Spec) { s.NetworkNamespace = "/proc/self/ns/net" },
+		"dns":             func(s *Spec) { s.DNS = &sandbox.DNS{} },
+		"allow_low_ports": func(s *Spec) { s.LowPorts = true },
+	} {
+		k := newTask(t, "")
+		change(&k.spec)
+		k.requireRefusal(want)
+	}
+}

@@ -1,0 +1,119 @@
+package shim
+
+import (
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+)
+
+func TestLimitsAreSet(t *testing.T) {
+	needGuest(t)
+	t.Parallel()
+	k := newTask(t, idle)
+	r := &k.spec.Resources
+	r.MemoryMB, r.MemoryMaxMB, r.CPUShares, r.CPUSet = 32, 64, 2048, "1"
+	if cgroup.Detect() == cgroup.V1 {
+		r.CgroupPath = "/sys/fs/cgroup/cpuset/nomad/reserve/" + k.spec.AllocID + ".web"
+	}
+	p := k.start()
+	g := p.Ref().Cgroup
+	want := map[string]string{g.Unified + "/memory.low": "33554432", g.Unified + "/memory.max": "67108864", g.Unified + "/cpu.weight": "79"}
+	if g.Unified == "" {
+		want = map[string]string{
+			g.Memory + "/memory.soft_limit_in_bytes": "33554432", g.Memory + "/memory.limit_in_bytes": "67108864", g.CPU + "/cpu.shares": "2048",
+		}
+	}
+	for path, value := range want {
+		got, _ := inside(t, p, "cat "+path)
+		equal(t, path, got, value)
+	}
+	allowed(t, p, `grep -E '^Cpus_allowed_list:.1$' /proc/self/status`)
+
+	must(t, p.Destroy())
+	for _, dir := range []string{g.Unified, g.Freezer, g.Memory, g.CPU, g.CPUSet} {
+		if _, err := os.Stat(dir); err == nil {
+			t.Errorf("cgroup %s is left", dir)
+		}
+	}
+}
+
+func TestOOMKillIsReportedAndSparesTheShim(t *testing.T) {
+	needGuest(t)
+	// As under Nomad's own service unit.
+	must(t, os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0))
+	defer func() { must(t, os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0)) }()
+	for _, script := range []string{`exec "$SELF" probe allocate 128`, `"$SELF" probe allocate 128; exit $?`} {
+		k := newTask(t, script)
+		k.spec.Resources.MemoryMB = 32
+		if exit := wait(t, k.start()); !exit.OOMKilled || exit.Code != 137 || exit.Failure != "" {
+			t.Errorf("%s: exit is %+v, want an OOM kill", script, exit)
+		}
+	}
+}
+
+func TestEarlierOOMKillIsNotBlamedForAStop(t *testing.T) {
+	needGuest(t)
+	t.Parallel()
+	k := newTask(t, `"$SELF" probe allocate 128; echo survived; `+idle)
+	k.spec.Resources.MemoryMB = 32
+	p := k.start()
+	k.stdout.await(t, "survived", 1)
+	must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
+	equal(t, "OOMKilled", wait(t, p).OOMKilled, false)
+}
+
+func TestMemoryMaxLetsATaskPassItsReservation(t *testing.T) {
+	needGuest(t)
+	t.Parallel()
+	for _, limit := range []int64{128, -1} {
+		k := newTask(t, `exec "$SELF" probe allocate 64`)
+		k.spec.Resources.MemoryMB, k.spec.Resources.MemoryMaxMB = 16, limit
+		must(t, k.startReady().Destroy())
+	}
+}
+
+func TestShimStaysOutsideTheTasksCgroups(t *testing.T) {
+	needGuest(t)
+	t.Parallel()
+	k := newTask(t, idle)
+	p := k.start()
+	must(t, p.Restart(bounded(t), unix.SIGKILL, time.Second))
+	allowed(t, p, "grep $TEST_TASK /proc/self/cgroup")
+	threads, _ := filepath.Glob("/proc/" + strconv.Itoa(p.Ref().PID) + "/task/*/cgroup")
+	for _, path := range threads {
+		if membership, _ := os.ReadFile(path); strings.Contains(string(membership), "nomad") {
+			t.Errorf("%s:\n%s", path, membership)
+		}
+	}
+	equal(t, "whether any thread was seen", len(threads) > 0, true)
+}
+
+// From 1.7 on Nomad makes the cgroups, and keeps them from one start to the next.
+func TestNomadsCgroupsAreClearedOfLeftoversAndKept(t *testing.T) {
+	needGuest(t)
+	t.Parallel()
+	k := newTask(t, detached+idle)
+	nomads, err := cgroup.Locate(k.spec.AllocID, "web", k.spec.Resources)
+	must(t, err)
+	must(t, nomads.Prepare(cgroup.Resources{}))
+	first := k.start()
+	k.awaitSleepers(3)
+	first.Detach()
+	must(t, unix.Kill(first.Ref().PID, unix.SIGKILL))
+	must(t, os.RemoveAll(k.dir))
+
+	k.spec.Args[1] = idle
+	p := k.start()
+	k.awaitSleepers(1)
+	must(t, p.Destroy())
+	for _, dir := range nomads.Ours {
+		must(t, os.Remove(dir))
+	}
+}

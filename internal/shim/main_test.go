@@ -1,0 +1,109 @@
+package shim
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+// TestMain lets the test binary be a shim, and the programs that a shell cannot be.
+func TestMain(m *testing.M) {
+	if IsShim(os.Args) {
+		os.Exit(Main())
+	}
+	if len(os.Args) > 2 && os.Args[1] == "probe" {
+		if err := probe(os.Args[2], os.Args[3:]); err != nil {
+			fmt.Println(err)
+			os.Exit(1)
+		}
+		syscall.Exit(0) // without the race detector's pause
+	}
+	os.Exit(m.Run())
+}
+
+func probe(action string, args []string) error {
+	switch action {
+	case "listen":
+		_, err := net.Listen("tcp", args[0])
+		return err
+	case "allocate":
+		mib, _ := strconv.Atoi(args[0])
+		if _, err := unix.Mmap(-1, 0, mib<<20, unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_POPULATE); err != nil {
+			return err
+		}
+		fmt.Println("ready")
+		return awaitTermination()
+	case "unprepared":
+		fmt.Println("ready")
+		return awaitTermination()
+	case "stop-shim":
+		socket, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: args[0]})
+		if err != nil {
+			return err
+		}
+		token, _ := os.ReadFile(filepath.Join(filepath.Dir(args[0]), tokenFile))
+		c := &conn{UnixConn: socket}
+		var r reply
+		if err := c.send(request{Version: 1, Token: string(token), Operation: opStop}); err != nil {
+			return err
+		}
+		if err := c.receive(&r); err != nil {
+			return err
+		}
+		return r.err()
+	case "start":
+		var spec Spec
+		if err := json.NewDecoder(os.Stdin).Decode(&spec); err != nil {
+			return err
+		}
+		fmt.Println("starting")
+		if _, err := Start(context.Background(), args[0], spec); err != nil {
+			return err
+		}
+		fmt.Println("started")
+		return awaitTermination()
+	}
+	return fmt.Errorf("no probe %q", action)
+}
+
+func awaitTermination() error {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGTERM)
+	<-signals
+	return nil
+}
+
+// A client that is not root has no namespaces or cgroups, and shares its user
+// with its tasks. All of the suite that does not need root must hold there too.
+func TestSuitePassesWithoutRoot(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("this run is that one")
+	}
+	t.Parallel()
+	dir, err := os.MkdirTemp("", "leaf-shim-")
+	must(t, err)
+	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
+	must(t, os.Chmod(dir, 0o755))
+	self, err := os.ReadFile("/proc/self/exe")
+	must(t, err)
+	writeFile(t, filepath.Join(dir, "shim.test"), string(self), 0o755)
+
+	cmd := exec.CommandContext(t.Context(), filepath.Join(dir, "shim.test"), "-test.v", "-test.parallel=4")
+	cmd.Dir, cmd.Env = dir, []string{"PATH=/usr/bin:/bin"}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+	out, err := cmd.CombinedOutput()
+	if err != nil || !strings.Contains(string(out), "--- PASS: TestStopEndsEveryDescendantAndNoOther") {
+		t.Fatalf("%v\n%s", err, out)
+	}
+}
