@@ -43,7 +43,21 @@ func sendRaw(t *testing.T, k *task, line string, fds ...int) *bufio.Scanner {
 	}
 	_, _, err = c.WriteMsgUnix([]byte(strings.Replace(line, "TOKEN", token, 1)+"\n"), rights, nil)
 	must(t, err)
-	return bufio.NewScanner(c)
+	t.Cleanup(func() { closeAll(c.takeFiles()...) })
+	return bufio.NewScanner(keepingFiles{c})
+}
+
+// keepingFiles reads without dropping a terminal that arrives, which would hang it up.
+type keepingFiles struct{ *conn }
+
+func (c keepingFiles) Read(data []byte) (int, error) {
+	control := make([]byte, unix.CmsgSpace(4))
+	n, controlLen, _, _, err := c.ReadMsgUnix(data, control)
+	if err != nil {
+		return 0, err
+	}
+	c.keepFiles(control[:controlLen])
+	return n, nil
 }
 
 func TestShimAnswersAVersion1Plugin(t *testing.T) {
