@@ -34,6 +34,10 @@ help: ## List the targets
 build: ## Build bin/nomad-driver-leaf
 	CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)' -o $(PLUGIN) ./cmd/nomad-driver-leaf
 
+.PHONY: generate
+generate: ## Renew the code generated from the .proto files
+	go generate ./plugin/proto
+
 .PHONY: demo
 demo: build agents ## Run the example on a throw-away cluster, and rotate its certificates
 	@go build -o bin/demo ./e2e/demo

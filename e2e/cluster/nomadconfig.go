@@ -152,7 +152,9 @@ func (a *NomadAgent) pluginHCL(t TB) string {
 		}
 	}
 	setDefault("state_dir", fmt.Sprintf("%q", a.StateDir))
-	setDefault("unveil_paths", `["rx:@BIN@"]`)
+	if !strings.Contains(body, `"none"`) { // with no sandbox, the plugin refuses the key
+		setDefault("unveil_paths", `["rx:@BIN@"]`)
+	}
 	if os.Geteuid() != 0 {
 		self, err := user.Current()
 		must(t, err)
