@@ -1,11 +1,16 @@
 package driver
 
 import (
+	"errors"
 	"io"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 )
+
+// ErrTaskNotFound means that this plugin has neither started nor recovered a task.
+var ErrTaskNotFound = errors.New("task not found")
 
 // TaskSpec is what Nomad says about a task that it asks us to start.
 type TaskSpec struct {
@@ -136,10 +141,7 @@ type Session struct {
 }
 
 // TerminalSize is a terminal's size in characters.
-type TerminalSize struct {
-	Height int
-	Width  int
-}
+type TerminalSize = shim.TerminalSize
 
 // RecoverableError marks a failed start that Nomad should try again under the
 // job's restart block.

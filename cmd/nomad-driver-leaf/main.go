@@ -1,0 +1,23 @@
+// Command nomad-driver-leaf is a Nomad task driver that gives each task its
+// Consul service certificate as files. The one binary is the plugin that Nomad
+// launches, the shim that supervises each process, and the operator's tool.
+package main
+
+import (
+	"os"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/plugin"
+)
+
+func main() {
+	switch {
+	case shim.IsShim(os.Args):
+		os.Exit(shim.Main())
+	case len(os.Args) == 1 && plugin.LaunchedByNomad():
+		plugin.Serve()
+	default:
+		os.Exit(cli.Run(os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
+	}
+}

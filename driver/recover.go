@@ -1,0 +1,96 @@
+package driver
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+)
+
+// Recover takes back a task that an earlier plugin started, whether or not it
+// has ended since. It does not wait for Consul. An error means that nothing of
+// the task is running, and Nomad then starts it afresh.
+func (d *Driver) Recover(handle Handle) error {
+	d.serve()
+	state, err := decodeHandle(handle)
+	if err != nil {
+		return err
+	}
+	if state.BootID != shim.BootID() {
+		return errors.New("the host has rebooted since the task started")
+	}
+	t := d.newTask(handle.TaskID, state)
+	unlock, err := d.tasks.lock(d.ctx, t.slot)
+	if err != nil {
+		return errClosed
+	}
+	defer unlock()
+	if known := d.tasks.in(t.slot); known != nil {
+		if known.id != t.id {
+			return fmt.Errorf("task %s has been started again as %s", t.id, known.id)
+		}
+		return nil
+	}
+
+	// state_dir may have changed since the start. The shim stays where it was.
+	origin := record.SlotFor(t.StateDir, t.AllocID, t.Name)
+	if t.Shim != nil {
+		if t.process, err = shim.Attach(origin.RunDir(t.id), *t.Shim); err != nil {
+			return fmt.Errorf("recover the task's process: %w", err)
+		}
+	}
+	rec := d.recoverRecord(t, origin)
+	if rec.Status.Stopped {
+		t.stopSupply()
+	}
+	if t.DynamicUser && !d.tasks.claimUser(t.UID, t.slot) {
+		t.logger.Warn("another task is running as this task's dynamic user", "uid", t.UID)
+	}
+	if err := d.openSiblings(t, rec.NomadToken, true); err != nil {
+		t.logger.Error("cannot resume delivery", "error", err)
+		t.event(fmt.Sprintf("Delivery to sibling tasks has stopped; restart this task once the cause is mended: %v", err))
+	}
+
+	// The rules in force now decide about renewal, but they stop nothing.
+	grant, forbidden := policy.Authorize(d.config, t.job(), certificateOnly(t.Config))
+	t.rotator = d.newRotator(t, rec, d.newIssuer(grant, rec.ConsulToken), forbidden)
+	if err := d.admit(t); err != nil {
+		if t.process != nil {
+			t.process.Detach()
+		}
+		return err
+	}
+	return nil
+}
+
+// recoverRecord finds a task's record, and moves it if state_dir has changed. A
+// task that has lost its record keeps running, and gets a new set.
+func (d *Driver) recoverRecord(t *task, origin record.Slot) *record.Record {
+	if origin != t.slot && record.CheckDir(t.StateDir, os.Geteuid()) == nil {
+		if rec, err := origin.Load(); err == nil {
+			if err = t.slot.Save(rec); err == nil {
+				err = origin.Forget()
+			}
+			if err != nil {
+				t.logger.Warn("cannot move the record to the new state_dir", "error", err)
+			}
+			return rec
+		}
+	}
+	if err := record.MakeDir(d.config.StateDir); err != nil {
+		t.logger.Warn("not reading the task's record", "error", err)
+		return emptyRecord()
+	}
+	return t.loadRecord()
+}
+
+// certificateOnly leaves out the keys that concern the process, which is
+// running already whatever the node would now say of it.
+func certificateOnly(task config.Task) config.Task {
+	task.Command, task.Unveil = "", nil
+	return task
+}

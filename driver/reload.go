@@ -1,0 +1,111 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"syscall"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+)
+
+// scriptOutputLimit is how much of a failed script's output reaches the task's log.
+const scriptOutputLimit = 4000
+
+// reloader returns what tells the task's own process of a new set, or nil.
+func (t *task) reloader() func(context.Context) error {
+	var reload func(context.Context) error
+	switch t.Config.ChangeMode {
+	case config.ChangeSignal:
+		reload = func(ctx context.Context) error { return t.process.Notify(ctx, t.Config.ChangeSignal) }
+	case config.ChangeRestart:
+		reload = t.restart
+	case config.ChangeScript:
+		reload = t.runChangeScript
+	case config.ChangeNoop:
+	}
+	if reload == nil || t.Config.Command == "" {
+		return nil
+	}
+	return func(ctx context.Context) error {
+		err := reload(ctx)
+		if errors.Is(err, shim.ErrNotReady) || errors.Is(err, shim.ErrNotRunning) {
+			return rotate.ErrNotNow
+		}
+		return err
+	}
+}
+
+func (t *task) restart(ctx context.Context) error {
+	if err := t.process.Restart(ctx, t.Config.RestartSignal, t.Config.RestartTimeout); err != nil {
+		return err
+	}
+	// Nomad does not see this restart, so nothing else would show it.
+	t.event("Restarted the process to load its new certificate")
+	return nil
+}
+
+func (t *task) runChangeScript(ctx context.Context) error {
+	script := t.Config.ChangeScript
+	limited, cancel := context.WithTimeout(ctx, script.Timeout)
+	defer cancel()
+
+	output := &outputTail{}
+	exit, err := t.process.Exec(limited, shim.Session{Command: append([]string{script.Command}, script.Args...), Stdout: output, Stderr: output})
+	switch {
+	case err == nil && exit.Code == 0:
+		return nil
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case limited.Err() != nil:
+		err = fmt.Errorf("did not finish within its timeout of %s", script.Timeout)
+	case err == nil:
+		err = fmt.Errorf("exited with code %d", exit.Code)
+	}
+	if t.appendToLog(output.bytes()) {
+		return fmt.Errorf("change_script %q: %w; its output is in the task's stderr log", script.Command, err)
+	}
+	return fmt.Errorf("change_script %q: %w", script.Command, err)
+}
+
+// appendToLog writes to the task's stderr log if that can be done at once. A
+// script's output goes there, and never into an event, since it may hold a secret.
+func (t *task) appendToLog(text []byte) bool {
+	if len(text) == 0 {
+		return false
+	}
+	log, err := taskfs.OpenLog(t.StderrPath)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = log.Close() }()
+	fd := int(log.Fd())
+	if err = syscall.SetNonblock(fd, true); err == nil {
+		_, err = syscall.Write(fd, text)
+	}
+	return err == nil
+}
+
+// outputTail keeps the end of what is written to it.
+type outputTail struct {
+	mu   sync.Mutex
+	tail []byte
+}
+
+func (o *outputTail) Write(p []byte) (int, error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.tail = append(o.tail, p...)
+	o.tail = o.tail[max(len(o.tail)-scriptOutputLimit, 0):]
+	return len(p), nil
+}
+
+func (o *outputTail) bytes() []byte {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.tail
+}

@@ -1,0 +1,217 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+)
+
+// Start puts a checked set in the task's directory and then starts its process,
+// if it has one. On failure nothing is left running, since Nomad does not
+// destroy a task that did not start. An error that a later attempt may not meet
+// is a *RecoverableError.
+func (d *Driver) Start(ctx context.Context, spec TaskSpec) (Handle, error) {
+	d.serve()
+	began := time.Now()
+
+	grant, user, err := d.permit(spec)
+	if err != nil {
+		return Handle{}, err
+	}
+	t := d.newTask(spec.ID, handleState{
+		AllocID: spec.AllocID, Name: spec.Name, Group: spec.Group,
+		Namespace: spec.Namespace, JobID: spec.JobID, ParentJobID: spec.ParentJobID, JobName: spec.JobName,
+		Config: spec.Config, AllocDir: spec.AllocDir, StderrPath: spec.StderrPath,
+		UID: user.UID, GID: user.GID, DynamicUser: user.Dynamic,
+		StateDir: d.config.StateDir, BootID: shim.BootID(),
+	})
+
+	unlock, err := d.tasks.lock(ctx, t.slot)
+	if err != nil {
+		return Handle{}, err
+	}
+	defer unlock()
+	if err := d.vacate(t); err != nil {
+		return Handle{}, err
+	}
+	if t.DynamicUser && !d.tasks.claimUser(t.UID, t.slot) {
+		return Handle{}, fmt.Errorf("another task on this node is running as user %q; leave user out of the job, so that Nomad picks a free one", spec.User)
+	}
+
+	spec.Env = policy.TaskEnv(d.config, spec.Env, os.Getenv)
+	handle, err := d.bringUp(ctx, t, spec, grant, user)
+	if err != nil {
+		d.abandon(t)
+		return Handle{}, err
+	}
+	d.metrics.ObserveStart(time.Since(began))
+	return handle, nil
+}
+
+// permit decides what the job may have and whom it runs as, without asking anyone.
+func (d *Driver) permit(spec TaskSpec) (policy.Grant, policy.User, error) {
+	switch {
+	case len(spec.Mounts) > 0:
+		return policy.Grant{}, policy.User{}, fmt.Errorf(
+			"volume_mount (%q) is not supported, since a leaf task sees the host's own paths; open the path with unveil, or use deliver beside a task of another driver",
+			spec.Mounts[0])
+	case len(spec.Devices) > 0:
+		return policy.Grant{}, policy.User{}, fmt.Errorf(
+			"device blocks (%q) are not supported; use deliver beside a task of another driver", spec.Devices[0])
+	}
+	grant, err := policy.Authorize(d.config, policy.Job{Namespace: spec.Namespace, ID: spec.JobID, ParentID: spec.ParentJobID}, spec.Config)
+	if err != nil {
+		return grant, policy.User{}, err
+	}
+	chooseUser := policy.RunAs
+	if spec.Config.Command == "" {
+		chooseUser = policy.FileOwner
+	}
+	user, err := chooseUser(d.config, spec.User)
+	return grant, user, err
+}
+
+// vacate ends whatever an earlier start of the same task left: Nomad starts it
+// anew, without a word, if the plugin or the client died before it had a handle.
+func (d *Driver) vacate(t *task) error {
+	if err := record.MakeDir(d.config.StateDir); err != nil {
+		return err
+	}
+	if earlier := d.tasks.in(t.slot); earlier != nil {
+		if earlier.id == t.id && !earlier.ended() {
+			return fmt.Errorf("task %s is already running", t.id)
+		}
+		if err := d.destroy(earlier); err != nil {
+			return &RecoverableError{err}
+		}
+	}
+	if err := reap(t.slot); err != nil {
+		return &RecoverableError{err}
+	}
+	return nil
+}
+
+func (d *Driver) bringUp(ctx context.Context, t *task, spec TaskSpec, grant policy.Grant, user policy.User) (Handle, error) {
+	rec := t.loadRecord()
+	rec.ConsulToken, rec.NomadToken = policy.TaskToken(spec.Env), spec.Env["NOMAD_TOKEN"]
+	issuer := d.newIssuer(grant, rec.ConsulToken)
+
+	var err error
+	if !stillServes(rec.Current, grant) {
+		if rec.Current, err = d.firstSet(ctx, t, issuer); err != nil {
+			return Handle{}, err
+		}
+	}
+	set := rec.Current
+	// A new process loads the set on disk. Siblings may be running, and are
+	// still owed whatever they were owed.
+	delete(rec.Told, t.Name)
+
+	if err := d.openSiblings(t, rec.NomadToken, false); err != nil {
+		return Handle{}, err
+	}
+	t.rotator = d.newRotator(t, rec, issuer, nil)
+	if err := t.rotator.Prepare(); err != nil {
+		return Handle{}, &RecoverableError{err}
+	}
+
+	if t.Config.Command != "" {
+		if t.process, err = shim.Start(ctx, t.slot.RunDir(t.id), d.processSpec(spec, user, set)); err != nil {
+			return Handle{}, err
+		}
+		t.Shim = new(t.process.Ref())
+	}
+	t.StartedAt = time.Now()
+	handle, err := encodeHandle(t.id, t.handleState)
+	// If the caller has gone, nobody would ever get the handle.
+	if err = cmp.Or(err, ctx.Err()); err != nil {
+		return Handle{}, err
+	}
+	return handle, d.admit(t)
+}
+
+// loadRecord returns the task's record, or an empty one.
+func (t *task) loadRecord() *record.Record {
+	rec, err := t.slot.Load()
+	if err == nil {
+		return rec
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		t.logger.Warn("replacing a record that cannot be read", "error", err)
+	}
+	return emptyRecord()
+}
+
+func emptyRecord() *record.Record { return &record.Record{ConsulToken: policy.TaskToken(nil)} }
+
+// stillServes reports whether a set from the record is good for another start.
+// It asks nobody, so a restart does not depend on Consul.
+func stillServes(set *identity.Set, grant policy.Grant) bool {
+	if set == nil {
+		return false
+	}
+	want, err := grant.Want(set.ID().Datacenter, set.Roots().TrustDomain())
+	return err == nil && set.Names(want) == nil && set.ValidAt(time.Now()) == nil
+}
+
+func (d *Driver) processSpec(spec TaskSpec, user policy.User, set *identity.Set) shim.Spec {
+	secretsDir := cmp.Or(spec.Env["NOMAD_SECRETS_DIR"], filepath.Join(spec.AllocDir, spec.Name, "secrets"))
+	env := map[string]string{}
+	maps.Copy(env, spec.Env)
+	maps.Copy(env, certdir.Env(secretsDir, set, spec.Config.PKCS12 != nil))
+
+	return shim.Spec{
+		AllocID: spec.AllocID, Task: spec.Name, AllocDir: spec.AllocDir,
+		Command: spec.Config.Command, Args: spec.Config.Args, Env: env, WorkDir: spec.Config.WorkDir,
+		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath,
+		User:             sandbox.User{Name: user.Name, Home: user.Home, UID: user.UID, GID: user.GID, Groups: user.Groups},
+		LowPorts:         d.config.AllowLowPorts,
+		NetworkNamespace: spec.NetworkNamespace,
+		DNS:              (*sandbox.DNS)(spec.DNS),
+		Resources:        cgroup.Resources(spec.Resources),
+		Landlock:         d.config.Sandbox == config.SandboxLandlock,
+		Unveil:           slices.Concat(d.config.UnveilPaths, spec.Config.Unveil),
+		Hide:             d.secretPaths(),
+	}
+}
+
+// secretPaths lists where the plugin's own secrets are.
+func (d *Driver) secretPaths() []string {
+	consul, nomad := d.config.Consul, d.config.Nomad
+	paths := []string{d.config.StateDir, consul.TokenFile, consul.TLS.KeyFile, nomad.TokenFile, nomad.TLS.KeyFile}
+	if consul.ServerTLS != nil {
+		paths = append(paths, consul.ServerTLS.KeyFile)
+	}
+	return slices.DeleteFunc(paths, func(path string) bool { return path == "" })
+}
+
+// abandon undoes a start that failed. The record stays, to spare the next
+// attempt a certificate.
+func (d *Driver) abandon(t *task) {
+	if t.process != nil {
+		if err := t.process.Destroy(); err != nil {
+			t.logger.Error("cannot end the process of a failed start", "error", err)
+		}
+	}
+	if t.rotator != nil {
+		t.rotator.MarkStopped()
+	}
+	t.closeSiblings()
+	d.tasks.releaseUser(t.UID, t.slot)
+}

@@ -1,0 +1,84 @@
+package driver
+
+import (
+	"context"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+)
+
+const defaultStatsInterval = time.Second
+
+// Stats sends a sample at once and then at each interval, until ctx or the task
+// ends. The samples of a task with no process are empty.
+func (d *Driver) Stats(ctx context.Context, id string, interval time.Duration) (<-chan Usage, error) {
+	t, err := d.tasks.get(id)
+	if err != nil {
+		return nil, err
+	}
+	if interval <= 0 {
+		interval = defaultStatsInterval
+	}
+	samples := make(chan Usage)
+	meter := &meter{task: t, mhzPerCore: d.mhzPerCore}
+	if meter.mhzPerCore == 0 {
+		meter.mhzPerCore = hostMHz()
+	}
+	go func() {
+		defer close(samples)
+		for !t.ended() && send(ctx, samples, meter.sample()) && pause(ctx, interval) {
+		}
+	}()
+	return samples, nil
+}
+
+// meter turns a task's running totals into rates.
+type meter struct {
+	task       *task
+	mhzPerCore float64
+
+	previous   cgroup.Usage
+	previousAt time.Time
+}
+
+func (m *meter) sample() Usage {
+	now := time.Now()
+	if m.task.process == nil {
+		return Usage{Time: now}
+	}
+	total, err := m.task.process.Usage()
+	if err != nil {
+		m.task.logger.Debug("cannot measure the task", "error", err)
+		return Usage{Time: now}
+	}
+
+	var cpu CPUUsage
+	if !m.previousAt.IsZero() {
+		// Without a cgroup, the total falls when a process exits.
+		percent := func(used time.Duration) float64 {
+			return 100 * max(used, 0).Seconds() / now.Sub(m.previousAt).Seconds()
+		}
+		cpu.UserPercent, cpu.SystemPercent = percent(total.User-m.previous.User), percent(total.System-m.previous.System)
+		cpu.Percent = cpu.UserPercent + cpu.SystemPercent
+		cpu.MHz = cpu.Percent / 100 * m.mhzPerCore
+	}
+	m.previous, m.previousAt = total, now
+	return Usage{Time: now, CPU: &cpu, Memory: &MemoryUsage{RSS: total.RSS, Cache: total.Cache, Swap: total.Swap, Usage: total.Total}}
+}
+
+// hostMHz is the speed of a core where Nomad, before 1.7, does not say. It is 0
+// where the kernel does not either.
+var hostMHz = sync.OnceValue(func() float64 {
+	info, _ := os.ReadFile("/proc/cpuinfo")
+	for line := range strings.Lines(string(info)) {
+		if name, value, _ := strings.Cut(line, ":"); strings.TrimSpace(name) == "cpu MHz" {
+			mhz, _ := strconv.ParseFloat(strings.TrimSpace(value), 64)
+			return mhz
+		}
+	}
+	return 0
+})

@@ -1,0 +1,149 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
+)
+
+// task is one start of a Nomad task. Its fields are fixed once it is in the
+// registry, except as noted.
+type task struct {
+	handleState
+
+	id     string
+	slot   record.Slot
+	logger hclog.Logger
+	event  func(message string)
+
+	// process is nil for a task that only supplies files, which runs until
+	// stopSupply is called.
+	process    *shim.Process
+	supplyEnds chan struct{}
+	stopSupply func()
+
+	rotator *rotate.Rotator
+	// siblings is nil if delivery could not be resumed at recovery.
+	siblings *sibling.Group
+
+	// awaited is set once Nomad waits for the task, which shows that it has the handle.
+	awaited atomic.Bool
+	// done is closed when the task has ended and exit and endedAt are set.
+	done    chan struct{}
+	exit    Exit
+	endedAt time.Time
+}
+
+func (d *Driver) newTask(id string, state handleState) *task {
+	t := &task{
+		handleState: state,
+		id:          id,
+		slot:        record.SlotFor(d.config.StateDir, state.AllocID, state.Name),
+		logger:      d.logger.With("alloc_id", state.AllocID, "task", state.Name, "service", state.Config.Service),
+		supplyEnds:  make(chan struct{}),
+		done:        make(chan struct{}),
+	}
+	t.stopSupply = sync.OnceFunc(func() { close(t.supplyEnds) })
+	t.event = func(message string) { d.emit(t, message) }
+	return t
+}
+
+func (t *task) job() policy.Job {
+	return policy.Job{Namespace: t.Namespace, ID: t.JobID, ParentID: t.ParentJobID}
+}
+
+// newRotator makes the rotator for the task's own directory and its siblings'.
+// It takes over rec.
+func (d *Driver) newRotator(t *task, rec *record.Record, issuer rotate.Issuer, forbidden error) *rotate.Rotator {
+	rec.AllocDir = t.AllocDir
+	status := &rec.Status
+	status.Namespace, status.JobID, status.Group = t.Namespace, cmp.Or(t.JobID, t.JobName), t.Group
+	status.Task, status.AllocID = t.Name, t.AllocID
+	status.Service, status.Issuer, status.Stopped = t.Config.Service, d.config.Issuer, false
+
+	own := certdir.New(t.AllocDir, t.Name, certdir.Options{
+		UID: int(t.UID), GID: int(t.GID), KeyPerms: t.Config.KeyPerms, PKCS12: t.Config.PKCS12,
+	})
+	readers := []rotate.Reader{{Name: t.Name, Publish: own.Publish, Reload: t.reloader(), Splay: t.Config.SplayFor(t.Config.ChangeMode)}}
+	return d.rotation.NewRotator(rotate.Task{
+		Record:    rec,
+		Save:      t.slot.Save,
+		Issuer:    issuer,
+		Readers:   append(readers, t.siblingReaders()...),
+		Forbidden: forbidden,
+		Event:     t.event,
+		Logger:    t.logger,
+	})
+}
+
+// admit puts a task in the registry and keeps its set fresh until it ends.
+func (d *Driver) admit(t *task) error {
+	d.tasks.add(t)
+	if !d.spawn(func(ctx context.Context) { d.supervise(ctx, t) }) {
+		d.tasks.remove(t)
+		return errClosed
+	}
+	return nil
+}
+
+func (d *Driver) supervise(ctx context.Context, t *task) {
+	upkeepCtx, endUpkeep := context.WithCancel(ctx)
+	var upkeep sync.WaitGroup
+	upkeep.Go(func() { t.rotator.Run(upkeepCtx) })
+	if t.siblings != nil {
+		upkeep.Go(func() { t.siblings.Watch(upkeepCtx) })
+	}
+
+	exit, at, err := t.awaitEnd(ctx)
+	endUpkeep()
+	upkeep.Wait()
+	if err != nil {
+		return // the plugin is going, and the task is not
+	}
+	t.rotator.MarkStopped()
+	d.tasks.releaseUser(t.UID, t.slot)
+	t.exit, t.endedAt = exit, at
+	close(t.done)
+}
+
+func (t *task) awaitEnd(ctx context.Context) (Exit, time.Time, error) {
+	if t.process != nil {
+		exit, err := t.process.Wait(ctx)
+		return exitOf(exit), exit.At, err
+	}
+	select {
+	case <-t.supplyEnds:
+		return Exit{}, time.Now(), nil
+	case <-ctx.Done():
+		return Exit{}, time.Time{}, ctx.Err()
+	}
+}
+
+func exitOf(exit shim.Exit) Exit {
+	result := Exit{Code: exit.Code, Signal: exit.Signal, OOMKilled: exit.OOMKilled}
+	if exit.Failure != "" {
+		result.Err = errors.New(exit.Failure)
+	}
+	return result
+}
+
+func (t *task) ended() bool {
+	select {
+	case <-t.done:
+		return true
+	default:
+		return false
+	}
+}
