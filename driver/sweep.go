@@ -51,7 +51,9 @@ func (d *Driver) sweepOnce(ctx context.Context, known map[record.Slot]string) ma
 			}
 			allocDir = summary.AllocDir
 		}
-		sibling.Sweep(allocDir)
+		if err := sibling.Sweep(allocDir); err != nil {
+			d.logger.Debug("cannot remove a mount from a collected allocation", "alloc_dir", allocDir, "error", err)
+		}
 		if _, err := os.Lstat(allocDir); !errors.Is(err, fs.ErrNotExist) {
 			allocDirs[slot] = allocDir
 		} else if err := d.discard(ctx, slot); err != nil && ctx.Err() == nil {
