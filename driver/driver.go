@@ -17,6 +17,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 )
@@ -138,7 +139,7 @@ func (d *Driver) serveControl(ctx context.Context) {
 		if err != nil && !reported {
 			d.logger.Warn("the renew command cannot reach this plugin", "error", err)
 		}
-		if !pause(ctx, sweepInterval) {
+		if !pace.Sleep(ctx, sweepInterval) {
 			return
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
 )
 
@@ -20,7 +21,7 @@ func (d *Driver) Events(ctx context.Context) <-chan Event {
 			case <-ctx.Done():
 				return
 			case event := <-d.events:
-				if !send(ctx, out, event) {
+				if !pace.Send(ctx, out, event) {
 					d.enqueue(event) // for the stream that Nomad opens next
 					return
 				}

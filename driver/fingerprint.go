@@ -9,6 +9,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
 )
@@ -83,7 +84,7 @@ func (d *Driver) Fingerprint(ctx context.Context) <-chan Fingerprint {
 		}
 		for {
 			state, changed := d.health.get()
-			if !send(ctx, out, d.fingerprint(state)) {
+			if !pace.Send(ctx, out, d.fingerprint(state)) {
 				return
 			}
 			select {

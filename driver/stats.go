@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const defaultStatsInterval = time.Second
@@ -30,7 +31,7 @@ func (d *Driver) Stats(ctx context.Context, id string, interval time.Duration) (
 	}
 	go func() {
 		defer close(samples)
-		for !t.ended() && send(ctx, samples, meter.sample()) && pause(ctx, interval) {
+		for !t.ended() && pace.Send(ctx, samples, meter.sample()) && pace.Sleep(ctx, interval) {
 		}
 	}()
 	return samples, nil

@@ -7,6 +7,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
 )
@@ -18,7 +19,7 @@ const sweepInterval = 5 * time.Second
 func (d *Driver) sweep(ctx context.Context) {
 	// allocDirs spares each pass the reading of every stopped task's record.
 	allocDirs := map[record.Slot]string{}
-	for pause(ctx, sweepInterval) {
+	for pace.Sleep(ctx, sweepInterval) {
 		err := record.MakeDir(d.config.StateDir)
 		d.health.setStateDir(err)
 		if err == nil {

@@ -81,7 +81,7 @@ func (n *Node) Wake() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for r := range n.rotators {
-		r.wake.ring()
+		r.wake.Ring()
 		r.wakeReaders()
 	}
 }
@@ -100,17 +100,5 @@ func (n *Node) join(r *Rotator) (leave func()) {
 		n.mu.Lock()
 		defer n.mu.Unlock()
 		delete(n.rotators, r)
-	}
-}
-
-// bell wakes one goroutine. Rings that come before it looks count as one.
-type bell chan struct{}
-
-func newBell() bell { return make(bell, 1) }
-
-func (b bell) ring() {
-	select {
-	case b <- struct{}{}:
-	default:
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const (
@@ -69,10 +70,8 @@ func (n *Node) First(ctx context.Context, issuer Issuer, report func(error)) (*i
 		if ctx.Err() == nil {
 			report(err)
 		}
-		select {
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, pace.Backoff(failures, firstStartRetry, longestStartRetry)) {
 			return nil, cause
-		case <-time.After(backoff(failures, firstStartRetry, longestStartRetry)):
 		}
 	}
 }

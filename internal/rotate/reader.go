@@ -9,6 +9,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 )
 
@@ -53,7 +54,7 @@ type reader struct {
 	Reader
 
 	rotator *Rotator
-	wake    bell
+	wake    pace.Bell
 	limiter *rate.Limiter
 
 	// onDisk and writing are written by run alone, under the rotator's lock.
@@ -70,7 +71,7 @@ type reader struct {
 }
 
 func newReader(r *Rotator, spec Reader) *reader {
-	return &reader{Reader: spec, rotator: r, wake: newBell(), limiter: rate.NewLimiter(rate.Every(reloadInterval), reloadBurst)}
+	return &reader{Reader: spec, rotator: r, wake: pace.NewBell(), limiter: rate.NewLimiter(rate.Every(reloadInterval), reloadBurst)}
 }
 
 func (r *reader) run(ctx context.Context) {
@@ -92,7 +93,7 @@ func (r *reader) run(ctx context.Context) {
 		if set := r.rotator.current(); set != nil && r.write(set) {
 			wait = min(wait, r.reloadIfDue(ctx, set))
 		} else if set != nil {
-			wait = backoff(r.writing.failures, firstRetry, longestNotNow)
+			wait = pace.Backoff(r.writing.failures, firstRetry, longestNotNow)
 		}
 		timer.Reset(wait)
 	}
@@ -150,7 +151,7 @@ func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Durati
 	err := r.Reload(ctx)
 	if errors.Is(err, ErrNotNow) {
 		r.deferrals++
-		return backoff(r.deferrals, firstNotNow, longestNotNow)
+		return pace.Backoff(r.deferrals, firstNotNow, longestNotNow)
 	}
 	r.limiter.Allow()
 	switch {
@@ -166,7 +167,7 @@ func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Durati
 		if r.rotator.fail(&r.reloading, err, 0, func(s *record.Status) { s.Reloads.Failed++ }) {
 			r.rotator.warn(fmt.Sprintf("Cannot reload task %q for its new certificate, and will keep trying: %v", r.Name, err))
 		}
-		r.reloadAt = time.Now().Add(backoff(r.reloading.failures, 2*firstRetry, longestRetry))
+		r.reloadAt = time.Now().Add(pace.Backoff(r.reloading.failures, 2*firstRetry, longestRetry))
 		return time.Until(r.reloadAt)
 	}
 	return never
@@ -193,7 +194,7 @@ func (r *reader) plan(told, set *identity.Set) {
 	// Checked at every pass, since the wall clock may have jumped.
 	if told != nil && r.reloading.failures == 0 {
 		if limit := told.NotAfter().Sub(now) / 2; time.Until(r.reloadAt) > limit {
-			r.reloadAt = time.Now().Add(within(limit))
+			r.reloadAt = time.Now().Add(pace.Within(limit))
 		}
 	}
 }
@@ -203,14 +204,14 @@ func (r *reader) delay(told, set *identity.Set, now time.Time) time.Duration {
 	window := r.rotator.node.window
 	switch {
 	case told == nil:
-		return within(r.Splay)
+		return pace.Within(r.Splay)
 	case !told.TrustedBy(set.Roots(), now):
 		return 0
 	case !set.Roots().BridgedFrom(told.Roots(), now.Add(r.Splay)):
-		return within(min(r.Splay, window))
+		return pace.Within(min(r.Splay, window))
 	case !set.FromActiveKey():
 		return window + leafPatience
 	default:
-		return within(r.Splay)
+		return pace.Within(r.Splay)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 )
 
@@ -46,7 +47,7 @@ type renewer struct {
 
 func (r *renewer) run(ctx context.Context) {
 	if set := r.current(); set != nil && !set.FromActiveKey() {
-		r.reissueAt = time.Now().Add(within(r.node.window))
+		r.reissueAt = time.Now().Add(pace.Within(r.node.window))
 	}
 	if r.task.Forbidden != nil {
 		r.failed(&RefusedError{Err: r.task.Forbidden})
@@ -59,7 +60,7 @@ func (r *renewer) run(ctx context.Context) {
 			return
 		case <-timer.C:
 		case <-r.wake:
-			if soon := time.Now().Add(within(r.node.window)); r.node.reportedRoots() != r.tried {
+			if soon := time.Now().Add(pace.Within(r.node.window)); r.node.reportedRoots() != r.tried {
 				r.notBefore = time.Time{}
 			} else if soon.Before(r.notBefore) {
 				r.notBefore = soon
@@ -148,7 +149,7 @@ func (r *renewer) followRoots(ctx context.Context) error {
 	case roots.Equal(current.Roots()):
 	case err != nil || identity.Decide(current, set, identity.Evidence{RootsConfirmed: true}, now) != identity.Replace:
 		// Our leaf fails against these roots, so they can come only with a new one.
-		r.reissueBy(within(r.node.window))
+		r.reissueBy(pace.Within(r.node.window))
 	default:
 		if err := r.adopt(set); err != nil {
 			return err
@@ -158,10 +159,10 @@ func (r *renewer) followRoots(ctx context.Context) error {
 		case set.FromActiveKey():
 			r.reissueAt = time.Time{}
 		case roots.BridgedFrom(current.Roots(), now):
-			r.reissueBy(within(r.node.window))
+			r.reissueBy(pace.Within(r.node.window))
 		default:
 			// Peers get one window to learn the root before they meet it.
-			r.reissueAt = time.Now().Add(r.node.window + within(r.node.window))
+			r.reissueAt = time.Now().Add(r.node.window + pace.Within(r.node.window))
 		}
 	}
 	r.followed = reported
@@ -190,7 +191,7 @@ func (r *renewer) renew(ctx context.Context) error {
 	}
 	r.reissueAt, r.notBefore = time.Time{}, time.Now().Add(renewalGap)
 	if !set.FromActiveKey() && !r.task.Issuer.Mints() {
-		r.reissueBy(within(r.node.window))
+		r.reissueBy(pace.Within(r.node.window))
 	}
 	r.task.Logger.Info("certificate renewed", "serial", set.Serial(), "expires", timestamp(set.NotAfter()))
 	return nil
@@ -207,7 +208,7 @@ func (r *renewer) awaitAgent() error {
 		if time.Since(r.reissueAt) > agentPatience {
 			return fmt.Errorf("the certificate on offer is not from the CA's active key: %s", staleAgentAdvice)
 		}
-		r.notBefore = time.Now().Add(agentPoll + within(agentPoll))
+		r.notBefore = time.Now().Add(agentPoll + pace.Within(agentPoll))
 		return nil
 	}
 	left := lifePoint(set, agentRenewsBy).Add(agentPatience).Sub(r.node.now())
@@ -257,7 +258,7 @@ func (r *renewer) failed(cause error) {
 	}
 	r.warnOfExpiry()
 	if r.task.Forbidden == nil {
-		r.notBefore = time.Now().Add(backoff(r.trouble.failures, firstRetry, longest))
+		r.notBefore = time.Now().Add(pace.Backoff(r.trouble.failures, firstRetry, longest))
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 )
 
@@ -38,7 +39,7 @@ type Rotator struct {
 	task    Task
 	readers []*reader
 
-	wake     bell
+	wake     pace.Bell
 	requests chan chan<- error // to renew now
 	done     chan struct{}
 
@@ -53,7 +54,7 @@ func (n *Node) NewRotator(task Task) *Rotator {
 	r := &Rotator{
 		node:     n,
 		task:     task,
-		wake:     newBell(),
+		wake:     pace.NewBell(),
 		requests: make(chan chan<- error),
 		done:     make(chan struct{}),
 		saved:    make(chan struct{}),
@@ -195,7 +196,7 @@ func (r *Rotator) adopt(set *identity.Set) error {
 
 func (r *Rotator) wakeReaders() {
 	for _, reader := range r.readers {
-		reader.wake.ring()
+		reader.wake.Ring()
 	}
 }
 

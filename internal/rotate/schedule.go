@@ -3,7 +3,6 @@ package rotate
 import (
 	"hash/fnv"
 	"math"
-	"math/rand/v2"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
@@ -49,19 +48,4 @@ func renewalTime(set *identity.Set, mints bool, obtained time.Time) time.Time {
 		signed = obtained
 	}
 	return signed.Add(time.Duration((0.45 + 0.1*jitter) * float64(set.NotAfter().Sub(signed))))
-}
-
-// within returns a random delay below limit.
-func within(limit time.Duration) time.Duration {
-	if limit <= 0 {
-		return 0
-	}
-	return rand.N(limit)
-}
-
-// backoff returns the delay after the given number of failures in a row: it
-// doubles from first to limit, less up to half at random.
-func backoff(failures int, first, limit time.Duration) time.Duration {
-	delay := min(first<<min(max(failures-1, 0), 20), limit)
-	return delay - within(delay/2)
 }

@@ -1,0 +1,64 @@
+// Package pace holds the small parts of loops that wait, retry and wake one
+// another.
+package pace
+
+import (
+	"context"
+	"math/rand/v2"
+	"time"
+)
+
+// Sleep reports false if ctx ended before the time was up.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// Send reports false if ctx ended before the value was taken.
+func Send[T any](ctx context.Context, to chan<- T, value T) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case to <- value:
+		return true
+	}
+}
+
+// Within returns a random delay below limit, or 0 if there is none.
+func Within(limit time.Duration) time.Duration {
+	if limit <= 0 {
+		return 0
+	}
+	return rand.N(limit)
+}
+
+// Jitter returns from half of d up to d.
+func Jitter(d time.Duration) time.Duration { return d - Within(d/2) }
+
+// Backoff returns the jittered delay after so many failures in a row. It
+// doubles from first up to limit.
+func Backoff(failures int, first, limit time.Duration) time.Duration {
+	for ; failures > 1 && first < limit; failures-- {
+		first *= 2
+	}
+	return Jitter(min(first, limit))
+}
+
+// Bell wakes the goroutine that receives from it. A ring is never lost and
+// never blocks; rings that come before the goroutine looks count as one.
+type Bell chan struct{}
+
+// NewBell returns a bell that has not rung.
+func NewBell() Bell { return make(Bell, 1) }
+
+// Ring wakes the receiver.
+func (b Bell) Ring() {
+	select {
+	case b <- struct{}{}:
+	default:
+	}
+}
