@@ -145,7 +145,7 @@ func (c Consul) Probe(ctx context.Context, datacenter, address string) error {
 	defer conn.Close()
 	err = checkMembership(ctx, conn, peersRequest{Datacenter: datacenter})
 	if errors.Is(err, errElsewhere) {
-		return fmt.Errorf("it is not a server of datacenter %q", datacenter)
+		return fmt.Errorf("%w of datacenter %q", err, datacenter)
 	}
 	return c.Explain(err)
 }

@@ -95,7 +95,12 @@ type peersRequest struct {
 	AllowStale bool
 }
 
-var errElsewhere = errors.New("the server belongs elsewhere")
+var (
+	errElsewhere = errors.New("it is not a server")
+	// ErrFederated marks a server of another region or datacenter that
+	// forwards requests to the wanted one.
+	ErrFederated = fmt.Errorf("%w", errElsewhere)
+)
 
 // checkMembership returns errElsewhere unless the server belongs to the region
 // or datacenter that wanted names. A federated server forwards the request, so
@@ -115,7 +120,7 @@ func checkMembership(ctx context.Context, conn *serverrpc.Conn, wanted peersRequ
 	}
 	// The lists need only overlap, since a server may join between the calls.
 	if len(own)+len(theirs) > 0 && !slices.ContainsFunc(own, func(peer string) bool { return slices.Contains(theirs, peer) }) {
-		return errElsewhere
+		return ErrFederated
 	}
 	return nil
 }

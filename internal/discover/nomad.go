@@ -70,7 +70,7 @@ func (n Nomad) Probe(ctx context.Context, address string) error {
 	case err == nil:
 		return nil
 	case errors.Is(err, errElsewhere):
-		return fmt.Errorf("it is not a server of region %q", n.Region)
+		return fmt.Errorf("%w of region %q", err, n.Region)
 	case neterr.Unverified(err):
 		return neterr.WithFix(err, "check Nomad's CA file (ca_file, or NOMAD_CACERT)")
 	case hungUp(err):

@@ -1,0 +1,179 @@
+// Package rejoin gives a stranded Nomad client the servers that Consul lists.
+// It never touches a list in which one server answers.
+package rejoin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"net/url"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomadapi"
+)
+
+const (
+	// checkInterval paces a working client, which costs one server one probe.
+	checkInterval = 5 * time.Second
+	retryInterval = 2 * time.Second
+	// roundTimeout allows for the client's own ping of each address it is given.
+	roundTimeout = 45 * time.Second
+	// quietFailures pass without a warning, because the client's API opens, and
+	// finds its first server, only after the plugin has started.
+	quietFailures = 4
+)
+
+var (
+	errNoServerForACLs = errors.New("the client's API cannot check a token, as happens under Nomad's ACLs until the client has reached a server, " +
+		`so rejoin cannot help it; give the client server_join { retry_join = ["exec=nomad-driver-leaf servers -ips"] } ` +
+		"(Nomad 1.7 and later), or the servers' addresses")
+	errDenied = errors.New(`Nomad denied the plugin's token; set token_file in the plugin's nomad block to one with agent { policy = "write" }`) //nolint:staticcheck // a name
+)
+
+// Run watches this client's list of servers until ctx ends.
+func Run(ctx context.Context, p config.Plugin, logger hclog.Logger) {
+	r := &rejoiner{settings: p, logger: logger}
+	r.run(ctx, checkInterval, retryInterval)
+}
+
+type rejoiner struct {
+	settings config.Plugin
+	logger   hclog.Logger
+
+	client *nomad.Client
+	finder discover.Nomad
+	// lastGood is probed first, and alone while it answers.
+	lastGood string
+}
+
+func (r *rejoiner) run(ctx context.Context, check, retry time.Duration) {
+	warned := map[string]bool{}
+	for failures := 0; ; {
+		err := r.round(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		pause := retry
+		if err == nil {
+			failures, pause = 0, check
+			clear(warned)
+		} else if failures++; failures > quietFailures && !warned[err.Error()] {
+			warned[err.Error()] = true
+			r.logger.Warn("cannot repair this client's list of servers", "error", err)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause*4/5 + rand.N(pause*2/5)):
+		}
+	}
+}
+
+// round returns nil if the client's list works, or has been made to.
+func (r *rejoiner) round(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, roundTimeout)
+	defer cancel()
+	if err := r.connect(ctx); err != nil {
+		return err
+	}
+	held, err := r.heldServers(ctx)
+	if err != nil || r.anyAnswers(ctx, held) {
+		return err
+	}
+	candidates, err := r.finder.Find(ctx)
+	if err != nil {
+		return err
+	}
+	live, err := discover.Reachable(candidates)
+	if err != nil {
+		return err
+	}
+
+	// The search took time, in which the client may have helped itself.
+	now, err := r.heldServers(ctx)
+	if err != nil || slices.ContainsFunc(now, func(address string) bool { return slices.Contains(live, address) }) {
+		return err
+	}
+	if r.anyAnswers(ctx, slices.DeleteFunc(now, func(address string) bool { return slices.Contains(held, address) })) {
+		return nil
+	}
+	path := "/v1/agent/servers?" + url.Values{"address": live}.Encode()
+	if _, err := r.client.Raw().Write(path, nil, nil, new(nomad.WriteOptions).WithContext(ctx)); err != nil {
+		return r.explain(err)
+	}
+	r.logger.Info("replaced this client's list of servers, none of which answered", "old", held, "new", live)
+	return nil
+}
+
+// connect does its work once, as soon as the client's API names its region.
+func (r *rejoiner) connect(ctx context.Context) (err error) {
+	if r.finder.Region != "" {
+		return nil
+	}
+	if r.client == nil {
+		if r.client, err = nomadapi.New(r.settings.Nomad.Endpoint); err != nil {
+			return err
+		}
+	}
+	var self struct{ Config struct{ Region string } }
+	if _, err := r.client.Raw().Query("/v1/agent/self", &self, new(nomad.QueryOptions).WithContext(ctx)); err != nil {
+		return r.explain(err)
+	}
+	if self.Config.Region == "" {
+		return fmt.Errorf("the Nomad agent at %s names no region", r.settings.Nomad.Address)
+	}
+	consul, err := consulapi.New(r.settings.Consul.Endpoint)
+	if err != nil {
+		return err
+	}
+	r.finder = discover.Nomad{Consul: consul, Service: r.settings.Nomad.ServerServiceName, Region: self.Config.Region, TLS: r.settings.Nomad.TLS}
+	return nil
+}
+
+func (r *rejoiner) heldServers(ctx context.Context) (held []string, err error) {
+	if _, err := r.client.Raw().Query("/v1/agent/servers", &held, new(nomad.QueryOptions).WithContext(ctx)); err != nil {
+		return nil, r.explain(err)
+	}
+	return held, nil
+}
+
+func (r *rejoiner) anyAnswers(ctx context.Context, held []string) bool {
+	// A server that forwards to our region keeps the client working too.
+	works := func(err error) bool { return err == nil || errors.Is(err, discover.ErrFederated) }
+	if i := slices.Index(held, r.lastGood); i >= 0 {
+		if works(r.finder.Probe(ctx, r.lastGood)) {
+			return true
+		}
+		held = slices.Delete(slices.Clone(held), i, i+1)
+	}
+	r.lastGood = ""
+	servers := discover.Probe(ctx, held, r.finder.Probe)
+	for _, i := range rand.Perm(len(servers)) {
+		if works(servers[i].Err) {
+			r.lastGood = servers[i].Address
+			return true
+		}
+	}
+	return false
+}
+
+func (r *rejoiner) explain(err error) error {
+	refusal, _ := errors.AsType[nomad.UnexpectedResponseError](err)
+	switch refusal.StatusCode() {
+	case http.StatusForbidden:
+		return errDenied
+	case http.StatusInternalServerError:
+		return errNoServerForACLs
+	}
+	return fmt.Errorf("ask the Nomad agent at %s: %w", r.settings.Nomad.Address, neterr.Plain(err))
+}
