@@ -19,6 +19,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rejoin"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 )
 
@@ -110,6 +111,9 @@ func (d *Driver) serve() {
 	d.spawnLocked(d.sweep)
 	if address := d.config.MetricsAddress; address != "" {
 		d.spawnLocked(func(ctx context.Context) { d.metrics.Serve(ctx, address, d.logger.Named("metrics")) })
+	}
+	if d.config.Nomad.Rejoin {
+		d.spawnLocked(func(ctx context.Context) { rejoin.Run(ctx, d.config, d.logger.Named("rejoin")) })
 	}
 }
 
