@@ -1,0 +1,102 @@
+package consul
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+)
+
+const (
+	secret   = "7d1c3a52-secret-token"
+	patience = time.Minute
+)
+
+func agentOptions(a *consultest.Agent) Options {
+	return Options{
+		Issuer:   config.IssuerAgent,
+		Settings: config.Consul{Endpoint: config.Endpoint{Address: "http://" + a.Addr}, Domain: "consul", Transport: config.TransportRPC},
+	}
+}
+
+func start(service string) Request {
+	return Request{Want: identity.Want{Service: service}, Token: secret, Urgent: true}
+}
+
+// mustIssue returns a set that passes the driver's checks.
+func mustIssue(t *testing.T, c *Client, a *consultest.Agent, request Request) *identity.Set {
+	t.Helper()
+	leaf, err := c.Issue(t.Context(), request)
+	if err != nil {
+		t.Fatal(err)
+	}
+	set, err := identity.Check(leaf, a.CA.Roots(), request.Want, time.Now())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return set
+}
+
+func wantError(t *testing.T, err error, parts ...string) {
+	t.Helper()
+	if err == nil {
+		t.Fatalf("no error, want one with %q", parts)
+	}
+	for _, part := range parts {
+		if !strings.Contains(err.Error(), part) {
+			t.Errorf("error %q lacks %q", err, part)
+		}
+	}
+	if strings.Contains(err.Error(), secret) || strings.Contains(err.Error(), "PRIVATE KEY") {
+		t.Errorf("error %q holds a secret", err)
+	}
+}
+
+// running is a client whose Run lasts as long as the test.
+type running struct {
+	*Client
+	roots  chan *identity.Roots
+	health chan Health
+}
+
+func run(t *testing.T, options Options) running {
+	r := running{roots: make(chan *identity.Roots, 100), health: make(chan Health, 100)}
+	options.OnRoots = func(roots *identity.Roots) { r.roots <- roots }
+	options.OnHealth = func(health Health) { r.health <- health }
+	r.Client = New(options)
+	background(t, r.Run)
+	return r
+}
+
+func background(t *testing.T, work func(context.Context)) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		work(t.Context())
+	}()
+	t.Cleanup(func() { <-done })
+}
+
+func next[T any](t *testing.T, values <-chan T) T {
+	t.Helper()
+	select {
+	case value := <-values:
+		return value
+	case <-time.After(patience):
+		t.Fatalf("no %T within %s", *new(T), patience)
+		panic("unreachable")
+	}
+}
+
+func eventually(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(patience); !done(); time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting for %s", what)
+		}
+	}
+}
