@@ -62,12 +62,7 @@ func (c *Cluster) Submit(t TB, spec *nomad.Job) *Job {
 	if len(spec.Datacenters) == 0 {
 		spec.Datacenters = []string{"dc1"} // required before Nomad 1.5
 	}
-	for _, group := range spec.TaskGroups {
-		// Otherwise Nomad adds its own, which asks for Consul 1.8.
-		if usesConsulServices(group) {
-			group.Constrain(nomad.NewConstraint("${attr.consul.version}", "is_set", ""))
-		}
-	}
+	acceptAnyConsul(spec)
 	j := &Job{ID: *spec.ID, Namespace: nomad.DefaultNamespace, cluster: c}
 	if spec.Namespace != nil {
 		j.Namespace = cmp.Or(*spec.Namespace, j.Namespace)
@@ -84,12 +79,23 @@ func (c *Cluster) Submit(t TB, spec *nomad.Job) *Job {
 	return j
 }
 
-func usesConsulServices(group *nomad.TaskGroup) bool {
-	services := slices.Clone(group.Services)
-	for _, task := range group.Tasks {
-		services = append(services, task.Services...)
+// acceptAnyConsul keeps Nomad from adding its own constraint, on Consul 1.8, to
+// each group or task that has a Consul service.
+func acceptAnyConsul(spec *nomad.Job) {
+	anyVersion := nomad.NewConstraint("${attr.consul.version}", "is_set", "")
+	inConsul := func(s *nomad.Service) bool { return s.Provider != "nomad" }
+	for _, group := range spec.TaskGroups {
+		needed := slices.ContainsFunc(group.Services, inConsul)
+		for _, task := range group.Tasks {
+			if slices.ContainsFunc(task.Services, inConsul) {
+				task.Constrain(anyVersion)
+				needed = true
+			}
+		}
+		if needed {
+			group.Constrain(anyVersion)
+		}
 	}
-	return slices.ContainsFunc(services, func(s *nomad.Service) bool { return s.Provider != "nomad" })
 }
 
 func (j *Job) writeOptions() *nomad.WriteOptions { return &nomad.WriteOptions{Namespace: j.Namespace} }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"slices"
 	"strings"
 )
 
@@ -41,6 +42,13 @@ func (a *NomadAgent) writeConfig(t TB) {
 		hcl += a.serverHCL()
 	} else {
 		hcl += a.clientHCL()
+	}
+	if !slices.Contains(a.Config.Drivers, "docker") {
+		// Even a driver that is not allowed dials its engine once, at start-up.
+		hcl += `plugin "docker" {
+  config { endpoint = "unix://@DIR@/no-docker.sock" }
+}
+`
 	}
 	if a.hasPlugin() {
 		hcl += a.pluginHCL(t)
