@@ -9,6 +9,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 // Recover takes back a task that an earlier plugin started, whether or not it
@@ -44,6 +45,10 @@ func (d *Driver) Recover(handle Handle) error {
 		}
 	}
 	rec := d.recoverRecord(t, origin)
+	if t.Shim == nil && rec.Current == nil && !t.hasFiles() {
+		// Nomad holds the siblings only for a supplier that has to start again.
+		return errors.New("the task's record and files are both gone, as after a reboot")
+	}
 	if rec.Status.Stopped {
 		t.stopSupply()
 	}
@@ -65,6 +70,14 @@ func (d *Driver) Recover(handle Handle) error {
 		return err
 	}
 	return nil
+}
+
+func (t *task) hasFiles() bool {
+	dir, err := taskfs.OpenDir(t.AllocDir, t.Name, "secrets", "tls")
+	if err == nil {
+		dir.Close()
+	}
+	return err == nil
 }
 
 // recoverRecord finds a task's record, and moves it if state_dir has changed. A
