@@ -19,7 +19,7 @@ const (
 // setting is a value for one control file.
 type setting struct {
 	dir, file, value string
-	// optional files are missing from kernels built without swap accounting.
+	// optional files are missing from some kernels, and bound nothing.
 	optional bool
 }
 
@@ -87,7 +87,7 @@ func (g Group) settings(r Resources) []setting {
 	}
 	if soft > 0 {
 		bytes := strconv.FormatInt(soft<<20, 10)
-		add(g.Memory, "memory.soft_limit_in_bytes", bytes, "memory.low", bytes, false)
+		add(g.Memory, "memory.soft_limit_in_bytes", bytes, "memory.low", bytes, true)
 	}
 	if r.CPUShares > 0 {
 		shares := min(max(r.CPUShares, minShares), maxShares)

@@ -1,13 +1,10 @@
 package sandbox
 
 import (
-	"bufio"
-	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -19,30 +16,6 @@ func ownMounts() error {
 		return err
 	}
 	return unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
-}
-
-// mountPointsFrom lists the bind mounts of directories directly within one of the given name.
-func mountPointsFrom(parent string) ([]string, error) {
-	f, err := os.Open("/proc/thread-self/mountinfo")
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	escaped := []byte("/" + strings.NewReplacer(" ", `\040`, "\t", `\011`, "\n", `\012`, `\`, `\134`).Replace(parent) + "/")
-	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
-	var points []string
-	lines := bufio.NewScanner(f)
-	lines.Buffer(nil, 1<<20) // an overlay's line lists all of its layers
-	for lines.Scan() {
-		if !bytes.Contains(lines.Bytes(), escaped) {
-			continue
-		}
-		const rootField, pointField = 3, 4
-		if fields := strings.Split(lines.Text(), " "); len(fields) > pointField && strings.Contains(fields[rootField], string(escaped)) {
-			points = append(points, unescape.Replace(fields[pointField]))
-		}
-	}
-	return points, lines.Err()
 }
 
 func bind(source place, target string, flags uintptr) error {

@@ -25,6 +25,9 @@ type Config struct {
 	// AllocDir holds the task's directory, named Task, and the shared "alloc".
 	AllocDir string
 	Task     string
+	// MountDir is where the task's variables say that Nomad has mounted its
+	// directory. A job can forge those, so it is only a hint.
+	MountDir string
 	User     User
 	// LowPorts leaves the task CAP_NET_BIND_SERVICE.
 	LowPorts bool

@@ -21,6 +21,9 @@ import (
 //  3. What the task should have and step 2 covered is mounted in its old place.
 func buildView(c Config, p *plan, held *places) (dir string, err error) {
 	defer unix.Umask(unix.Umask(0o022)) // this thread's own, like its mounts
+	if err := p.mountAgain(c, held); err != nil {
+		return "", err
+	}
 	taskPaths, sharedPaths, err := p.aliases()
 	if err != nil {
 		return "", err
@@ -60,26 +63,6 @@ func buildView(c Config, p *plan, held *places) (dir string, err error) {
 		}
 	}
 	return taskPaths[len(taskPaths)-1], p.restoreUnveiled()
-}
-
-// aliases returns the paths of the task's directory and of the shared one, the
-// real one first. From 1.8 on Nomad mounts both elsewhere too. It names those
-// places in variables, but a job can overwrite variables.
-func (p *plan) aliases() (task, shared []string, err error) {
-	mounts, err := mountPointsFrom(filepath.Base(p.allocDir))
-	if err != nil {
-		return nil, nil, err
-	}
-	task, shared = []string{p.task.path}, []string{p.shared.path}
-	for _, path := range mounts {
-		switch {
-		case p.task.isAt(path) && !slices.Contains(task, path):
-			task = append(task, path)
-		case p.shared.isAt(path) && !slices.Contains(shared, path):
-			shared = append(shared, path)
-		}
-	}
-	return task, shared, nil
 }
 
 func (p *plan) protectLogs(sharedPath string, held *places) error {

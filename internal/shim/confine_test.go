@@ -303,3 +303,24 @@ func TestWhatNeedsRootIsRefusedWithout(t *testing.T) {
 		k.requireRefusal(want)
 	}
 }
+
+// As after a reboot: Nomad's mount point is there, and nothing is mounted on it.
+func TestTaskGetsItsDirectoriesWhereNomadSaysTheyAre(t *testing.T) {
+	needRoot(t)
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		name := k.spec.AllocID + "-web"
+		point, forged := filepath.Join(k.base, "mounts", name), filepath.Join(hostDir(t), name)
+		for _, dir := range []string{point, forged, k.path("alloc")} {
+			must(t, os.MkdirAll(dir, 0o755))
+		}
+		writeFile(t, k.path("secrets/key.pem"), "key", 0o644)
+		k.spec.Env["NOMAD_TASK_DIR"] = point + "/local"
+		p := k.start()
+		allowed(t, p, `cd "$NOMAD_TASK_DIR/.." && grep key secrets/key.pem && touch alloc/new && ls "$SHARED/new"`)
+		denied(t, p, `ln -s / "$NOMAD_TASK_DIR/../alloc/logs/link"`)
+		must(t, p.Destroy())
+
+		k.spec.Env["NOMAD_TASK_DIR"] = forged + "/local"
+		denied(t, k.start(), `cd "$NOMAD_TASK_DIR"`)
+	})
+}

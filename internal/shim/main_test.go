@@ -34,6 +34,8 @@ func TestMain(m *testing.M) {
 
 func probe(action string, args []string) error {
 	switch action {
+	case "exit":
+		return nil
 	case "listen":
 		_, err := net.Listen("tcp", args[0])
 		return err

@@ -124,8 +124,8 @@ func instruct(ctx context.Context, c *conn, dir directory, ref Ref, spec Spec) e
 		Dir: dir, Ref: ref, Argv: append([]string{spec.Command}, spec.Args...), Env: jobEnvironment(spec.Env), WorkDir: spec.WorkDir,
 		Sandbox: sandbox.Config{
 			AllocDir: spec.AllocDir, Task: spec.Task, User: spec.User, LowPorts: spec.LowPorts,
-			NetworkNamespace: spec.NetworkNamespace,
-			Landlock:         spec.Landlock, Unveil: spec.Unveil, Hide: spec.Hide, Cgroup: ref.Cgroup,
+			MountDir: filepath.Dir(spec.Env["NOMAD_TASK_DIR"]), NetworkNamespace: spec.NetworkNamespace,
+			Landlock: spec.Landlock, Unveil: spec.Unveil, Hide: spec.Hide, Cgroup: ref.Cgroup,
 		},
 	}
 	if spec.DNS != nil {

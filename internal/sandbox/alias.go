@@ -1,0 +1,95 @@
+package sandbox
+
+import (
+	"bufio"
+	"bytes"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// aliases returns the paths of the task's directory and of the shared one, the
+// real one first. From 1.8 on Nomad mounts both elsewhere too. It names those
+// places in variables, but a job can overwrite variables.
+func (p *plan) aliases() (task, shared []string, err error) {
+	mounts, err := mountPointsFrom(filepath.Base(p.allocDir))
+	if err != nil {
+		return nil, nil, err
+	}
+	task, shared = []string{p.task.path}, []string{p.shared.path}
+	for _, path := range mounts {
+		switch {
+		case p.task.isAt(path) && !slices.Contains(task, path):
+			task = append(task, path)
+		case p.shared.isAt(path) && !slices.Contains(shared, path):
+			shared = append(shared, path)
+		}
+	}
+	return task, shared, nil
+}
+
+// mountPointsFrom lists the bind mounts of directories directly within one of the given name.
+func mountPointsFrom(parent string) ([]string, error) {
+	f, err := os.Open("/proc/thread-self/mountinfo")
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	escaped := []byte("/" + strings.NewReplacer(" ", `\040`, "\t", `\011`, "\n", `\012`, `\`, `\134`).Replace(parent) + "/")
+	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
+	var points []string
+	lines := bufio.NewScanner(f)
+	lines.Buffer(nil, 1<<20) // an overlay's line lists all of its layers
+	for lines.Scan() {
+		if !bytes.Contains(lines.Bytes(), escaped) {
+			continue
+		}
+		const rootField, pointField = 3, 4
+		if fields := strings.Split(lines.Text(), " "); len(fields) > pointField && strings.Contains(fields[rootField], string(escaped)) {
+			points = append(points, unescape.Replace(fields[pointField]))
+		}
+	}
+	return points, lines.Err()
+}
+
+// mountAgain stands in for Nomad's mounts of the task's directories. After a
+// reboot Nomad starts the task without them, yet points its variables there.
+func (p *plan) mountAgain(c Config, held *places) error {
+	if filepath.Base(c.MountDir) != filepath.Base(p.allocDir)+"-"+c.Task || p.task.isAt(c.MountDir) {
+		return nil
+	}
+	path, err := filepath.EvalSymlinks(c.MountDir)
+	if err != nil || filepath.Base(path) != filepath.Base(c.MountDir) || !isOutOfReach(path, c.User) {
+		return nil //nolint:nilerr // not a mount point that Nomad made
+	}
+	point, err := held.open(path, unix.O_DIRECTORY|unix.O_NOFOLLOW)
+	if err != nil {
+		return err
+	}
+	if err := bind(p.task, point.handle(), unix.MS_REC); err != nil {
+		return err
+	}
+	if point, err = held.open(path, unix.O_DIRECTORY|unix.O_NOFOLLOW); err != nil {
+		return err
+	}
+	if point, err = held.beneath(point, "alloc"); err != nil {
+		return err
+	}
+	return bind(p.shared, point.handle(), 0)
+}
+
+// isOutOfReach reports whether no task can rename path or a directory above it.
+func isOutOfReach(path string, user User) bool {
+	for path != "/" {
+		path = filepath.Dir(path)
+		var st unix.Stat_t
+		if !filepath.IsAbs(path) || unix.Lstat(path, &st) != nil ||
+			st.Uid == user.UID && user.UID != 0 || st.Mode&0o002 != 0 && st.Mode&unix.S_ISVTX == 0 {
+			return false
+		}
+	}
+	return true
+}
