@@ -3,8 +3,10 @@ package driver
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
 )
@@ -12,6 +14,11 @@ import (
 // openSiblings prepares the directories of the tasks that t delivers to, and
 // refuses a task that another already delivers to.
 func (d *Driver) openSiblings(t *task, nomadToken string, recovered bool) error {
+	for _, deliver := range t.Config.Deliver {
+		if d.tasks.in(record.SlotFor(d.config.StateDir, t.AllocID, deliver.Task)) != nil {
+			return fmt.Errorf("deliver to task %q: it has a certificate of its own; remove the deliver block", deliver.Task)
+		}
+	}
 	group, err := sibling.Open(sibling.Supplier{
 		AllocDir: t.AllocDir, AllocID: t.AllocID, Namespace: t.Namespace, Task: t.Name,
 		Config: t.Config, Nomad: d.config.Nomad.Endpoint, NomadToken: nomadToken, Event: t.event, Recovered: recovered,

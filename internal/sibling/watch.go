@@ -10,6 +10,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const (
@@ -56,17 +57,10 @@ func (g *Group) patience() time.Duration {
 // retry calls done, ever less often, until it returns true or ctx ends.
 func retry(ctx context.Context, done func(waited time.Duration) bool) {
 	start := time.Now()
-	for delay := firstRetry; !done(time.Since(start)) && sleep(ctx, delay); {
-		delay = min(2*delay, longestRetry)
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
+	for failures := 1; !done(time.Since(start)); failures++ {
+		if !pace.Sleep(ctx, pace.Backoff(failures, firstRetry, longestRetry)) {
+			return
+		}
 	}
 }
 
@@ -167,7 +161,7 @@ func (g *Group) checkDirectories(ctx context.Context) {
 			g.advise("Task %q was not held until its files were in place; %s, and make that one a main task", sibling.Name(), lifecycleFix)
 		}
 	}
-	if g.supplier.Recovered || !sleep(ctx, claimPatience) {
+	if g.supplier.Recovered || !pace.Sleep(ctx, claimPatience) {
 		return
 	}
 	for _, sibling := range g.siblings {
