@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 )
 
 // A Kind is a type of config entry.
@@ -64,6 +65,17 @@ type Entry struct {
 
 	raw  json.RawMessage
 	spec spec
+	// digest is worked out on first use, which most entries never see.
+	digest func() string
+}
+
+func newEntry(raw json.RawMessage, s spec) *Entry {
+	e := &Entry{Kind: s.Kind, Name: s.Name, Index: s.ModifyIndex, raw: raw, spec: s}
+	e.digest = sync.OnceValue(func() string {
+		sum := sha256.Sum256(encode(contentOf(raw)))
+		return hex.EncodeToString(sum[:])
+	})
+	return e
 }
 
 // UnmarshalJSON reads an entry in the form of Consul's HTTP API.
@@ -75,7 +87,11 @@ func (e *Entry) UnmarshalJSON(raw []byte) error {
 	if s.Kind == "" || s.Name == "" {
 		return errors.New("not a config entry: it needs a Kind and a Name")
 	}
-	*e = Entry{Kind: s.Kind, Name: s.Name, Index: s.ModifyIndex, raw: bytes.Clone(raw), spec: s}
+	// Numbers are the one thing that valid JSON can hold and Go cannot.
+	if err := json.Unmarshal(raw, new(map[string]any)); err != nil {
+		return fmt.Errorf("not a config entry: %w", err)
+	}
+	*e = *newEntry(bytes.Clone(raw), s)
 	return nil
 }
 
@@ -86,7 +102,7 @@ func (e *Entry) Key() Key { return KeyOf(e.Kind, e.Name) }
 func (e *Entry) String() string { return fmt.Sprintf("%s %q", e.Kind, e.Name) }
 
 // MarshalJSON returns what to send to Consul to store the entry.
-func (e *Entry) MarshalJSON() ([]byte, error) { return json.Marshal(e.fields()) }
+func (e *Entry) MarshalJSON() ([]byte, error) { return json.Marshal(fieldsOf(e.raw)) }
 
 // Digest identifies the entry's content, whatever its layout and whatever Consul
 // adds in storing it. It is empty for nil.
@@ -94,16 +110,15 @@ func (e *Entry) Digest() string {
 	if e == nil {
 		return ""
 	}
-	sum := sha256.Sum256(encode(e.content()))
-	return hex.EncodeToString(sum[:])
+	return e.digest()
 }
 
 // Equal reports whether two entries have the same content.
 func (e *Entry) Equal(other *Entry) bool { return e == other || e.Digest() == other.Digest() }
 
-// fields returns a copy of the entry's members, less Consul's bookkeeping.
-func (e *Entry) fields() object {
-	fields := decode[object](e.raw)
+// fieldsOf returns an entry's members, less Consul's bookkeeping.
+func fieldsOf(raw json.RawMessage) object {
+	fields := decode[object](raw)
 	delete(fields, "CreateIndex")
 	delete(fields, "ModifyIndex")
 	delete(fields, "Hash")
@@ -112,7 +127,7 @@ func (e *Entry) fields() object {
 
 // edited returns the entry as change leaves its members.
 func (e *Entry) edited(change func(object)) *Entry {
-	fields := e.fields()
+	fields := fieldsOf(e.raw)
 	change(fields)
 	return fields.entry()
 }

@@ -121,13 +121,3 @@ func (x Explanation) Text(usage Usage) string {
 	list("Not pinned by, but a switch affects", x.affected, nil)
 	return b.String()
 }
-
-// Mentions reports whether any entry is about the service or names it.
-func (m Mesh) Mentions(name string) bool {
-	for key, e := range m {
-		if key.Name == fold(name) || e.linksTo(fold(name)) {
-			return true
-		}
-	}
-	return false
-}

@@ -14,8 +14,7 @@ type object map[string]json.RawMessage
 
 func (o object) entry() *Entry {
 	raw := encode(o)
-	s := decode[spec](raw)
-	return &Entry{Kind: s.Kind, Name: s.Name, raw: raw, spec: s}
+	return newEntry(raw, decode[spec](raw))
 }
 
 // member returns the name under which o holds a field. Consul reads field names
@@ -53,11 +52,11 @@ func encode[T any](value T) json.RawMessage {
 	return raw
 }
 
-// content returns what the entry says, as a tree of plain JSON values. Consul
+// contentOf returns what an entry says, as a tree of plain JSON values. Consul
 // fills in empty fields and its default namespace when it stores an entry, so
 // those are left out.
-func (e *Entry) content() map[string]any {
-	tree := decode[map[string]any](encode(e.fields()))
+func contentOf(raw json.RawMessage) map[string]any {
+	tree := decode[map[string]any](encode(fieldsOf(raw)))
 	for _, scope := range []string{"Namespace", "Partition"} {
 		if tree[scope] == defaultScope {
 			delete(tree, scope)
@@ -97,7 +96,7 @@ func (e *Entry) lines() []string {
 	if e == nil {
 		return nil
 	}
-	tree := e.content()
+	tree := contentOf(e.raw)
 	delete(tree, "Kind")
 	delete(tree, "Name")
 	var lines []string

@@ -39,6 +39,14 @@ func (m Mesh) ofKind(kinds ...Kind) []*Entry {
 	return entries
 }
 
+// Unmentioned returns the names that no entry is about or links to.
+func (m Mesh) Unmentioned(names []string) []string {
+	referrers := referrersIn(m)
+	return slices.DeleteFunc(distinct(names), func(name string) bool {
+		return len(referrers[fold(name)]) > 0 || slices.ContainsFunc(writableKinds(), func(k Kind) bool { return m[KeyOf(k, name)] != nil })
+	})
+}
+
 // global returns the protocol that proxy-defaults sets, and that entry if it
 // sets one.
 func (m Mesh) global() (Protocol, *Entry) {

@@ -3,6 +3,7 @@ package plan
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 )
@@ -60,7 +61,7 @@ func Set(mesh Mesh, request Switch) (Plan, error) {
 	}
 	s.warnOfSideEffects()
 
-	steps, err := newMove(mesh, s.goal, anyEntry).steps()
+	steps, err := s.steps()
 	var others []tie
 	if err != nil {
 		others = mesh.mustJoin(s.Services, s.Protocol)
@@ -69,10 +70,27 @@ func Set(mesh Mesh, request Switch) (Plan, error) {
 		return Plan{}, incomplete
 	}
 	if err != nil {
-		return Plan{}, fmt.Errorf("no order of writes would pass Consul's checks: %w", err)
+		return Plan{}, fmt.Errorf("no order of writes would pass Consul's checks: %w; correct that first", err)
 	}
 	s.plan.Steps = steps
 	return s.plan, nil
+}
+
+// steps also checks that the goal is the switch that was asked for. A splitter
+// can keep a named service from following its defaults, or take another along.
+func (s *switcher) steps() ([]Step, error) {
+	m := newMove(s.start, s.goal, anyEntry)
+	unasked := m.moving()
+	for _, name := range s.Services {
+		delete(unasked, fold(name))
+		if p := s.goal.effective(fold(name)); p != s.Protocol {
+			return nil, fmt.Errorf("%q would be %s", name, p)
+		}
+	}
+	if len(unasked) > 0 {
+		return nil, fmt.Errorf("%s would change too", quoted(slices.Sorted(maps.Keys(unasked))))
+	}
+	return m.steps()
 }
 
 func distinct(names []string) []string {
