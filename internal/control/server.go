@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
 )
 
@@ -48,12 +49,8 @@ func Serve(ctx context.Context, stateDir string, r Renewer) error {
 		conn, err := listener.AcceptUnix()
 		if err == nil {
 			wg.Go(func() { serveConn(ctx, conn, r) })
-			continue
-		}
-		select {
-		case <-ctx.Done():
+		} else if !pace.Sleep(ctx, acceptRetryDelay) { // closed, or out of descriptors for now
 			return nil
-		case <-time.After(acceptRetryDelay): // out of descriptors, for now
 		}
 	}
 }

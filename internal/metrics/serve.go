@@ -8,6 +8,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/net/netutil"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const (
@@ -31,10 +33,8 @@ func (m *Metrics) Serve(ctx context.Context, address string, logger hclog.Logger
 		if !warned {
 			logger.Warn("cannot serve metrics, which affects no task; free the port or change metrics_address", "address", address, "error", err)
 		}
-		select {
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, listenRetryDelay) {
 			return
-		case <-time.After(listenRetryDelay):
 		}
 	}
 }
