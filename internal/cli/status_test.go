@@ -35,7 +35,7 @@ func TestStatusAndRenewScripts(t *testing.T) {
 
 func statusWith(ts *testscript.TestScript, allocID, task string, traits []string) record.Status {
 	// The extra half hour keeps relative times the same while a script runs.
-	inHours := func(n time.Duration) time.Time { return time.Now().Add(n*time.Hour + 30*time.Minute) }
+	inHours := func(n int) time.Time { return time.Now().Add(time.Duration(n)*time.Hour + 30*time.Minute) }
 	s := record.Status{
 		Namespace: "default", JobID: "shop", Group: "front", Task: task, AllocID: allocID,
 		Service: "web", Issuer: config.IssuerServers, SPIFFEID: "spiffe://example.consul/ns/default/dc/dc1/svc/web",
