@@ -55,8 +55,8 @@ func TestLongFleetRenewsUnderTheSigningLimit(t *testing.T) {
 	began, before := time.Now(), requests()
 	ctx, cancel := context.WithTimeout(t.Context(), 3*floor)
 	defer cancel()
-	leaderLost, busiest := false, 0
-	for last := before; renewed() < certificates; {
+	leaderLost, busiest := false, 0.0
+	for last, lastAt := before, began; renewed() < certificates; {
 		if !leaderLost && renewed() > certificates/4 {
 			leaderLost = true
 			servers[0].Stop()
@@ -67,13 +67,14 @@ func TestLongFleetRenewsUnderTheSigningLimit(t *testing.T) {
 			t.Fatalf("%d of %d renewed after three times the least possible time", renewed(), certificates)
 		}
 		sent := requests()
-		t.Logf("%4.0f s: %5d renewed, %4d requests a second", time.Since(began).Seconds(), renewed(), (sent-last)/int(slice.Seconds()))
-		busiest, last = max(busiest, sent-last), sent
+		rate := float64(sent-last) / time.Since(lastAt).Seconds()
+		busiest, last, lastAt = max(busiest, rate), sent, time.Now()
+		t.Logf("%4.0f s: %5d renewed, %4.0f requests a second", time.Since(began).Seconds(), renewed(), rate)
 	}
 
 	perCertificate := float64(requests()-before) / certificates
 	t.Logf("%.2f times the floor; %.1f requests for each certificate", time.Since(began).Seconds()/floor.Seconds(), perCertificate)
-	if perNode := float64(busiest) / slice.Seconds() / nodes; perCertificate > 10 || perNode > 5 {
+	if perNode := busiest / nodes; perCertificate > 10 || perNode > 5 {
 		t.Errorf("%.1f requests for each certificate and up to %.1f a second from each node: refusals snowball", perCertificate, perNode)
 	}
 }

@@ -95,7 +95,7 @@ func markRefusal(err error) error {
 // firstSet waits up to start_timeout for a set, and explains the wait in task
 // events while it lasts.
 func (d *Driver) firstSet(ctx context.Context, t *task, issuer rotate.Issuer) (*identity.Set, error) {
-	ctx, cancel := context.WithTimeout(ctx, d.config.StartTimeout)
+	ctx, cancel := context.WithTimeoutCause(ctx, d.config.StartTimeout, errors.New("no answer; check that Consul is up and has a leader"))
 	defer cancel()
 	defer context.AfterFunc(d.ctx, cancel)()
 

@@ -64,6 +64,15 @@ func TestWaitIsExplainedAndEndsRecoverably(t *testing.T) {
 	}
 }
 
+func TestSilenceIsNamedAsTheCause(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, block{"start_timeout": "1s"})
+	n.consul.SetFaults(consultest.Faults{Silent: true})
+	if _, err := n.Start(t.Context(), n.spec(nil)); err == nil || !strings.Contains(err.Error(), n.consul.Addr+": no answer") {
+		t.Errorf("Start = %v, want it to name the address that did not answer", err)
+	}
+}
+
 func TestRestartTakesTheRecordOnlyForTheSameRequest(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, block{"issuer": "servers"})
