@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -18,6 +17,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const (
@@ -31,6 +31,7 @@ const (
 	// requestTimeout leaves a struggling Consul time to answer. Its own wait
 	// for a leader takes 7 s.
 	requestTimeout = 30 * time.Second
+	firstBackoff   = 250 * time.Millisecond
 )
 
 // Options configure a Client. The logger and the callbacks may be nil.
@@ -78,7 +79,7 @@ type Client struct {
 	servers  serverList
 	throttle throttle
 	// changed wakes Run to make the callbacks.
-	changed signal
+	changed pace.Bell
 }
 
 // New returns a client. It contacts nothing and reads no file.
@@ -91,9 +92,9 @@ func New(options Options) *Client {
 		agent:    sync.OnceValues(func() (*api.Client, error) { return consulapi.New(options.Settings.Endpoint) }),
 		reads:    newPool(readSlots, 0),
 		signings: newPool(signSlots, startSlots),
-		changed:  newSignal(),
+		changed:  pace.NewBell(),
 	}
-	c.servers.stale = newSignal()
+	c.servers.stale = pace.NewBell()
 	c.health.needsServers = options.Issuer == config.IssuerServers
 	return c
 }
@@ -171,34 +172,4 @@ func (c *Client) count(ctx context.Context, operation string, err error) {
 	if c.options.OnRequest != nil && (err == nil || ctx.Err() == nil) {
 		c.options.OnRequest(operation, err)
 	}
-}
-
-// signal is a wake-up call that is never lost and never blocks.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) send() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
-
-// sleep returns false if ctx ended first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
-}
-
-// jitter returns from half of d up to d.
-func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2+1) }
-
-// backoff returns the pause after so many failures in a row.
-func backoff(failures int, most time.Duration) time.Duration {
-	return jitter(min(125*time.Millisecond<<min(failures, 10), most))
 }

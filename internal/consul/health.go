@@ -83,5 +83,5 @@ func (c *Client) report(condition *condition, what string, err error) {
 	case turned:
 		c.options.Logger.Info(what + " works again")
 	}
-	c.changed.send()
+	c.changed.Ring()
 }

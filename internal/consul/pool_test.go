@@ -9,11 +9,13 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 func workFor(d time.Duration) func(context.Context) error {
 	return func(ctx context.Context) error {
-		sleep(ctx, d)
+		pace.Sleep(ctx, d)
 		return ctx.Err()
 	}
 }

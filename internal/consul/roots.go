@@ -10,6 +10,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const (
@@ -96,15 +97,15 @@ func (c *Client) watchRoots(ctx context.Context) {
 		switch {
 		case err != nil:
 			failures++
-			index, pause = 0, backoff(failures, maxWatchBackoff)
+			index, pause = 0, pace.Backoff(failures, firstBackoff, maxWatchBackoff)
 		case !reply.latest, reply.index == index && took < watchWait:
 			// A restore ends a watch early with the old data. Waiting at the
 			// old index, now too high, would hide it for a whole round.
-			failures, index, pause = 0, 0, jitter(time.Second)
+			failures, index, pause = 0, 0, pace.Jitter(time.Second)
 		default:
 			failures, index = 0, max(reply.index, 1)
 		}
-		if !sleep(ctx, pause) {
+		if !pace.Sleep(ctx, pause) {
 			return
 		}
 	}
@@ -149,7 +150,7 @@ func (c *Client) readRoots(ctx context.Context, query api.QueryOptions, timeout 
 	})
 	if err == nil {
 		reply.latest = c.roots.offer(reply.roots, generation)
-		c.changed.send()
+		c.changed.Ring()
 	}
 	return reply, err
 }

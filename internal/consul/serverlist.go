@@ -11,6 +11,7 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const (
@@ -26,7 +27,7 @@ var errNeedsServerTLS = errors.New("the servers use TLS, and a token will not be
 // serverList is the last list of servers that worked.
 type serverList struct {
 	// stale asks Run for a refresh.
-	stale signal
+	stale pace.Bell
 
 	mu         sync.Mutex
 	datacenter string
@@ -63,7 +64,7 @@ func (l *serverList) drop(address string) {
 	if len(l.addresses) > 1 {
 		l.addresses = slices.DeleteFunc(l.addresses, func(other string) bool { return other == address })
 	}
-	l.stale.send()
+	l.stale.Ring()
 }
 
 // Servers returns the addresses that signing requests go to, sorted.
@@ -147,7 +148,7 @@ func (c *Client) discover(ctx context.Context, token string) error {
 		l.datacenter, l.token = members.Datacenter, token
 		if err != nil {
 			if len(l.addresses) == 0 && token != "" {
-				l.stale.send() // Run could not see the servers without this token
+				l.stale.Ring() // Run could not see the servers without this token
 			}
 			return struct{}{}, fmt.Errorf("find Consul's servers: %w", err)
 		}
@@ -166,20 +167,20 @@ func (c *Client) refreshServers(ctx context.Context) {
 		c.report(&c.health.servers, "the search for Consul's servers", err)
 		if err != nil {
 			failures++
-			if !sleep(ctx, backoff(failures, maxRefreshBackoff)) {
+			if !pace.Sleep(ctx, pace.Backoff(failures, firstBackoff, maxRefreshBackoff)) {
 				return
 			}
 			continue
 		}
 		failures = 0
-		if !sleep(ctx, refreshFloor) {
+		if !pace.Sleep(ctx, refreshFloor) {
 			return
 		}
 		select {
 		case <-ctx.Done():
 			return
 		case <-c.servers.stale:
-		case <-time.After(jitter(refreshInterval)):
+		case <-time.After(pace.Jitter(refreshInterval)):
 		}
 	}
 }

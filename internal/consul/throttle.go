@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 // throttlePause is the longest that signings rest after Consul refused one.
@@ -24,13 +26,13 @@ func (c *Client) sign(ctx context.Context, urgent bool, work func(context.Contex
 		t.mu.Lock()
 		pause := time.Until(t.until)
 		t.mu.Unlock()
-		if pause > 0 && !sleep(ctx, pause) {
+		if pause > 0 && !pace.Sleep(ctx, pause) {
 			return context.Cause(ctx)
 		}
 		err := work(ctx)
 		if kindOf(err) == kindRateLimited {
 			t.mu.Lock()
-			t.until = time.Now().Add(jitter(throttlePause))
+			t.until = time.Now().Add(pace.Jitter(throttlePause))
 			t.mu.Unlock()
 		}
 		return err

@@ -91,7 +91,7 @@ func (n Nomad) probe(ctx context.Context, address string) error {
 	// Servers carry a name of their region only under verify_server_hostname,
 	// so the chain is verified here and the region settled by asking.
 	var server *x509.Certificate
-	tlsConfig.InsecureSkipVerify = true //nolint:gosec // VerifyConnection takes over
+	tlsConfig.InsecureSkipVerify = true // VerifyConnection takes over
 	tlsConfig.VerifyConnection = func(state tls.ConnectionState) error {
 		server = state.PeerCertificates[0]
 		return verifyChain(state.PeerCertificates, tlsConfig.RootCAs)

@@ -20,6 +20,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomadapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const (
@@ -37,7 +38,7 @@ var (
 	errNoServerForACLs = errors.New("the client's API cannot check a token, as happens under Nomad's ACLs until the client has reached a server, " +
 		`so rejoin cannot help it; give the client server_join { retry_join = ["exec=nomad-driver-leaf servers -ips"] } ` +
 		"(Nomad 1.7 and later), or the servers' addresses")
-	errDenied = errors.New(`Nomad denied the plugin's token; set token_file in the plugin's nomad block to one with agent { policy = "write" }`) //nolint:staticcheck // a name
+	errDenied = errors.New(`the plugin's Nomad token was denied; set token_file in the plugin's nomad block to one with agent { policy = "write" }`)
 )
 
 // Run watches this client's list of servers until ctx ends.
@@ -71,10 +72,8 @@ func (r *rejoiner) run(ctx context.Context, check, retry time.Duration) {
 			warned[err.Error()] = true
 			r.logger.Warn("cannot repair this client's list of servers", "error", err)
 		}
-		select {
-		case <-ctx.Done():
+		if !pace.Sleep(ctx, pause-pace.Within(pause/5)) {
 			return
-		case <-time.After(pause*4/5 + rand.N(pause*2/5)):
 		}
 	}
 }
@@ -169,10 +168,10 @@ func (r *rejoiner) anyAnswers(ctx context.Context, held []string) bool {
 
 func (r *rejoiner) explain(err error) error {
 	refusal, _ := errors.AsType[nomad.UnexpectedResponseError](err)
-	switch refusal.StatusCode() {
-	case http.StatusForbidden:
+	switch {
+	case nomadapi.Denied(err):
 		return errDenied
-	case http.StatusInternalServerError:
+	case refusal.StatusCode() == http.StatusInternalServerError:
 		return errNoServerForACLs
 	}
 	return fmt.Errorf("ask the Nomad agent at %s: %w", r.settings.Nomad.Address, neterr.Plain(err))
