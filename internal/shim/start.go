@@ -109,7 +109,7 @@ func spawn(spec Spec, ref *Ref) (*conn, error) {
 // runtimeSettings is the shim's whole environment. It keeps Go's runtime small
 // and asleep: the shim collects its garbage after a request, not on a timer.
 func runtimeSettings() []string {
-	return append([]string{"GOMAXPROCS=1", "GOGC=off", "GOMEMLIMIT=64MiB", "GODEBUG=disablethp=1"}, raceSettings...)
+	return append([]string{"GOMAXPROCS=1", "GOGC=off", "GOMEMLIMIT=64MiB", "GODEBUG=disablethp=1,memprofilerate=0"}, raceSettings...)
 }
 
 func instruct(ctx context.Context, c *conn, dir directory, ref Ref, spec Spec) error {

@@ -6,7 +6,6 @@ import (
 	"net"
 	"os"
 	"runtime/debug"
-	"runtime/metrics"
 	"syscall"
 	"time"
 
@@ -36,6 +35,7 @@ type supervisor struct {
 	restarting []*conn
 	waiting    []*conn
 	sessions   map[int]*conn
+	served     int
 }
 
 // mainProcess is one run of the task's program.
@@ -86,7 +86,7 @@ func (s *supervisor) step() {
 		s.handle(c)
 	case c := <-s.hangUps:
 		s.hangUp(c)
-		collectGarbage()
+		s.collectGarbage()
 	case <-s.killTimer:
 		_ = s.signal(unix.SIGKILL) // it is our child, and not yet reaped
 	case <-s.republish:
@@ -198,13 +198,12 @@ func (s *supervisor) sweep() {
 	})
 }
 
-// collectGarbage runs the collector once there is enough to be worth it. Script
-// checks would otherwise grow the heap to the runtime's minimum of 4 MiB.
-func collectGarbage() {
-	const slack = 256 << 10
-	heap := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}, {Name: "/gc/heap/live:bytes"}}
-	metrics.Read(heap)
-	if heap[0].Value.Uint64() > heap[1].Value.Uint64()+slack {
+// collectGarbage runs the collector after every few requests, or script checks
+// would grow the heap to the runtime's minimum of 4 MiB. The collector's own
+// tables take 1 MiB, which a shim that gets few requests is spared.
+func (s *supervisor) collectGarbage() {
+	const first, every = 64, 8
+	if s.served++; s.served >= first && s.served%every == 0 {
 		debug.FreeOSMemory()
 	}
 }
