@@ -20,9 +20,6 @@ const maxExecOutput = 64 << 10
 
 // ExecTask serves script checks and the change scripts of templates.
 func (s *driverService) ExecTask(ctx context.Context, req *proto.ExecTaskRequest) (*proto.ExecTaskResponse, error) {
-	if len(req.GetCommand()) == 0 {
-		return nil, failure(codes.InvalidArgument, errors.New("exec needs a command"))
-	}
 	if timeout := req.GetTimeout().AsDuration(); timeout > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, timeout)
@@ -68,7 +65,7 @@ func (s *driverService) ExecTaskStreaming(stream execStream) error {
 		return failure(codes.InvalidArgument, err)
 	}
 	setup := first.GetSetup()
-	if len(setup.GetCommand()) == 0 {
+	if setup == nil {
 		return failure(codes.InvalidArgument, errors.New("an exec session must begin with its command"))
 	}
 

@@ -1,8 +1,6 @@
 package plugin
 
 import (
-	"time"
-
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -11,14 +9,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/plugin/proto"
 )
 
-const defaultStatsInterval = time.Second
-
 func (s *driverService) TaskStats(req *proto.TaskStatsRequest, stream grpc.ServerStreamingServer[proto.TaskStatsResponse]) error {
-	interval := req.GetCollectionInterval().AsDuration()
-	if interval <= 0 {
-		interval = defaultStatsInterval
-	}
-	samples, err := s.driver.Stats(stream.Context(), req.GetTaskId(), interval)
+	samples, err := s.driver.Stats(stream.Context(), req.GetTaskId(), req.GetCollectionInterval().AsDuration())
 	if err != nil {
 		return failure(codes.Unknown, err)
 	}

@@ -1,0 +1,213 @@
+package policy
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/hcl"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+)
+
+const (
+	servers     = `issuer = "servers" `
+	anyJob      = `allow { namespace = "*" job = "*" `
+	trustDomain = "11111111-2222-3333-4444-555555555555.consul"
+)
+
+var web = Job{Namespace: "prod", ID: "web"}
+
+func pluginConfig(t testing.TB, text string) config.Plugin {
+	t.Helper()
+	var raw map[string]any
+	if err := hcl.Decode(&raw, text); err != nil {
+		t.Fatalf("%s: %v", text, err)
+	}
+	p, err := config.DecodePlugin(raw, func(string) string { return "" })
+	if err != nil {
+		t.Fatalf("%s: %v", text, err)
+	}
+	return p
+}
+
+func asks(service string, names ...string) config.Task {
+	task := config.Task{Service: service, KeyType: identity.EC256}
+	for _, name := range names {
+		if address, err := netip.ParseAddr(name); err == nil {
+			task.IPAddresses = append(task.IPAddresses, address)
+		} else {
+			task.DNSNames = append(task.DNSNames, name)
+		}
+	}
+	return task
+}
+
+func decide(p config.Plugin, job Job, task config.Task) (identity.Want, error) {
+	grant, err := Authorize(p, job, task)
+	if err != nil {
+		return identity.Want{}, err
+	}
+	return grant.Want("DC1", trustDomain)
+}
+
+func wantError(t *testing.T, subject any, err error, want string) {
+	t.Helper()
+	if want == "" && err != nil || want != "" && (err == nil || !strings.Contains(err.Error(), want)) {
+		t.Errorf("%+v\n got: %v\nwant: %q", subject, err, want)
+	}
+}
+
+func TestPluginTokenNeedsARuleForThisJobAndService(t *testing.T) {
+	const rules = `allow { namespace = "prod" job = "web*" services = ["{job}", "shared-*"] } `
+	withToken := pluginConfig(t, rules+`consul { token = "t" }`)
+	for _, c := range []struct {
+		job     Job
+		service string
+		want    bool
+	}{
+		{web, "web", true},
+		{web, "shared-cache", true},
+		{Job{"prod", "web/dispatch-1-a", "web"}, "web", true},
+		{web, "db", false},
+		{web, "Web", false},
+		{Job{"dev", "web", ""}, "web", false},
+		{Job{"prod", "my-web", ""}, "my-web", false},
+		{Job{"prod", "web*", ""}, "web-admin", false},
+		{Job{"prod", "web.", ""}, "webs", false},
+		{Job{"prod", "web/dispatch-1-a", ""}, "web", false},
+	} {
+		grant, err := Authorize(withToken, c.job, asks(c.service))
+		if err != nil || grant.UsePluginToken != c.want {
+			t.Errorf("%+v: got %v, %v", c, grant.UsePluginToken, err)
+		}
+	}
+	if grant, _ := Authorize(pluginConfig(t, rules), web, asks("web")); grant.UsePluginToken {
+		t.Error("chose the token of a plugin that has none")
+	}
+	if grant, _ := Authorize(pluginConfig(t, anyJob+`services = "*" } consul { token = "t" }`), Job{}, asks("web")); grant.UsePluginToken {
+		t.Error("a rule matched a job that Nomad did not name")
+	}
+}
+
+func TestNamesInTheCertificate(t *testing.T) {
+	for _, c := range []struct {
+		plugin string
+		task   config.Task
+		want   []string
+	}{
+		{``, asks("web"), nil},
+		{servers, asks("web"), []string{"web.service.consul", "web.service.dc1.consul"}},
+		{servers, asks("web", "web.service.dc1.consul"), []string{"web.service.consul", "web.service.dc1.consul"}},
+		{servers, asks("server"), []string{"server.service.consul", "server.service.dc1.consul"}},
+		{servers, asks("Web"), nil},
+		{servers, asks("v1.web"), nil},
+		{
+			servers + `consul { domain = "mesh" }` + anyJob + `dns_names = "*" }`,
+			asks("web", "a.b"), []string{"web.service.mesh", "web.service.dc1.mesh", "a.b"},
+		},
+	} {
+		got, err := decide(pluginConfig(t, c.plugin), web, c.task)
+		if err != nil || got.Service != c.task.Service || !slices.Equal(got.DNSNames, c.want) {
+			t.Errorf("%+v: got %+v, %v", c, got, err)
+		}
+	}
+}
+
+func TestWhatRulesGrant(t *testing.T) {
+	const refused = "no allow rule"
+	for _, c := range []struct {
+		rule, jobID string
+		task        config.Task
+		want        string
+	}{
+		{`dns_names = "{job}.example.com"`, "web", asks("x", "web.example.com"), ""},
+		{`dns_names = "{job}.example.com"`, "web", asks("x", "db.example.com"), refused},
+		{`dns_names = "{job}.example.com"`, "*", asks("x", "db.example.com"), refused},
+		{`dns_names = "{job}.example.com"`, "db.prod", asks("x", "db.prod.example.com"), refused},
+		{`dns_names = "{job}.example.com"`, "DB", asks("x", "db.example.com"), refused},
+		{`dns_names = "{job}.example.com"`, "{service}", asks("db", "db.example.com"), refused},
+		{`dns_names = "x{job}.example.com"`, "a.b", asks("x", "x.example.com"), refused},
+		{`dns_names = "{service}.example.com"`, "web", asks("db", "db.example.com"), ""},
+		{`dns_names = "{service}.example.com"`, "web", asks("db.prod", "db.prod.example.com"), refused},
+		{`dns_names = "{service}.example.com" services = "web"`, "web", asks("db", "db.example.com"), refused},
+		{`dns_names = "*.example.com"`, "web", asks("x", "a.b.example.com"), ""},
+		{`dns_names = "*.example.com"`, "web", asks("x", "example.com"), refused},
+		{`dns_names = "*.example.com"`, "web", asks("x", "a.example.com.evil"), refused},
+		{`dns_names = "ab*ba"`, "web", asks("x", "aba"), refused},
+		{`dns_names = "*"`, "web", asks("x", "server.global.nomad"), refused},
+		{`dns_names = "*"`, "web", asks("x", "localhost"), refused},
+		{`dns_names = "localhost"`, "web", asks("x", "localhost"), ""},
+		{`services = "*"`, "web", asks("web", "db.service.consul"), refused},
+		{`services = "*"`, "web", asks("web", "web.service.dc2.consul"), refused},
+		{`services = "*"`, "web", asks("web", "127.0.0.1"), refused},
+		{`ip_ranges = "10.0.0.0/8"`, "web", asks("x", "10.1.2.3"), ""},
+		{`ip_ranges = "10.0.0.0/8"`, "web", asks("x", "10.1.2.3", "11.0.0.1"), refused},
+	} {
+		_, err := decide(pluginConfig(t, servers+anyJob+c.rule+" }"), Job{Namespace: "prod", ID: c.jobID}, c.task)
+		wantError(t, c, err, c.want)
+	}
+}
+
+func TestNoRuleGrantsConsulsOwnNames(t *testing.T) {
+	p := pluginConfig(t, servers+`consul { domain = "mesh.corp" }`+anyJob+`services = "*" dns_names = "*" }`)
+	for _, name := range []string{
+		"server.dc1.mesh.corp", "server.dc2.mesh.corp", "node1.server.dc1.mesh.corp", "server.dc1.consul", "SERVER.dc1.Consul.",
+		"server.dc1.peering." + trustDomain, "db.default.dc1.internal." + trustDomain,
+		"consul.service.consul", "consul.service.dc1.mesh.corp", "leader.consul.service.consul",
+	} {
+		_, err := decide(p, web, asks("web", name))
+		wantError(t, name, err, "belongs to Consul itself")
+	}
+	_, err := decide(p, web, asks("web", "*.service.consul"))
+	wantError(t, "a wildcard", err, "is a wildcard")
+	_, err = decide(p, web, asks("consul"))
+	wantError(t, "the service consul", err, "belongs to Consul itself")
+
+	grant, _ := Authorize(p, web, asks("server"))
+	_, err = grant.Want("service", trustDomain)
+	wantError(t, `the service "server" in the datacenter "service"`, err, "belongs to Consul itself")
+}
+
+func TestTheRuleInARefusalAllowsTheJob(t *testing.T) {
+	const base = servers + "require_rule = true "
+	job := Job{Namespace: "prod", ID: `my "job"/periodic-1`, ParentID: `my "job"`}
+	task := asks("web", "a.example.com", "localhost", "10.0.0.5", "fd00::5")
+	_, err := decide(pluginConfig(t, base), job, task)
+	if err == nil {
+		t.Fatal("allowed with no rule")
+	}
+	_, rule, _ := strings.Cut(err.Error(), "config: ")
+	mended := pluginConfig(t, base+rule)
+	if got, err := decide(mended, job, task); err != nil || len(got.DNSNames) != 4 || len(got.IPAddresses) != 2 {
+		t.Errorf("with %s: got %+v, %v", rule, got, err)
+	}
+	_, err = decide(mended, web, task)
+	wantError(t, "another job", err, "no allow rule grants")
+	_, err = decide(mended, Job{Namespace: "prod", ID: "*"}, task)
+	wantError(t, "a job whose ID would widen the rule", err, "rename the job")
+	_, err = decide(mended, Job{}, task)
+	wantError(t, "an old Nomad", err, "upgrade the client")
+}
+
+func TestKeysThatTheNodeCannotHonour(t *testing.T) {
+	for _, c := range []struct {
+		plugin string
+		task   config.Task
+		want   string
+	}{
+		{``, asks("web", "web.service.consul"), `dns_names: this node's certificates come from Consul's agent`},
+		{``, asks("web", "10.0.0.1"), `remove ip_addresses`},
+		{``, config.Task{Service: "web", KeyType: identity.RSA2048}, `remove key_type`},
+		{servers, config.Task{Service: "web", KeyType: identity.RSA2048}, ``},
+		{`allow_commands = false`, config.Task{Service: "web", Command: "app"}, `allow_commands = true`},
+		{`allow_commands = false`, asks("web"), ``},
+		{``, config.Task{Service: "web", Unveil: []config.Unveil{{Path: "/"}}}, `unveil_by_task = true`},
+		{`unveil_by_task = true`, config.Task{Service: "web", Unveil: []config.Unveil{{Path: "/"}}}, ``},
+	} {
+		_, err := decide(pluginConfig(t, c.plugin), web, c.task)
+		wantError(t, c, err, c.want)
+	}
+}
