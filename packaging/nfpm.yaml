@@ -11,6 +11,11 @@ description: |
   starts, and keeps them fresh until it ends.
 rpm:
   buildhost: localhost
+overrides:
+  deb:
+    scripts:
+      postinstall: packaging/deb-postinst.sh
+      postremove: packaging/deb-postrm.sh
 contents:
   - src: ${STAGE}/nomad-driver-leaf
     dst: /usr/bin/nomad-driver-leaf
@@ -20,6 +25,8 @@ contents:
   - src: /usr/bin/nomad-driver-leaf
     dst: /opt/nomad/data/plugins/nomad-driver-leaf
     type: symlink
+    packager: rpm
+    file_info: { mode: 0777 }
   # Not in /etc/nomad.d: enabling a driver is the operator's decision.
   - src: ${STAGE}/leaf.hcl
     dst: /usr/share/nomad-driver-leaf/leaf.hcl

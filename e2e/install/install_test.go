@@ -82,11 +82,38 @@ func fromZip(t *testing.T, root string) installation {
 
 func fromDeb(t *testing.T, root string) installation {
 	archive, version := released(t, runtime.GOARCH, "deb")
+	dpkg(t, root, "--install", archive)
+	return packaged(t, root, "/usr", version)
+}
+
+// dpkg confines itself, and the package's scripts, to root.
+func dpkg(t *testing.T, root, action, subject string) {
+	t.Helper()
 	database := filepath.Join(root, "var/lib/dpkg")
 	run(t, nil, "mkdir", "-p", database+"/info", database+"/updates")
 	run(t, nil, "touch", database+"/status")
-	run(t, nil, "dpkg", "--root", root, "--log", root+"/dpkg.log", "--force-not-root", "--force-bad-path", "--install", archive)
-	return packaged(t, root, "/usr", version)
+	run(t, nil, "dpkg", "--root", root, "--log", root+"/dpkg.log", "--force-not-root,bad-path,script-chrootless", action, subject)
+}
+
+func TestRemovingTheDebLeavesNomadsDataInPlace(t *testing.T) {
+	archive, _ := released(t, runtime.GOARCH, "deb")
+	root, disk := t.TempDir(), t.TempDir()
+	must(t, os.MkdirAll(root+"/opt/nomad", 0o755))
+	must(t, os.Symlink(disk, root+"/opt/nomad/data"))
+	link := filepath.Join(root, usualPluginDir, name)
+
+	dpkg(t, root, "--install", archive)
+	dpkg(t, root, "--install", archive) // as an upgrade
+	_, err := os.Lstat(link)
+	must(t, err)
+
+	dpkg(t, root, "--remove", name)
+	if _, err := os.Lstat(link); err == nil {
+		t.Error("the plugin's link is left")
+	}
+	if target, err := os.Readlink(root + "/opt/nomad/data"); target != disk {
+		t.Errorf("the operator's link to the data disk is gone: %v", err)
+	}
 }
 
 func fromRPM(t *testing.T, root string) installation {
