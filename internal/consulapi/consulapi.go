@@ -32,6 +32,14 @@ const (
 // file: the token file is read for each request, and the TLS files for each
 // connection. A token in QueryOptions replaces the endpoint's.
 func New(endpoint config.Endpoint) (*api.Client, error) {
+	settings, err := settingsFor(endpoint)
+	if err != nil {
+		return nil, err
+	}
+	return api.NewClient(settings)
+}
+
+func settingsFor(endpoint config.Endpoint) (*api.Config, error) {
 	transport := &http.Transport{
 		DialContext:            (&net.Dialer{Timeout: connectTimeout}).DialContext,
 		MaxConnsPerHost:        MaxConnections,
@@ -53,7 +61,7 @@ func New(endpoint config.Endpoint) (*api.Client, error) {
 		transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return (&net.Dialer{Timeout: connectTimeout}).DialContext(ctx, "unix", path)
 		}
-		return api.NewClient(settings)
+		return settings, nil
 	}
 
 	address, err := url.Parse(endpoint.Address)
@@ -68,5 +76,5 @@ func New(endpoint config.Endpoint) (*api.Client, error) {
 		}
 		return (&tls.Dialer{NetDialer: &net.Dialer{Timeout: connectTimeout}, Config: tlsConfig}).DialContext(ctx, network, address)
 	}
-	return api.NewClient(settings)
+	return settings, nil
 }
