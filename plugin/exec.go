@@ -18,6 +18,9 @@ import (
 // of its two outputs.
 const maxExecOutput = 64 << 10
 
+// cannotExecute is a shell's exit code for a command that it could not run.
+const cannotExecute = 126
+
 // ExecTask serves script checks and the change scripts of templates.
 func (s *driverService) ExecTask(ctx context.Context, req *proto.ExecTaskRequest) (*proto.ExecTaskResponse, error) {
 	if timeout := req.GetTimeout().AsDuration(); timeout > 0 {
@@ -77,16 +80,23 @@ func (s *driverService) ExecTaskStreaming(stream execStream) error {
 	go receiveInput(stream, feed, resize)
 
 	replies := &execReplies{stream: stream}
+	stderr := execOutput{replies: replies, stderr: true}
 	exit, err := s.driver.Exec(stream.Context(), setup.GetTaskId(), driver.Session{
 		Command: setup.GetCommand(),
 		TTY:     setup.GetTty(),
 		Stdin:   stdin,
 		Stdout:  execOutput{replies: replies},
-		Stderr:  execOutput{replies: replies, stderr: true},
+		Stderr:  stderr,
 		Resize:  resize,
 	})
 	if err := errors.Join(err, exit.Err); err != nil {
-		return failure(codes.Unknown, err)
+		// Of a gRPC error, nomad alloc exec shows its user only "unexpected EOF".
+		lineEnd := "\n"
+		if setup.GetTty() {
+			lineEnd = "\r\n"
+		}
+		_, _ = io.WriteString(stderr, err.Error()+lineEnd)
+		exit = driver.Exit{Code: cannotExecute}
 	}
 	return replies.send(&proto.ExecTaskStreamingResponse{Exited: true, Result: exitResult(exit)})
 }

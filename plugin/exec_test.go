@@ -3,6 +3,7 @@ package plugin
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"testing"
@@ -101,6 +102,14 @@ func TestHangingUpKillsTheCommand(t *testing.T) {
 	case <-time.After(time.Minute):
 		t.Error("the command outlived its session")
 	}
+}
+
+func TestASessionThatCannotStartTellsItsUserWhy(t *testing.T) {
+	stream := session(t.Context(), t, &fakeDriver{exec: func(context.Context, driver.Session) (driver.Exit, error) {
+		return driver.Exit{}, errors.New("no such program")
+	}}, setup())
+	equal(t, must(stream.Recv())(t), &execResponse{Stderr: &execIO{Data: []byte("no such program\r\n")}})
+	equal(t, must(stream.Recv())(t), &execResponse{Exited: true, Result: &proto.ExitResult{ExitCode: 126}})
 }
 
 func TestASessionBeginsWithItsSetup(t *testing.T) {

@@ -33,6 +33,8 @@ func specOfKey(key config.Key) *proto.Spec {
 		attr.Type = "bool"
 	case config.List:
 		attr.Type = "any" // list(string) would refuse one value without brackets
+	case config.StrictList:
+		attr.Type = "list(string)"
 	}
 	return &proto.Spec{Block: &proto.Spec_Attr{Attr: attr}}
 }

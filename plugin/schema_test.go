@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/plugin/proto"
 )
 
@@ -25,6 +26,19 @@ func TestTaskSchemaOnlyGrows(t *testing.T) {
 	}
 	for _, line := range current {
 		t.Errorf("add %q to %s", line, pinned)
+	}
+}
+
+// Nomad's agent panics when two blocks of a list evaluate to different types.
+func TestRepeatedBlocksHoldOnlyFixedTypes(t *testing.T) {
+	for _, schema := range []config.Schema{config.PluginSchema(), config.TaskSchema()} {
+		for _, key := range schema.Flatten() {
+			for _, line := range describe(key.Name+".", specOf(key.Keys)) {
+				if key.Kind == config.Blocks && strings.HasSuffix(line, " any") {
+					t.Errorf("%s: give it a fixed type", line)
+				}
+			}
+		}
 	}
 }
 

@@ -19,6 +19,16 @@ func TestCoreValuesAsPeopleTypeThem(t *testing.T) {
 		consul {
 			transport = "RPC"
 		}
+		allow {
+			namespace = "default"
+			job       = "typed"
+			ip_ranges = ["192.0.2.0/24", "2001:db8::/32"]
+		}
+		allow {
+			namespace = "default"
+			job       = "other"
+			services  = ["*"]
+		}
 		nomad {}`}})
 	submit := func(id, config string) *cluster.Task {
 		return c.Run(t, fmt.Sprintf(`job %q {
@@ -45,12 +55,23 @@ func TestCoreValuesAsPeopleTypeThem(t *testing.T) {
 		change_signal = "usr1"
 		key_perms     = 0640
 		dns_names     = "Web.Service.Consul."
+		ip_addresses  = ["192.0.2.1"]
 		pkcs12 {
 			password = 123456
 		}`)
 	refused := map[string]*cluster.Task{
-		`splay: 30 has no unit; write "30s"`: submit("no-unit", `splay = 30`),
-		`pkcs12.password: is required`:       submit("empty-block", `pkcs12 {}`),
+		`splay: 30 has no unit; write "30s"`:  submit("no-unit", `splay = 30`),
+		`pkcs12.password: is required`:        submit("empty-block", `pkcs12 {}`),
+		`dns_names: entry 1: write one value`: submit("nested", `dns_names = [{ a = 1 }, ["b"], null]`),
+		`deliver block 2: owner: is required`: submit("unlike-blocks", `
+			deliver {
+				task        = "a"
+				owner       = 999
+				change_mode = "noop"
+			}
+			deliver {
+				task = "b"
+			}`),
 	}
 
 	typed.WaitLog(t, "8080 1.5 true", 1)

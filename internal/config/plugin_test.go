@@ -47,7 +47,7 @@ func TestEveryPluginKey(t *testing.T) {
 		sandbox = "landlock"  unveil_paths = "rx:/opt"  unveil_by_task = true
 		require_rule = true  metrics_address = 9464
 		allow {
-			namespace = "prod"  job = "web-*"  services = "{job}"
+			namespace = "prod"  job = "web-*"  services = ["{job}"]
 			dns_names = ["{service}.Example.com."]  ip_ranges = ["10.0.0.0/8", "fd00::5"]
 		}
 		consul {
@@ -135,17 +135,18 @@ func TestPluginErrorsNameTheKeyAndHoldNoSecret(t *testing.T) {
 		rule    = `allow { namespace = "*" job = "*" `
 	)
 	for text, want := range map[string]string{
-		`issuer = "vault"`:                           `issuer: "vault" is not known; write one of ["agent" "servers"]`,
-		`start_timeout = 60`:                         `start_timeout: 60 has no unit`,
-		`start_timeout = "0s"`:                       `start_timeout: "0s" leaves no time`,
-		`state_dir = "state"`:                        `state_dir: "state" is not an absolute path`,
-		`allow_commands = "no"`:                      `allow_commands: write true or false`,
-		`allow_users = ["*"]`:                        `allow_users: "*" is not a user`,
-		`allow_users = "nobody, www"`:                `is not a user; list each one`,
-		`metrics_address = "localhost"`:              `metrics_address: "localhost" is not an address`,
-		`sandbox = "none" unveil_paths = ["r:/a"]`:   `unveil_paths: has no effect without sandbox = "landlock"`,
-		`allow { job = "a" services = ["a"] }`:       `allow block 1: namespace: is required`,
-		`allow { namespace = "a" services = ["a"] }`: `allow block 1: job: is required`,
+		`issuer = "vault"`:                                         `issuer: "vault" is not known; write one of ["agent" "servers"]`,
+		`start_timeout = 60`:                                       `start_timeout: 60 has no unit`,
+		`start_timeout = "0s"`:                                     `start_timeout: "0s" leaves no time`,
+		`state_dir = "state"`:                                      `state_dir: "state" is not an absolute path`,
+		`allow_commands = "no"`:                                    `allow_commands: write true or false`,
+		`allow_users = ["*"]`:                                      `allow_users: "*" is not a user`,
+		`allow_users = "nobody, www"`:                              `is not a user; list each one`,
+		`metrics_address = "localhost"`:                            `metrics_address: "localhost" is not an address`,
+		`sandbox = "none" unveil_paths = ["r:/a"]`:                 `unveil_paths: has no effect without sandbox = "landlock"`,
+		`allow { job = "a" services = ["a"] }`:                     `allow block 1: namespace: is required`,
+		`allow { namespace = "a" services = ["a"] }`:               `allow block 1: job: is required`,
+		rule + `services = "a" }`:                                  `services: write a list in brackets`,
 		rule + `}`:                                                 `grants nothing`,
 		rule + `services = ["{service}"] }`:                        `services: "{service}" can match no service`,
 		rule + `dns_names = ["a"] }`:                               `dns_names: has no effect without issuer = "servers"`,

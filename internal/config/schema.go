@@ -23,6 +23,9 @@ const (
 	Flag Kind = "flag"
 	// List holds text. One value without brackets counts as a list of one.
 	List Kind = "list"
+	// StrictList needs its brackets. It is the only list that Blocks may hold:
+	// Nomad crashes on repeated blocks whose values differ in type.
+	StrictList Kind = "strict list"
 	// Block may appear once, Blocks up to the key's limit.
 	Block  Kind = "block"
 	Blocks Kind = "blocks"
@@ -34,7 +37,7 @@ const (
 type Key struct {
 	Name string
 	Kind Kind
-	// Limit is the greatest length of a List or of Blocks.
+	// Limit is the greatest length of a list or of Blocks.
 	Limit int
 	// Keys are those inside a block.
 	Keys Schema
@@ -89,9 +92,9 @@ func PluginSchema() Schema {
 		{Name: "allow", Kind: Blocks, Limit: maxRules, Keys: Schema{
 			{Name: "namespace", Kind: Text},
 			{Name: "job", Kind: Text},
-			{Name: "services", Kind: List, Limit: maxEntries},
-			{Name: "dns_names", Kind: List, Limit: maxEntries},
-			{Name: "ip_ranges", Kind: List, Limit: maxEntries},
+			{Name: "services", Kind: StrictList, Limit: maxEntries},
+			{Name: "dns_names", Kind: StrictList, Limit: maxEntries},
+			{Name: "ip_ranges", Kind: StrictList, Limit: maxEntries},
 		}},
 		{Name: "require_rule", Kind: Flag},
 		{Name: "metrics_address", Kind: Text},

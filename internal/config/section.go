@@ -70,7 +70,10 @@ func (s *section) add(key Key, value any) {
 		flag, err := parseBool(text)
 		s.check(key.Name, err)
 		s.flags[key.Name] = flag
-	case List:
+	case List, StrictList:
+		if key.Kind == StrictList && reflect.TypeOf(value).Kind() != reflect.Slice {
+			s.failf(key.Name, `write a list in brackets, as in %s = ["..."]`, key.Name)
+		}
 		s.addList(key.Name, value)
 	case Block, Blocks:
 		s.addBlocks(key, items)

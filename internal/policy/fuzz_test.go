@@ -15,8 +15,8 @@ func FuzzNames(f *testing.F) {
 	f.Add("web", "server", "Server.dc1.consul.")
 	f.Add("web", "consul", "*.dc1.consul")
 	f.Add("{service}", "db", "db.apps.example")
-	wide := pluginConfig(f, servers+anyJob+`dns_names = "*" }`)
-	narrow := pluginConfig(f, servers+anyJob+`dns_names = "{job}.apps.example" }`)
+	wide := pluginConfig(f, servers+anyJob+`dns_names = ["*"] }`)
+	narrow := pluginConfig(f, servers+anyJob+`dns_names = ["{job}.apps.example"] }`)
 
 	f.Fuzz(func(t *testing.T, jobID, service, name string) {
 		job, task := Job{Namespace: "prod", ID: jobID}, asks(service, name)

@@ -87,7 +87,7 @@ func TestPluginTokenNeedsARuleForThisJobAndService(t *testing.T) {
 	if grant, _ := Authorize(pluginConfig(t, rules), web, asks("web")); grant.UsePluginToken {
 		t.Error("chose the token of a plugin that has none")
 	}
-	if grant, _ := Authorize(pluginConfig(t, anyJob+`services = "*" } consul { token = "t" }`), Job{}, asks("web")); grant.UsePluginToken {
+	if grant, _ := Authorize(pluginConfig(t, anyJob+`services = ["*"] } consul { token = "t" }`), Job{}, asks("web")); grant.UsePluginToken {
 		t.Error("a rule matched a job that Nomad did not name")
 	}
 }
@@ -105,7 +105,7 @@ func TestNamesInTheCertificate(t *testing.T) {
 		{servers, asks("Web"), nil},
 		{servers, asks("v1.web"), nil},
 		{
-			servers + `consul { domain = "mesh" }` + anyJob + `dns_names = "*" }`,
+			servers + `consul { domain = "mesh" }` + anyJob + `dns_names = ["*"] }`,
 			asks("web", "a.b"), []string{"web.service.mesh", "web.service.dc1.mesh", "a.b"},
 		},
 	} {
@@ -123,28 +123,28 @@ func TestWhatRulesGrant(t *testing.T) {
 		task        config.Task
 		want        string
 	}{
-		{`dns_names = "{job}.example.com"`, "web", asks("x", "web.example.com"), ""},
-		{`dns_names = "{job}.example.com"`, "web", asks("x", "db.example.com"), refused},
-		{`dns_names = "{job}.example.com"`, "*", asks("x", "db.example.com"), refused},
-		{`dns_names = "{job}.example.com"`, "db.prod", asks("x", "db.prod.example.com"), refused},
-		{`dns_names = "{job}.example.com"`, "DB", asks("x", "db.example.com"), refused},
-		{`dns_names = "{job}.example.com"`, "{service}", asks("db", "db.example.com"), refused},
-		{`dns_names = "x{job}.example.com"`, "a.b", asks("x", "x.example.com"), refused},
-		{`dns_names = "{service}.example.com"`, "web", asks("db", "db.example.com"), ""},
-		{`dns_names = "{service}.example.com"`, "web", asks("db.prod", "db.prod.example.com"), refused},
-		{`dns_names = "{service}.example.com" services = "web"`, "web", asks("db", "db.example.com"), refused},
-		{`dns_names = "*.example.com"`, "web", asks("x", "a.b.example.com"), ""},
-		{`dns_names = "*.example.com"`, "web", asks("x", "example.com"), refused},
-		{`dns_names = "*.example.com"`, "web", asks("x", "a.example.com.evil"), refused},
-		{`dns_names = "ab*ba"`, "web", asks("x", "aba"), refused},
-		{`dns_names = "*"`, "web", asks("x", "server.global.nomad"), refused},
-		{`dns_names = "*"`, "web", asks("x", "localhost"), refused},
-		{`dns_names = "localhost"`, "web", asks("x", "localhost"), ""},
-		{`services = "*"`, "web", asks("web", "db.service.consul"), refused},
-		{`services = "*"`, "web", asks("web", "web.service.dc2.consul"), refused},
-		{`services = "*"`, "web", asks("web", "127.0.0.1"), refused},
-		{`ip_ranges = "10.0.0.0/8"`, "web", asks("x", "10.1.2.3"), ""},
-		{`ip_ranges = "10.0.0.0/8"`, "web", asks("x", "10.1.2.3", "11.0.0.1"), refused},
+		{`dns_names = ["{job}.example.com"]`, "web", asks("x", "web.example.com"), ""},
+		{`dns_names = ["{job}.example.com"]`, "web", asks("x", "db.example.com"), refused},
+		{`dns_names = ["{job}.example.com"]`, "*", asks("x", "db.example.com"), refused},
+		{`dns_names = ["{job}.example.com"]`, "db.prod", asks("x", "db.prod.example.com"), refused},
+		{`dns_names = ["{job}.example.com"]`, "DB", asks("x", "db.example.com"), refused},
+		{`dns_names = ["{job}.example.com"]`, "{service}", asks("db", "db.example.com"), refused},
+		{`dns_names = ["x{job}.example.com"]`, "a.b", asks("x", "x.example.com"), refused},
+		{`dns_names = ["{service}.example.com"]`, "web", asks("db", "db.example.com"), ""},
+		{`dns_names = ["{service}.example.com"]`, "web", asks("db.prod", "db.prod.example.com"), refused},
+		{`dns_names = ["{service}.example.com"] services = ["web"]`, "web", asks("db", "db.example.com"), refused},
+		{`dns_names = ["*.example.com"]`, "web", asks("x", "a.b.example.com"), ""},
+		{`dns_names = ["*.example.com"]`, "web", asks("x", "example.com"), refused},
+		{`dns_names = ["*.example.com"]`, "web", asks("x", "a.example.com.evil"), refused},
+		{`dns_names = ["ab*ba"]`, "web", asks("x", "aba"), refused},
+		{`dns_names = ["*"]`, "web", asks("x", "server.global.nomad"), refused},
+		{`dns_names = ["*"]`, "web", asks("x", "localhost"), refused},
+		{`dns_names = ["localhost"]`, "web", asks("x", "localhost"), ""},
+		{`services = ["*"]`, "web", asks("web", "db.service.consul"), refused},
+		{`services = ["*"]`, "web", asks("web", "web.service.dc2.consul"), refused},
+		{`services = ["*"]`, "web", asks("web", "127.0.0.1"), refused},
+		{`ip_ranges = ["10.0.0.0/8"]`, "web", asks("x", "10.1.2.3"), ""},
+		{`ip_ranges = ["10.0.0.0/8"]`, "web", asks("x", "10.1.2.3", "11.0.0.1"), refused},
 	} {
 		_, err := decide(pluginConfig(t, servers+anyJob+c.rule+" }"), Job{Namespace: "prod", ID: c.jobID}, c.task)
 		wantError(t, c, err, c.want)
@@ -152,7 +152,7 @@ func TestWhatRulesGrant(t *testing.T) {
 }
 
 func TestNoRuleGrantsConsulsOwnNames(t *testing.T) {
-	p := pluginConfig(t, servers+`consul { domain = "mesh.corp" }`+anyJob+`services = "*" dns_names = "*" }`)
+	p := pluginConfig(t, servers+`consul { domain = "mesh.corp" }`+anyJob+`services = ["*"] dns_names = ["*"] }`)
 	for _, name := range []string{
 		"server.dc1.mesh.corp", "server.dc2.mesh.corp", "node1.server.dc1.mesh.corp", "server.dc1.consul", "SERVER.dc1.Consul.",
 		"server.dc1.peering." + trustDomain, "db.default.dc1.internal." + trustDomain,
