@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
@@ -19,7 +20,7 @@ func (d *Driver) Recover(handle Handle) error {
 	d.serve()
 	state, err := decodeHandle(handle)
 	if err != nil {
-		return err
+		return errors.Join(err, d.giveUp(handle.TaskID))
 	}
 	if state.BootID != shim.BootID() {
 		return errors.New("the host has rebooted since the task started")
@@ -70,6 +71,22 @@ func (d *Driver) Recover(handle Handle) error {
 		return err
 	}
 	return nil
+}
+
+// giveUp ends a task whose handle we cannot read, since Nomad will not. Its ID
+// has the form <allocation>/<task>/<start>.
+func (d *Driver) giveUp(id string) error {
+	parts := strings.Split(id, "/")
+	if len(parts) != 3 || record.CheckDir(d.config.StateDir, os.Geteuid()) != nil {
+		return nil
+	}
+	slot := record.SlotFor(d.config.StateDir, parts[0], parts[1])
+	unlock, err := d.tasks.lock(d.ctx, slot)
+	if err != nil {
+		return errClosed
+	}
+	defer unlock()
+	return shim.Reap(slot.RunDir(id))
 }
 
 func (t *task) hasFiles() bool {

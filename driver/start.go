@@ -20,6 +20,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 // Start puts a checked set in the task's directory and then starts its process,
@@ -27,6 +28,32 @@ import (
 // destroy a task that did not start. An error that a later attempt may not meet
 // is a *RecoverableError.
 func (d *Driver) Start(ctx context.Context, spec TaskSpec) (Handle, error) {
+	handle, err := d.start(ctx, spec)
+	if err != nil || spec.Config.Command == "" {
+		// Nomad's log collector waits seconds, at the task's end, for a pipe that
+		// nobody has ever opened.
+		holdLogs(spec)()
+	}
+	return handle, err
+}
+
+// holdLogs keeps the task's log pipes open until release. Nomad's collector
+// reads a pipe only until its last writer closes it.
+func holdLogs(spec TaskSpec) (release func()) {
+	var logs []*os.File
+	for _, path := range []string{spec.StdoutPath, spec.StderrPath} {
+		if log, err := taskfs.OpenLog(path); err == nil {
+			logs = append(logs, log)
+		}
+	}
+	return func() {
+		for _, log := range logs {
+			_ = log.Close() // nothing was written
+		}
+	}
+}
+
+func (d *Driver) start(ctx context.Context, spec TaskSpec) (Handle, error) {
 	d.serve()
 	began := time.Now()
 
@@ -47,11 +74,15 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (Handle, error) {
 		return Handle{}, err
 	}
 	defer unlock()
+	if leftovers, _ := t.slot.RunDirs(); len(leftovers) > 0 {
+		// A start that Nomad repeats has the same pipes as the process we are about to end.
+		defer holdLogs(spec)()
+	}
 	if err := d.vacate(t); err != nil {
 		return Handle{}, err
 	}
 	if t.DynamicUser && !d.tasks.claimUser(t.UID, t.slot) {
-		return Handle{}, fmt.Errorf("another task on this node is running as user %q; leave user out of the job, so that Nomad picks a free one", spec.User)
+		return Handle{}, fmt.Errorf("another task on this node is running as user %q; leave user out of the job and reschedule it, so that Nomad picks another", user.Name)
 	}
 
 	spec.Env = policy.TaskEnv(d.config, spec.Env, os.Getenv)
@@ -62,29 +93,6 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (Handle, error) {
 	}
 	d.metrics.ObserveStart(time.Since(began))
 	return handle, nil
-}
-
-// permit decides what the job may have and whom it runs as, without asking anyone.
-func (d *Driver) permit(spec TaskSpec) (policy.Grant, policy.User, error) {
-	switch {
-	case len(spec.Mounts) > 0:
-		return policy.Grant{}, policy.User{}, fmt.Errorf(
-			"volume_mount (%q) is not supported, since a leaf task sees the host's own paths; open the path with unveil, or use deliver beside a task of another driver",
-			spec.Mounts[0])
-	case len(spec.Devices) > 0:
-		return policy.Grant{}, policy.User{}, fmt.Errorf(
-			"device blocks (%q) are not supported; use deliver beside a task of another driver", spec.Devices[0])
-	}
-	grant, err := policy.Authorize(d.config, policy.Job{Namespace: spec.Namespace, ID: spec.JobID, ParentID: spec.ParentJobID}, spec.Config)
-	if err != nil {
-		return grant, policy.User{}, err
-	}
-	chooseUser := policy.RunAs
-	if spec.Config.Command == "" {
-		chooseUser = policy.FileOwner
-	}
-	user, err := chooseUser(d.config, spec.User)
-	return grant, user, err
 }
 
 // vacate ends whatever an earlier start of the same task left: Nomad starts it

@@ -2,6 +2,7 @@ package shim
 
 import (
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -13,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 const (
@@ -66,6 +68,9 @@ func newSupervisor(l launch) (*supervisor, error) {
 	if err := becomeSupervisor(); err != nil {
 		return nil, err
 	}
+	if err := openLogs(l.Logs); err != nil {
+		return nil, err
+	}
 	if err := s.publish(); err != nil {
 		return nil, fmt.Errorf("prepare the shim's directory in state_dir: %w", err)
 	}
@@ -97,6 +102,21 @@ func becomeSupervisor() error {
 	// A task may have our user, and must not trace its way out of the sandbox.
 	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
 		return fmt.Errorf("refuse tracing: %w", err)
+	}
+	return nil
+}
+
+// openLogs makes the task's logs our own output, so that they stay open between
+// its processes, and a crash of ours shows there.
+func openLogs(paths [2]string) error {
+	for i, path := range paths {
+		log, err := taskfs.OpenLog(path)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(unix.Dup3(int(log.Fd()), unix.Stdout+i, 0), log.Close()); err != nil {
+			return fmt.Errorf("take over the task's log pipe: %w", err)
+		}
 	}
 	return nil
 }

@@ -13,7 +13,6 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 // launch tells a new shim what to run. Both ends are the same build, so it is
@@ -24,6 +23,9 @@ type launch struct {
 	Argv    []string
 	Env     map[string]string
 	WorkDir string
+	// Logs are opened by the shim once it has these orders. Had it opened them
+	// and then exited for want of orders, Nomad would read them no more.
+	Logs    [2]string
 	Sandbox sandbox.Config
 }
 
@@ -62,34 +64,26 @@ func Start(ctx context.Context, dir string, spec Spec) (*Process, error) {
 	return follow(directory(dir), ref), nil
 }
 
-// spawn starts a shim with the task's logs as its own output, and completes ref.
+// spawn starts a shim and completes ref.
 func spawn(spec Spec, ref *Ref) (*conn, error) {
-	var files []*os.File
-	defer func() { closeAll(files...) }()
-	null, err := os.Open(os.DevNull)
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		return nil, err
 	}
-	files = append(files, null)
-	for _, path := range []string{spec.StdoutPath, spec.StderrPath} {
-		log, err := taskfs.OpenLog(path)
-		if err != nil {
-			return nil, err
-		}
-		files = append(files, log)
-	}
+	defer null.Close()
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("make a socket for the shim: %w", err)
 	}
-	files = append(files, os.NewFile(uintptr(pair[1]), "launch"))
+	theirs := os.NewFile(uintptr(pair[1]), "launch")
+	defer theirs.Close()
 	c, err := connFromFile(os.NewFile(uintptr(pair[0]), "launch"))
 	if err != nil {
 		return nil, err
 	}
-	attr := &syscall.ProcAttr{Dir: "/", Env: runtimeSettings(), Sys: &syscall.SysProcAttr{Setsid: true}}
-	for _, f := range files {
-		attr.Files = append(attr.Files, f.Fd())
+	attr := &syscall.ProcAttr{
+		Dir: "/", Env: runtimeSettings(), Sys: &syscall.SysProcAttr{Setsid: true},
+		Files: []uintptr{null.Fd(), null.Fd(), null.Fd(), launchFD: theirs.Fd()},
 	}
 	// By this path the shim is our own build, even after an upgrade replaced the file.
 	ref.PID, err = syscall.ForkExec("/proc/self/exe", []string{programName, shimArgument, spec.AllocID + "/" + spec.Task}, attr)
@@ -122,6 +116,7 @@ func instruct(ctx context.Context, c *conn, dir directory, ref Ref, spec Spec) e
 	}
 	l := launch{
 		Dir: dir, Ref: ref, Argv: append([]string{spec.Command}, spec.Args...), Env: jobEnvironment(spec.Env), WorkDir: spec.WorkDir,
+		Logs: [2]string{spec.StdoutPath, spec.StderrPath},
 		Sandbox: sandbox.Config{
 			AllocDir: spec.AllocDir, Task: spec.Task, User: spec.User, LowPorts: spec.LowPorts,
 			MountDir: filepath.Dir(spec.Env["NOMAD_TASK_DIR"]), NetworkNamespace: spec.NetworkNamespace,

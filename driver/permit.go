@@ -1,0 +1,49 @@
+package driver
+
+import (
+	"fmt"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+)
+
+// permit decides what the job may have and whom it runs as, without asking anyone.
+func (d *Driver) permit(spec TaskSpec) (policy.Grant, policy.User, error) {
+	switch {
+	case len(spec.Mounts) > 0:
+		return policy.Grant{}, policy.User{}, fmt.Errorf(
+			"volume_mount (%q) is not supported, since a leaf task sees the host's own paths; open the path with unveil, or use deliver beside a task of another driver",
+			spec.Mounts[0])
+	case len(spec.Devices) > 0:
+		return policy.Grant{}, policy.User{}, fmt.Errorf(
+			"device blocks (%q) are not supported; use deliver beside a task of another driver", spec.Devices[0])
+	}
+	grant, err := policy.Authorize(d.config, policy.Job{Namespace: spec.Namespace, ID: spec.JobID, ParentID: spec.ParentJobID}, spec.Config)
+	if err != nil {
+		return grant, policy.User{}, err
+	}
+	chooseUser := policy.RunAs
+	if spec.Config.Command == "" {
+		chooseUser = policy.FileOwner
+	}
+	if spec.User == "" {
+		// After a restart of its client Nomad no longer names the dynamic user,
+		// to whom it has given the task's directory for good.
+		if user, err := chooseUser(d.config, directoryOwner(spec)); err == nil && user.Dynamic {
+			return grant, user, nil
+		}
+	}
+	user, err := chooseUser(d.config, spec.User)
+	return grant, user, err
+}
+
+// directoryOwner spells the owner of the task's directory as a dynamic user.
+// A task has no capability to change that owner.
+func directoryOwner(spec TaskSpec) string {
+	dir, err := taskfs.OpenDir(spec.AllocDir, spec.Name)
+	if err != nil {
+		return ""
+	}
+	defer dir.Close()
+	return fmt.Sprintf("nomad-%d", dir.Info().Owner.UID)
+}
