@@ -81,7 +81,13 @@ func runServers(ctx context.Context, c *console, args []string) error {
 }
 
 func findNomadServers(ctx context.Context, agent *api.Client, service, region string) ([]discover.Server, error) {
-	nomad, err := config.NomadFromEnv(os.Getenv)
+	// Only the TLS files are wanted, and they count only beside an https address.
+	nomad, err := config.NomadFromEnv(func(name string) string {
+		if name == "NOMAD_ADDR" {
+			return "https://unused"
+		}
+		return os.Getenv(name)
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -1,7 +1,7 @@
 // Package consul gets roots and leaves from Consul. One watch of the roots
 // serves the node, every request has a deadline of ours, and all of them share
-// a few connections. It does not judge what it fetches, and it does not retry
-// a leaf: both are the caller's work.
+// a few connections. Judging a leaf, and trying again after anything but a rate
+// limit, are the caller's work.
 package consul
 
 import (
@@ -77,7 +77,7 @@ type Client struct {
 	roots    latestRoots
 	health   healthTracker
 	servers  serverList
-	throttle throttle
+	throttle *throttle
 	// changed wakes Run to make the callbacks.
 	changed pace.Bell
 }
@@ -92,6 +92,7 @@ func New(options Options) *Client {
 		agent:    sync.OnceValues(func() (*api.Client, error) { return consulapi.New(options.Settings.Endpoint) }),
 		reads:    newPool(readSlots, 0),
 		signings: newPool(signSlots, startSlots),
+		throttle: newThrottle(),
 		changed:  pace.NewBell(),
 	}
 	c.servers.stale = pace.NewBell()

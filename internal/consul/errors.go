@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"strings"
 	"syscall"
@@ -96,16 +97,17 @@ func (c *Client) explainAgent(err error) error {
 		return fmt.Errorf("%w: it is JSON, but not as Consul sends it (at %q)", consulapi.ErrBadReply, mismatch.Field)
 	}
 	usesTLS := strings.HasPrefix(c.options.Settings.Address, "https:")
+	_, dialing := errors.AsType[*net.OpError](err)
 	switch {
 	case errors.Is(err, identity.ErrNoRoots):
 		return errNoCA
 	case errors.Is(err, discover.ErrHiddenByACLs):
 		return permanent(err)
-	case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ENOENT) && strings.HasPrefix(c.options.Settings.Address, "unix:"):
+	case errors.Is(err, syscall.ECONNREFUSED), dialing && errors.Is(err, syscall.ENOENT):
 		return neterr.WithFix(err, "start the Consul agent, or correct address in the plugin's consul block")
 	case neterr.Unverified(err):
 		return neterr.WithFix(err, "check ca_file and tls_server_name in the plugin's consul block")
-	case usesTLS && neterr.HungUp(err):
+	case errors.Is(err, http.ErrSchemeMismatch), usesTLS && neterr.HungUp(err):
 		return neterr.WithFix(err, "check that this port serves HTTPS and, with verify_incoming, cert_file and key_file in the plugin's consul block")
 	}
 	return neterr.Plain(err)

@@ -121,16 +121,3 @@ func TestSharedRequestOutlivesItsFirstCallerButNotItsLast(t *testing.T) {
 		}
 	})
 }
-
-func TestRateLimitPausesEverySigning(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		c, began := New(Options{}), time.Now()
-		_ = c.sign(t.Context(), true, func(context.Context) error { return explainRefusal("Rate limit reached, try again later") })
-		if err := c.sign(t.Context(), true, workFor(0)); err != nil {
-			t.Fatal(err)
-		}
-		if paused := time.Since(began); paused < throttlePause/2 || paused > throttlePause {
-			t.Errorf("the next signing came after %s, want %s to %s", paused, throttlePause/2, throttlePause)
-		}
-	})
-}

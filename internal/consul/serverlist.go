@@ -43,17 +43,28 @@ func (l *serverList) get() (datacenter string, addresses []string) {
 	return l.datacenter, slices.Clone(l.addresses)
 }
 
-// take returns a server that is not in tried, and sends it to the back.
-func (l *serverList) take(tried []discover.Server) (address string, ok bool) {
+func notAmong(tried []discover.Server) func(string) bool {
+	return func(address string) bool {
+		return !slices.ContainsFunc(tried, func(s discover.Server) bool { return s.Address == address })
+	}
+}
+
+func (l *serverList) hasBeyond(tried []discover.Server) bool {
+	_, addresses := l.get()
+	return slices.ContainsFunc(addresses, notAmong(tried))
+}
+
+// take returns a server that is not in tried, or "", and sends it to the back.
+func (l *serverList) take(tried []discover.Server) string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for i, address := range l.addresses {
-		if !slices.ContainsFunc(tried, func(s discover.Server) bool { return s.Address == address }) {
-			l.addresses = append(slices.Delete(l.addresses, i, i+1), address)
-			return address, true
-		}
+	i := slices.IndexFunc(l.addresses, notAmong(tried))
+	if i < 0 {
+		return ""
 	}
-	return "", false
+	address := l.addresses[i]
+	l.addresses = append(slices.Delete(l.addresses, i, i+1), address)
+	return address
 }
 
 // drop forgets a server that failed, unless it is the last, until a refresh

@@ -20,6 +20,8 @@ import (
 // server waits for a leader.
 const serverTimeout = 10 * time.Second
 
+var errNoServerLeft = errors.New("every server has been tried")
+
 // signing is one request for a signature, and what its answer must match.
 type signing struct {
 	Request
@@ -38,21 +40,21 @@ func (c *Client) issueFromServers(ctx context.Context, request Request) (identit
 	if err != nil {
 		return identity.Leaf{}, err
 	}
-	s := signing{Request: request, roots: roots, id: identity.ServiceID(roots.TrustDomain(), datacenter, request.Want.Service)}
-	if err := s.prepare(); err != nil {
-		return identity.Leaf{}, permanent(err)
+	s := &signing{Request: request, roots: roots, id: identity.ServiceID(roots.TrustDomain(), datacenter, request.Want.Service)}
+	// A request without a well-formed URI crashes some servers.
+	if parsed, err := identity.ParseID(s.id.URI()); err != nil || parsed != s.id || s.id.Service == "" {
+		return identity.Leaf{}, permanent(fmt.Errorf("%q is not a service's identity", s.id))
 	}
 	leaf, err := c.signAtAnyServer(ctx, s)
 	return leaf, explainDenial(err, request)
 }
 
 // signAtAnyServer tries each known server once, then any that a fresh list adds.
-func (c *Client) signAtAnyServer(ctx context.Context, s signing) (identity.Leaf, error) {
+func (c *Client) signAtAnyServer(ctx context.Context, s *signing) (leaf identity.Leaf, err error) {
 	var tried []discover.Server
 	var spent time.Duration // at servers, not in the queue
 	for refreshed := false; spent < requestTimeout; {
-		address, ok := c.servers.take(tried)
-		if !ok {
+		if !c.servers.hasBeyond(tried) {
 			if refreshed {
 				break
 			}
@@ -62,23 +64,32 @@ func (c *Client) signAtAnyServer(ctx context.Context, s signing) (identity.Leaf,
 			}
 			continue
 		}
-		var leaf identity.Leaf
-		err := c.sign(ctx, s.Urgent, func(ctx context.Context) (err error) {
+		var address string
+		err = c.sign(ctx, s.Urgent, func(ctx context.Context) (err error) {
+			// Chosen only now, since the list may have changed in the queue.
+			if address = c.servers.take(tried); address == "" {
+				return errNoServerLeft
+			}
 			defer func(began time.Time) { spent += time.Since(began) }(time.Now())
 			leaf, err = c.signAt(ctx, address, s)
 			c.count(ctx, "sign", err)
 			return err
 		})
-		if err == nil || kindOf(err) != kindPassing || ctx.Err() != nil {
+		switch {
+		case err == nil, kindOf(err) != kindPassing, ctx.Err() != nil:
 			return leaf, err // the leader decided, so another server would say the same
+		case address != "":
+			c.servers.drop(address)
+			tried = append(tried, discover.Server{Address: address, Err: err})
 		}
-		c.servers.drop(address)
-		tried = append(tried, discover.Server{Address: address, Err: err})
 	}
 	return identity.Leaf{}, discover.Failures(tried)
 }
 
-func (c *Client) signAt(ctx context.Context, address string, s signing) (identity.Leaf, error) {
+func (c *Client) signAt(ctx context.Context, address string, s *signing) (identity.Leaf, error) {
+	if err := s.prepare(); err != nil {
+		return identity.Leaf{}, permanent(err)
+	}
 	ctx, cancel := context.WithTimeout(ctx, serverTimeout)
 	defer cancel()
 	tlsConfig, err := c.finder().TLSConfig(s.id.Datacenter)
@@ -100,17 +111,16 @@ func (c *Client) signAt(ctx context.Context, address string, s signing) (identit
 	return leaf, nil
 }
 
-// prepare makes a new key and the request to sign it.
+// prepare makes a new key and the request to sign it, once. It waits for the
+// signing's turn, so that a long queue costs no work.
 func (s *signing) prepare() (err error) {
-	uri := s.id.URI()
-	// A request without a well-formed URI crashes some servers.
-	if parsed, err := identity.ParseID(uri); err != nil || parsed != s.id || s.id.Service == "" {
-		return fmt.Errorf("%q is not a service's identity", uri)
+	if s.csr != "" {
+		return nil
 	}
 	if s.key, err = s.Want.KeyType.Generate(); err != nil {
 		return err
 	}
-	template := &x509.CertificateRequest{URIs: []*url.URL{uri}, DNSNames: s.Want.DNSNames}
+	template := &x509.CertificateRequest{URIs: []*url.URL{s.id.URI()}, DNSNames: s.Want.DNSNames}
 	for _, address := range s.Want.IPAddresses {
 		template.IPAddresses = append(template.IPAddresses, address.AsSlice())
 	}

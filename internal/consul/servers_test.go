@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/hashicorp/consul/api"
@@ -120,7 +121,6 @@ func TestLeadersRefusalIsNotTriedElsewhere(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options Options) {
 		servers, c := addServers(a, 3), New(options)
 		a.Grant(secret, "web")
-		a.SetFaults(consultest.Faults{SignsPerSecond: 1})
 		asked := 0
 		issue := func(request Request) error {
 			asked++
@@ -135,9 +135,29 @@ func TestLeadersRefusalIsNotTriedElsewhere(t *testing.T) {
 		if err := issue(unknown); !UnknownToken(err) {
 			t.Errorf("a deleted token gave %v", err)
 		}
-		eventually(t, "the rate limit", func() bool { return kindOf(issue(start("web"))) == kindRateLimited })
 		if got := len(servers[0].Tokens()) + len(servers[1].Tokens()) + len(servers[2].Tokens()); got != asked {
 			t.Errorf("%d calls made %d requests", asked, got)
+		}
+	})
+}
+
+func TestRateLimitIsWaitedOut(t *testing.T) {
+	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options Options) {
+		addServers(a, 2)
+		a.SetFaults(consultest.Faults{SignsPerSecond: 1})
+		var refusals atomic.Int32
+		options.OnRequest = func(_ string, err error) {
+			if kindOf(err) == kindRateLimited {
+				refusals.Add(1)
+			}
+		}
+		c := New(options)
+		eventually(t, "a refusal", func() bool {
+			mustIssue(t, c, a, start("web"))
+			return refusals.Load() > 0
+		})
+		if got := c.Servers(); len(got) != 2 {
+			t.Errorf("the limit cost a server its place: %v", got)
 		}
 	})
 }

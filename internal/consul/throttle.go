@@ -2,39 +2,128 @@ package consul
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
-// throttlePause is the longest that signings rest after Consul refused one.
-// Consul queues half a second's worth of them.
-const throttlePause = time.Second
+// A refusal doubles the gap between a node's signings and a success takes three
+// tenths off it, which settles at one refusal for two certificates.
+const (
+	firstGap = 250 * time.Millisecond
+	// Below shortestGap the throttle lets go.
+	shortestGap = 20 * time.Millisecond
+	longestGap  = 10 * time.Second
+	// longestStartGap lets starts outbid the datacenter's renewals.
+	longestStartGap = time.Second
+	// forgetAfter is the idle time after which a gap says nothing any more.
+	forgetAfter = time.Minute
+	// A few more tries keep an unlucky certificate from its caller's backoff,
+	// but a caller should hear of a limit that lasts.
+	triesUnderLimit = 5
+	retryFor        = time.Minute
+)
 
-// throttle holds back all of a node's signings once one has met the limit that
-// the whole datacenter shares.
+// throttle spaces out a node's signings once they meet the limit that the whole
+// datacenter shares. Nodes know nothing of each other, but each finds its share.
 type throttle struct {
-	mu    sync.Mutex
-	until time.Time
+	// Callers queue in these to wait out the gap, one at a time.
+	starts, renewals chan struct{}
+
+	mu       sync.Mutex
+	gap      time.Duration
+	lastSent time.Time
 }
 
-// sign runs a signing in its turn, after any pause.
+func newThrottle() *throttle {
+	return &throttle{starts: make(chan struct{}, 1), renewals: make(chan struct{}, 1)}
+}
+
+var errThrottled = errors.New("the signing must wait for the throttle")
+
+// sign runs a signing in its turn, and again if the rate limit refuses it.
 func (c *Client) sign(ctx context.Context, urgent bool, work func(context.Context) error) error {
-	return c.signings.do(ctx, urgent, func(ctx context.Context) error {
-		t := &c.throttle
-		t.mu.Lock()
-		pause := time.Until(t.until)
-		t.mu.Unlock()
-		if pause > 0 && !pace.Sleep(ctx, pause) {
-			return context.Cause(ctx)
-		}
-		err := work(ctx)
+	var firstRefusal time.Time
+	for refusals, waited := 0, false; ; {
+		err := c.signings.do(ctx, urgent, func(ctx context.Context) error {
+			if gap, _ := c.throttle.state(); gap > 0 && !waited {
+				return errThrottled // wait without holding a slot
+			}
+			err := work(ctx)
+			c.throttle.observe(err)
+			return err
+		})
 		if kindOf(err) == kindRateLimited {
-			t.mu.Lock()
-			t.until = time.Now().Add(pace.Jitter(throttlePause))
-			t.mu.Unlock()
+			if refusals++; refusals == 1 {
+				firstRefusal = time.Now()
+			}
+			if refusals == triesUnderLimit || time.Since(firstRefusal) > retryFor {
+				return err
+			}
+		} else if !errors.Is(err, errThrottled) {
+			return err
 		}
-		return err
-	})
+		if waited = c.throttle.wait(ctx, urgent); !waited {
+			return whyAbandoned(ctx, err)
+		}
+	}
+}
+
+// whyAbandoned keeps a refusal as the cause when the caller's time ran out.
+func whyAbandoned(ctx context.Context, last error) error {
+	if errors.Is(last, errThrottled) {
+		return context.Cause(ctx)
+	}
+	return last
+}
+
+func (t *throttle) state() (gap, sinceLast time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if sinceLast = time.Since(t.lastSent); sinceLast > forgetAfter {
+		t.gap = 0
+	}
+	return t.gap, sinceLast
+}
+
+func (t *throttle) observe(err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case kindOf(err) == kindRateLimited:
+		t.gap, t.lastSent = min(max(2*t.gap, firstGap), longestGap), time.Now()
+	case err == nil:
+		if t.gap = t.gap * 7 / 10; t.gap < shortestGap {
+			t.gap = 0
+		}
+	}
+}
+
+// wait returns false if ctx ended first.
+func (t *throttle) wait(ctx context.Context, urgent bool) bool {
+	queue, longest := t.renewals, longestGap
+	if urgent {
+		queue, longest = t.starts, longestStartGap
+	}
+	if !pace.Send(ctx, queue, struct{}{}) {
+		return false
+	}
+	defer func() { <-queue }()
+	for share := pace.Jitter(time.Second).Seconds(); ; {
+		gap, sinceLast := t.state()
+		left := time.Duration(share*float64(min(gap, longest))) - sinceLast
+		if left <= 0 {
+			break
+		}
+		// The answer to the last signing may yet change the gap.
+		if !pace.Sleep(ctx, min(left, time.Second)) {
+			return false
+		}
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.lastSent = time.Now()
+	return true
 }

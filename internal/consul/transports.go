@@ -22,7 +22,7 @@ import (
 // Each signing has a connection of its own. That costs a few milliseconds, and
 // an idle node holds nothing open on the servers.
 
-func (c *Client) signOverRPC(ctx context.Context, address string, tlsConfig *tls.Config, s signing) (chainPEM string, err error) {
+func (c *Client) signOverRPC(ctx context.Context, address string, tlsConfig *tls.Config, s *signing) (chainPEM string, err error) {
 	conn, err := serverrpc.Dial(ctx, serverrpc.Consul, address, tlsConfig)
 	if err != nil {
 		return "", c.finder().Explain(err)
@@ -38,7 +38,7 @@ func (c *Client) signOverRPC(ctx context.Context, address string, tlsConfig *tls
 	return reply.CertPEM, c.finder().Explain(err)
 }
 
-func (c *Client) signOverGRPC(ctx context.Context, address string, tlsConfig *tls.Config, s signing) (chainPEM string, err error) {
+func (c *Client) signOverGRPC(ctx context.Context, address string, tlsConfig *tls.Config, s *signing) (chainPEM string, err error) {
 	conn, err := discover.DialGRPC(ctx, address, tlsConfig)
 	if err != nil {
 		return "", c.finder().Explain(err)

@@ -1,7 +1,6 @@
 package consultest
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"io"
@@ -189,52 +188,6 @@ func (a *Agent) serveRoots(w http.ResponseWriter, r *http.Request) {
 	writeJSON(w, state.rootsIndex, reply, faults.RootsReply)
 }
 
-// AddMember lists a member, or replaces the one of that name.
-func (a *Agent) AddMember(member api.AgentMember) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.members = append(slices.DeleteFunc(a.members, func(m api.AgentMember) bool { return m.Name == member.Name }), member)
-}
-
-// Register adds an instance of a service to the catalog.
-func (a *Agent) Register(instance api.CatalogService) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.catalog = append(a.catalog, instance)
-}
-
-func (a *Agent) serveMembers(w http.ResponseWriter, r *http.Request) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	writeFiltered(w, a.members, a.authorize(tokenOf(r), ""))
-}
-
-func (a *Agent) serveCatalog(w http.ResponseWriter, r *http.Request) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.faults.NoLeader && !r.URL.Query().Has("stale") {
-		writeError(w, errNoLeader)
-		return
-	}
-	tag := r.URL.Query().Get("tag")
-	instances := slices.DeleteFunc(slices.Clone(a.catalog), func(s api.CatalogService) bool {
-		return s.ServiceName != r.PathValue("service") || tag != "" && !slices.Contains(s.ServiceTags, tag)
-	})
-	writeFiltered(w, instances, a.authorize(tokenOf(r), ""))
-}
-
-// writeFiltered gives a token that lacks the rights an empty list, not an error.
-func writeFiltered[T any](w http.ResponseWriter, list []T, refusal error) {
-	switch {
-	case errors.Is(refusal, errUnknownToken):
-		writeError(w, refusal)
-	case refusal != nil, len(list) == 0:
-		writeJSON(w, 1, []T{}, "")
-	default:
-		writeJSON(w, 1, list, "")
-	}
-}
-
 func writeError(w http.ResponseWriter, err error) {
 	status := http.StatusInternalServerError
 	if errors.Is(err, errDenied) || errors.Is(err, errUnknownToken) {
@@ -262,14 +215,4 @@ func writeJSON(w http.ResponseWriter, index uint64, reply any, fault ReplyFault)
 		body = []byte("<html><body>Please sign in</body></html>")
 	}
 	_, _ = w.Write(body)
-}
-
-// pause returns false if ctx ended first.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

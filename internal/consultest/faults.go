@@ -25,7 +25,8 @@ type Faults struct {
 	NoLeader bool
 	// TooManyRequests answers everything with status 429.
 	TooManyRequests bool
-	// SignsPerSecond is the datacenter's signing limit, if not zero.
+	// SignsPerSecond is the datacenter's signing limit, if not zero. A request
+	// waits its turn, and is refused if that would take over half a second.
 	SignsPerSecond int
 	// Silent leaves each HTTP request that arrives unanswered for good.
 	Silent bool
@@ -77,7 +78,7 @@ func (a *Agent) SetFaults(faults Faults) {
 	defer a.mu.Unlock()
 	a.faults, a.limiter = faults, nil
 	if n := faults.SignsPerSecond; n > 0 {
-		a.limiter = rate.NewLimiter(rate.Limit(n), (n+1)/2)
+		a.limiter = rate.NewLimiter(rate.Limit(n), 1)
 	}
 	close(a.faultsChanged)
 	a.faultsChanged = make(chan struct{})
@@ -122,9 +123,10 @@ func (a *Agent) authorize(token, service string) error {
 	return nil
 }
 
-// admitSigning decides as the leader does. The caller holds a.mu.
-func (a *Agent) admitSigning(token, service string) error {
-	err := a.authorize(token, service)
+// admitSigning decides as the leader does, and returns when the signing has its
+// turn. The caller holds a.mu.
+func (a *Agent) admitSigning(token, service string) (turn time.Time, err error) {
+	err = a.authorize(token, service)
 	switch {
 	case a.faults.ConnectOff:
 		err = errConnectOff
@@ -132,11 +134,25 @@ func (a *Agent) admitSigning(token, service string) error {
 		err = errNoLeader
 	case a.faults.EmptyRoots:
 		err = errNoCA
-	case err != nil:
-	case a.limiter != nil && !a.limiter.Allow():
-		err = errRateLimit
-	default:
-		return nil
+	case err == nil:
+		turn, err = takeTurn(a.limiter)
 	}
-	return fmt.Errorf("rpc error making call: %w", err)
+	if err != nil {
+		return turn, fmt.Errorf("rpc error making call: %w", err)
+	}
+	return turn, nil
+}
+
+func takeTurn(limiter *rate.Limiter) (time.Time, error) {
+	const longestQueue = 500 * time.Millisecond
+	now := time.Now()
+	if limiter == nil {
+		return now, nil
+	}
+	reservation := limiter.ReserveN(now, 1)
+	if reservation.DelayFrom(now) > longestQueue {
+		reservation.CancelAt(now)
+		return now, errRateLimit
+	}
+	return now.Add(reservation.DelayFrom(now)), nil
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 // watchLingers is how long the fetch behind a blocking query outlives it.
@@ -25,6 +26,7 @@ type cachedLeaf struct {
 	chain      []*x509.Certificate
 	index      uint64
 	rootsIndex uint64
+	signedAt   time.Time
 	// fetchEnds is when the fetch of the last blocking query gives up.
 	fetchEnds time.Time
 }
@@ -45,7 +47,7 @@ func (a *Agent) ForgetLeaves() {
 func (a *Agent) serveLeaf(w http.ResponseWriter, r *http.Request) {
 	key := cacheKey{r.PathValue("service"), tokenOf(r)}
 	index, timeout := blockingQuery(r)
-	if !pause(r.Context(), a.holdFor(key, index)) {
+	if !pace.Sleep(r.Context(), a.holdFor(key, index)) {
 		return
 	}
 	for waited := false; ; {
@@ -56,7 +58,9 @@ func (a *Agent) serveLeaf(w http.ResponseWriter, r *http.Request) {
 			return
 		}
 		if leaf.index > index || waited {
-			a.writeLeaf(w, key.service, leaf)
+			if pace.Sleep(r.Context(), time.Until(leaf.signedAt)) {
+				a.writeLeaf(w, key.service, leaf)
+			}
 			return
 		}
 		select {
@@ -92,10 +96,11 @@ func (a *Agent) fetchLeaf(key cacheKey, index uint64) (cachedLeaf, error) {
 			return *leaf, nil
 		}
 	}
-	if err := a.admitSigning(key.token, key.service); err != nil {
+	turn, err := a.admitSigning(key.token, key.service)
+	if err != nil {
 		return cachedLeaf{}, err
 	}
-	leaf := &cachedLeaf{key: a.CA.newKey(), rootsIndex: state.rootsIndex}
+	leaf := &cachedLeaf{key: a.CA.newKey(), rootsIndex: state.rootsIndex, signedAt: turn}
 	leaf.chain, leaf.index = a.CA.sign(leaf.key.Public(), identity.Want{Service: key.service}, 0)
 	a.cache[key] = leaf
 	return *leaf, nil

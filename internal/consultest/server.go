@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/consul/proto-public/pbconnectca"
@@ -23,6 +24,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 // Server signs over its RPC port and over Consul's public gRPC API, with its
@@ -118,9 +120,10 @@ func (s *Server) sign(ctx context.Context, csrPEM, token string) (string, error)
 		return "", fmt.Errorf("%w: SPIFFE ID in CSR from a different datacenter: %s", errBadCSR, id.Datacenter)
 	}
 	a.mu.Lock()
-	faults, err := a.faults, a.admitSigning(token, id.Service)
+	faults := a.faults
+	turn, err := a.admitSigning(token, id.Service)
 	a.mu.Unlock()
-	if err != nil || !pause(ctx, faults.LeafDelay) {
+	if err != nil || !pace.Sleep(ctx, time.Until(turn)+faults.LeafDelay) {
 		return "", cmp.Or(err, ctx.Err())
 	}
 	want := identity.Want{Service: id.Service, DNSNames: csr.DNSNames}
