@@ -1,0 +1,120 @@
+// Package examples_test runs the jobs in example/ as they are, with the real
+// programs and under the default sandbox.
+package examples_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/mesh"
+)
+
+// stage is what a recipe's test works with.
+type stage struct {
+	*cluster.Cluster
+
+	// caller is the service that the recipes admit. stranger is one that they do
+	// not, whose name begins with the caller's.
+	caller, stranger mesh.Peer
+	// rotate returns once the CA has a new root, and both peers a new leaf.
+	rotate func()
+}
+
+// A rotation affects the whole cluster, so the recipes run side by side and
+// share one. They are goroutines rather than parallel tests, of which only so
+// many run at once.
+func TestExamples(t *testing.T) {
+	cluster.NeedRoot(t, "the examples switch users and bind port 443")
+	c := cluster.Start(t, cluster.Config{Client: cluster.NomadConfig{
+		Plugin: `
+			issuer          = "servers"
+			rotation_window = "1s"
+			allow_users     = ["nobody", "postgres"]
+			allow_low_ports = true`,
+		Drivers: []string{"exec"},
+		HCL:     smallChroot(t),
+	}})
+	caller, stranger := mesh.NewPeer(t, c, "caller"), mesh.NewPeer(t, c, "caller-2")
+	oldCaller, oldStranger := caller.Task.Certificate(t), stranger.Task.Certificate(t)
+
+	var ready, done sync.WaitGroup
+	rotated := make(chan struct{})
+	defer done.Wait()
+	defer close(rotated)
+	for name, recipe := range map[string]func(*testing.T, stage){
+		"nginx": testNginx, "haproxy": testHAProxy, "postgresql": testPostgreSQL, "redis": testRedis,
+		"traefik": testTraefik, "java": testJava, "native": testNative, "siblings": testSiblings,
+	} {
+		ready.Add(1)
+		arrive := sync.OnceFunc(ready.Done)
+		done.Go(func() {
+			defer arrive()
+			t.Run(name, func(t *testing.T) {
+				recipe(t, stage{Cluster: c, caller: caller, stranger: stranger, rotate: func() {
+					arrive()
+					<-rotated
+				}})
+			})
+		})
+	}
+	ready.Wait()
+	c.RotateCA(t)
+	caller.Task.WaitNewCertificate(t, oldCaller)
+	stranger.Task.WaitNewCertificate(t, oldStranger)
+}
+
+// smallChroot spares each exec task a copy of /usr.
+func smallChroot(t *testing.T) string {
+	t.Helper()
+	entries := ""
+	for _, file := range mesh.NginxFiles(t) {
+		target, err := filepath.EvalSymlinks(file)
+		must(t, err)
+		entries += fmt.Sprintf("%q = %q\n", target, file)
+	}
+	return "client {\nchroot_env {\n" + entries + "}\n}"
+}
+
+func (s stage) source(t *testing.T, name string) string {
+	t.Helper()
+	hcl, err := os.ReadFile("../../example/" + name + ".nomad.hcl")
+	must(t, err)
+	return string(hcl)
+}
+
+func (s stage) run(t *testing.T, name string, vars ...string) *cluster.Job {
+	t.Helper()
+	return s.Run(t, s.source(t, name), vars...)
+}
+
+// https returns a maker of calls to the task's port "https", once the task runs.
+func https(t *testing.T, task *cluster.Task, service string) func(peer mesh.Peer, authorization string) mesh.Call {
+	t.Helper()
+	task.WaitRunning(t)
+	address := task.Addr(t, "https")
+	return func(peer mesh.Peer, authorization string) mesh.Call {
+		return func() (mesh.Reply, error) { return mesh.Get(address, peer.TLS(t, service), authorization) }
+	}
+}
+
+func plainHTTP(address string) mesh.Call {
+	return func() (mesh.Reply, error) { return mesh.Get(address, nil, "") }
+}
+
+func wantNoRestart(t *testing.T, task *cluster.Task) {
+	t.Helper()
+	if restarts := task.State(t).Restarts; restarts > 0 {
+		t.Errorf("Nomad restarted task %s %d times", task.Name, restarts)
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
