@@ -38,6 +38,7 @@ func commands() []command {
 	return []command{
 		{"status", "Show the certificates on this node", runStatus},
 		{"renew", "Renew an allocation's certificates now", runRenew},
+		{"doctor", "Check this node, from its Nomad client's configuration", runDoctor},
 		{"servers", "List Nomad's or Consul's reachable servers by RPC address", runServers},
 		{"protocol", "Explain or switch a Consul service's protocol", runProtocol},
 		{"version", "Print the version", runVersion},
