@@ -1,0 +1,147 @@
+package docs
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/hcl"
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+)
+
+var (
+	firstKeyword = regexp.MustCompile(`(?m)^\s*([a-z_]+)\b`)
+	jobKeyword   = regexp.MustCompile(`(?m)^\s*job "[^"]*" \{`)
+)
+
+// asJob completes a part of a job. It returns "" for HCL of another kind.
+func asJob(text string) string {
+	if jobKeyword.MatchString(text) {
+		return text
+	}
+	switch firstKeyword.FindStringSubmatch(text)[1] {
+	case "group":
+		return "job \"docs\" {\n" + text + "}\n"
+	case "task":
+		const mainTask = "task \"main-of-docs\" {\ndriver = \"raw_exec\"\n}\n"
+		return asJob("group \"docs\" {\n" + text + mainTask + "}\n")
+	case "config":
+		return asJob("task \"docs\" {\ndriver = \"leaf\"\n" + text + "}\n")
+	}
+	return ""
+}
+
+func TestEveryPieceOfHCLIsValid(t *testing.T) {
+	for _, p := range allPages(t) {
+		for _, b := range p.blocks {
+			if b.language != "hcl" && !jobKeyword.MatchString(b.text) {
+				continue
+			}
+			t.Run(fmt.Sprintf("%s:%d", p.path, b.line), func(t *testing.T) {
+				t.Parallel()
+				if job := asJob(b.text); job != "" {
+					checkJob(t, job)
+				} else {
+					checkAgentConfig(t, b.text)
+				}
+			})
+		}
+	}
+}
+
+func TestSamplePluginBlockIsValidWithItsOptionsOn(t *testing.T) {
+	sample := read(t, "../packaging/leaf.hcl")
+	checkAgentConfig(t, sample)
+	enabled := regexp.MustCompile(`(?m)^(\s+)# (\s*[a-z_]+ +[={].*|\})$`).ReplaceAllString(sample, "$1$2")
+	if enabled == sample {
+		t.Fatal("found no option to turn on")
+	}
+	checkAgentConfig(t, enabled)
+}
+
+// checkAgentConfig checks the syntax, and our plugin block if there is one.
+func checkAgentConfig(t *testing.T, text string) {
+	var agent struct {
+		Plugins []struct {
+			Name   string         `hcl:",key"`
+			Config map[string]any `hcl:"config"`
+		} `hcl:"plugin"`
+	}
+	if err := hcl.Decode(&agent, text); err != nil {
+		t.Fatal(err)
+	}
+	for _, plugin := range agent.Plugins {
+		if plugin.Name != "nomad-driver-leaf" {
+			continue
+		}
+		if _, err := config.DecodePlugin(plugin.Config, func(string) string { return "" }); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func checkJob(t *testing.T, text string) {
+	runNomad(t, text, "job", "validate", "-")
+	var parsed struct{ Job nomad.Job }
+	if err := json.Unmarshal([]byte(interpolate(runNomad(t, text, "job", "run", "-output", "-"))), &parsed); err != nil {
+		t.Fatal(err)
+	}
+	// Nomad leaves a task's config to the client that runs it.
+	for _, group := range parsed.Job.TaskGroups {
+		for _, task := range group.Tasks {
+			if task.Driver != "leaf" {
+				continue
+			}
+			if _, err := config.DecodeTask(task.Config); err != nil {
+				t.Errorf("task %q: %v", task.Name, err)
+			}
+		}
+	}
+}
+
+var variable = regexp.MustCompile(`\$\{[\w.-]+\}`)
+
+// interpolate stands in for the client, with a value of the right kind.
+func interpolate(job string) string {
+	return variable.ReplaceAllStringFunc(job, func(name string) string {
+		switch {
+		case strings.HasSuffix(name, "_DIR}"):
+			return "/dir"
+		case strings.Contains(name, "_IP_"), strings.Contains(name, "ip-address"):
+			return "192.0.2.1"
+		}
+		return "value"
+	})
+}
+
+func nomadBinary(t *testing.T) string {
+	path, err := exec.LookPath(cmp.Or(os.Getenv("NOMAD_BIN"), "nomad"))
+	if err != nil {
+		t.Fatalf("find nomad (set NOMAD_BIN, or run make test-unit, which installs it): %v", err)
+	}
+	return path
+}
+
+// runNomad gives the command an agent that fails, so that it validates by itself.
+func runNomad(t *testing.T, stdin string, args ...string) string {
+	agent := httptest.NewServer(http.NotFoundHandler())
+	defer agent.Close()
+	var stderr strings.Builder
+	cmd := exec.CommandContext(t.Context(), nomadBinary(t), args...)
+	cmd.Dir, cmd.Env = "..", []string{"NOMAD_ADDR=" + agent.URL}
+	cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("nomad %s: %v\n%s%s", strings.Join(args, " "), err, out, stderr.String())
+	}
+	return string(out)
+}
