@@ -171,14 +171,21 @@ func worded(err error) error {
 	switch {
 	case errors.Is(err, context.Canceled):
 		return errInterrupted
+	case errors.Is(err, consulapi.ErrBadReply):
+		return neterr.Plain(err)
+	case neterr.Unverified(err):
+		return neterr.WithFix(err, "check CONSUL_CACERT and CONSUL_TLS_SERVER_NAME")
 	case !ok:
 		return neterr.WithFix(err, "check the agent and CONSUL_HTTP_ADDR")
+	case reply.Code == http.StatusForbidden:
+		return fmt.Errorf("%s; check the token in CONSUL_HTTP_TOKEN", replyText(reply))
 	}
+	return errors.New(replyText(reply))
+}
+
+func replyText(reply api.StatusError) string {
 	text := cmp.Or(strings.TrimSpace(strings.ReplaceAll(reply.Body, "rpc error making call: ", "")), http.StatusText(reply.Code))
-	if reply.Code == http.StatusForbidden {
-		text += "; check the token in CONSUL_HTTP_TOKEN"
-	}
-	return fmt.Errorf("%s (HTTP %d)", text, reply.Code)
+	return fmt.Sprintf("%s (HTTP %d)", text, reply.Code)
 }
 
 var errInterrupted = errors.New("interrupted")

@@ -107,9 +107,12 @@ func (s *Surveyor) surveyNomad(ctx context.Context, usage *plan.Usage) error {
 	}
 	slices.Sort(regions)
 	for _, region := range regions {
-		if err := s.surveyRegion(ctx, client, region, usage); err != nil {
+		switch err := s.surveyRegion(ctx, client, region, usage); {
+		case err != nil && !nomadapi.Denied(err):
 			usage.Doubts = append(usage.Doubts, fmt.Sprintf("could not read the jobs of Nomad's region %s: %v", region, err))
-		} else if !seesEveryJob(ctx, client, region) {
+		case err != nil:
+			usage.Doubts = append(usage.Doubts, fmt.Sprintf("Nomad's region %s does not let this token read its jobs; set NOMAD_TOKEN to a management token", region))
+		case !seesEveryJob(ctx, client, region):
 			usage.Doubts = append(usage.Doubts, fmt.Sprintf("Nomad's region %s may hide namespaces from this token; set NOMAD_TOKEN to a management token", region))
 		}
 	}

@@ -86,5 +86,5 @@ func refusal(e *plan.Entry, err error) error {
 	case plan.Intentions:
 		need = fmt.Sprintf("intentions:write on %q", e.Name)
 	}
-	return fmt.Errorf("%w: this step needs %s", worded(err), need)
+	return fmt.Errorf("%w, which for this step needs %s", worded(err), need)
 }

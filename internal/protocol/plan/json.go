@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -122,7 +123,7 @@ func inline(value any) string {
 	var parts []string
 	switch value := value.(type) {
 	case map[string]any:
-		for _, name := range slices.Sorted(maps.Keys(value)) {
+		for _, name := range slices.SortedFunc(maps.Keys(value), subjectFirst) {
 			parts = append(parts, name+": "+inline(value[name]))
 		}
 		return "{" + strings.Join(parts, ", ") + "}"
@@ -135,4 +136,10 @@ func inline(value any) string {
 		return fmt.Sprintf("%q", value)
 	}
 	return string(encode(value))
+}
+
+// subjectFirst sorts the fields that say what an item is about before the others.
+func subjectFirst(a, b string) int {
+	subjects := []string{"Name", "Service", "Match"}
+	return cmp.Or(cmp.Compare(slices.Index(subjects, b), slices.Index(subjects, a)), cmp.Compare(a, b))
 }

@@ -48,7 +48,7 @@ func (u Usage) describe(gateway string) string {
 	if users := u.Users(gateway); len(users) > 0 {
 		return "in use by " + strings.Join(users, " and ")
 	}
-	text := "unused: no registered instance and no live Nomad job"
+	text := "unused, with no registered instance and no live Nomad job"
 	if len(u.Doubts) > 0 {
 		text = "no user found, but the search was incomplete"
 	}
@@ -118,7 +118,7 @@ func Prune(mesh Mesh, usage Usage, names []string) (Plan, error) {
 		return Plan{}, errors.New(strings.Join([]string{
 			fmt.Sprintf("no user of %s was found, but the search was incomplete:", quoted(candidates)),
 			"  " + strings.Join(usage.Doubts, "\n  "),
-			"Mend that, or name the entries that you know to be unused.",
+			"Fix that, or name the entries that you know to be unused.",
 		}, "\n"))
 	}
 	p.Warnings = append(p.Warnings, usage.Doubts...)

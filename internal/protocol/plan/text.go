@@ -15,7 +15,7 @@ func (p Plan) Text() string {
 	for i, step := range p.Steps {
 		writeStep(&b, i+1, step)
 	}
-	writeSection(&b, "Not put back", p.Losses)
+	writeSection(&b, "Cannot be put back", p.Losses)
 	writeSection(&b, "Traffic", p.interruptions())
 	writeSection(&b, "Warnings", p.Warnings)
 	return b.String()
@@ -24,7 +24,7 @@ func (p Plan) Text() string {
 func writeStep(b *strings.Builder, number int, step Step) {
 	var remark string
 	if step.Temporary {
-		remark = " (for now)"
+		remark = " (temporarily)"
 	}
 	fmt.Fprintf(b, "\n%2d. %s%s\n", number, step, remark)
 	before, after := step.Before.lines(), step.After.lines()

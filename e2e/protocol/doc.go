@@ -1,0 +1,2 @@
+// Package protocol tests the protocol commands against real Consul and Nomad.
+package protocol

@@ -1,0 +1,321 @@
+package protocol
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/plan"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/protocoltest"
+)
+
+func TestConsulAcceptsEveryPlannedStep(t *testing.T) { acceptsEveryStep(t, 0, 30) }
+
+func TestFaultAtEachStepLosesNothing(t *testing.T) { losesNothing(t, 0, 2) }
+
+func acceptsEveryStep(t *testing.T, firstSeed, graphs uint64) {
+	deadlocks := uint64(0)
+	for seed := firstSeed; seed < firstSeed+graphs; seed++ {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			g := loadGraph(t, seed)
+			p := g.plan(t)
+			if hasDeadlock(p) {
+				deadlocks++
+			}
+			if err := g.apply(t, p.Steps); err != nil {
+				t.Fatal(err)
+			}
+			g.wantProtocol(t, g.Protocol, g.request.Services...)
+			g.wantUnrelatedUntouched(t)
+			if again := g.plan(t); len(again.Steps) > 0 {
+				t.Errorf("a second run would do this:\n%s", again.Text())
+			}
+			g.restore(t, p.Steps)
+		})
+	}
+	t.Logf("%d of %d graphs had a deadlock to break", deadlocks, graphs)
+	if deadlocks < graphs/5 {
+		t.Error("that is too few to show anything")
+	}
+}
+
+func losesNothing(t *testing.T, seed uint64, graphs int) {
+	for ; graphs > 0 && !t.Failed(); seed++ {
+		g := loadGraph(t, seed)
+		steps := g.plan(t)
+		if !hasDeadlock(steps) {
+			continue
+		}
+		graphs--
+		for i := range steps.Steps {
+			for name, fault := range map[string]func(*testing.T, []plan.Step, int){
+				"kill": g.killed, "refusal": g.refused, "lost reply": g.replyLost, "other writer": g.raced,
+			} {
+				if !t.Run(fmt.Sprintf("%d/%s at step %d", seed, name, i+1), func(t *testing.T) { fault(t, g.plan(t).Steps, i) }) {
+					t.Fatalf("the plan was:\n%s", steps.Text())
+				}
+			}
+		}
+	}
+}
+
+func hasDeadlock(p plan.Plan) bool {
+	return slices.ContainsFunc(p.Steps, func(s plan.Step) bool { return s.Temporary })
+}
+
+// A graph is a random graph as Consul accepted it.
+type graph struct {
+	*front
+	protocoltest.Graph
+	consul  *protocol.Consul
+	request plan.Switch
+	start   entries
+}
+
+func loadGraph(t *testing.T, seed uint64) *graph {
+	t.Helper()
+	g := &graph{front: emptyMesh(t), Graph: protocoltest.RandomGraph(seed)}
+	g.request = plan.Switch{Services: g.Switched, Protocol: plan.Protocol(g.Protocol), Intentions: plan.Deny}
+	for _, entry := range g.Entries {
+		g.offer(t, entry)
+	}
+	g.start = g.entries(t)
+	var err error
+	if g.consul, err = protocol.Connect(t.Context(), config.Endpoint{Address: g.server.URL}); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Logf("seed %d: %+v on\n%s", seed, g.request, strings.Join(slices.Sorted(maps.Values(g.start.content())), "\n"))
+		}
+	})
+	return g
+}
+
+// offer keeps an entry if Consul takes it and can still compile every chain.
+// Consul itself checks only the chains one link away.
+func (g *graph) offer(t *testing.T, entry string) {
+	t.Helper()
+	var id struct{ Kind, Name string }
+	if err := json.Unmarshal([]byte(entry), &id); err != nil {
+		t.Fatal(err)
+	}
+	var before json.RawMessage
+	_, _ = g.api.Raw().Query("/v1/config/"+id.Kind+"/"+id.Name, &before, nil)
+	if g.tryPut(entry) != nil || strings.HasSuffix(id.Kind, "defaults") || !slices.ContainsFunc(g.Services, func(service string) bool {
+		_, err := g.standIn.protocolOf(service)
+		return err != nil
+	}) {
+		return
+	}
+	if before != nil {
+		g.put(t, string(before))
+	} else if err := g.remove(id.Kind + "/" + id.Name); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (g *graph) mesh(t *testing.T) plan.Mesh {
+	t.Helper()
+	snapshot, err := g.consul.Read(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return snapshot.Mesh
+}
+
+// plan adds the services that a refusal names, as an operator would.
+func (g *graph) plan(t *testing.T) plan.Plan {
+	t.Helper()
+	mesh := g.mesh(t)
+	p, err := plan.Set(mesh, g.request)
+	if incomplete, ok := errors.AsType[*plan.IncompleteError](err); ok {
+		g.request.Services = slices.Concat(g.request.Services, incomplete.Services)
+		p, err = plan.Set(mesh, g.request)
+	}
+	// Consul overlooks a missing subset while no chain leads there, and would
+	// refuse any write that makes one.
+	if err != nil && strings.Contains(err.Error(), "does not define") {
+		t.Logf("refused: %v", err)
+		g.request.Services = nil
+	} else if err != nil {
+		t.Fatal(err)
+	}
+	return p
+}
+
+func (g *graph) apply(t *testing.T, steps []plan.Step) error {
+	applier := protocol.Applier{Consul: g.consul, Progress: func(line string) { t.Log(line) }, Patience: cluster.Scale(10 * time.Second)}
+	return applier.Apply(t.Context(), steps)
+}
+
+// restore goes through a backup file, and demands the entries of the start.
+func (g *graph) restore(t *testing.T, steps []plan.Step) {
+	t.Helper()
+	if len(steps) > 0 {
+		path, err := protocol.Backup{Entries: plan.Originals(steps)}.Save(t.TempDir() + "/backup.json")
+		if err != nil {
+			t.Fatal(err)
+		}
+		backup, err := protocol.LoadBackup(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		p, err := plan.Restore(g.mesh(t), backup.Entries)
+		if err == nil {
+			err = g.apply(t, p.Steps)
+		}
+		if err != nil {
+			t.Fatalf("restore: %v", err)
+		}
+	}
+	g.wantContent(t, "after the restore", g.start)
+}
+
+// wantUnrelatedUntouched takes an entry to be related if its JSON names a switched service.
+func (g *graph) wantUnrelatedUntouched(t *testing.T) {
+	t.Helper()
+	now := g.entries(t)
+	for _, side := range []entries{g.start, now} {
+		for key, fields := range side {
+			related := slices.ContainsFunc(g.request.Services, func(service string) bool {
+				return strings.Contains(protocoltest.JSON(g.start[key])+protocoltest.JSON(fields), `"`+service+`"`)
+			})
+			if !related && protocoltest.JSON(g.start[key]) != protocoltest.JSON(now[key]) {
+				t.Errorf("%s was written, and names none of %v", key, g.request.Services)
+			}
+		}
+	}
+}
+
+func (g *graph) killed(t *testing.T, steps []plan.Step, i int) {
+	if err := g.apply(t, steps[:i+1]); err != nil {
+		t.Fatal(err)
+	}
+	g.restore(t, steps)
+}
+
+// failAt runs the steps with a fault in the place of one write.
+func (g *graph) failAt(t *testing.T, steps []plan.Step, i int, fault protocoltest.Interceptor) *protocol.ApplyError {
+	t.Helper()
+	var writes atomic.Int64
+	g.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		if protocoltest.IsWrite(r) && writes.Add(1) == int64(i+1) {
+			fault(w, r, next)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
+	defer g.Intercept(nil)
+	failure, ok := errors.AsType[*protocol.ApplyError](g.apply(t, steps))
+	if !ok {
+		t.Fatal("the fault went unnoticed")
+	}
+	return failure
+}
+
+func (g *graph) wantRolledBack(t *testing.T, failure *protocol.ApplyError) {
+	t.Helper()
+	if failure.Unfinished != nil {
+		t.Error(failure)
+	}
+	g.wantContent(t, "after the rollback", g.start)
+}
+
+func (g *graph) refused(t *testing.T, steps []plan.Step, i int) {
+	g.wantRolledBack(t, g.failAt(t, steps, i, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+		http.Error(w, "No cluster leader", http.StatusInternalServerError)
+	}))
+}
+
+func (g *graph) replyLost(t *testing.T, steps []plan.Step, i int) {
+	g.wantRolledBack(t, g.failAt(t, steps, i, func(_ http.ResponseWriter, r *http.Request, next http.Handler) {
+		next.ServeHTTP(httptest.NewRecorder(), r)
+		panic(http.ErrAbortHandler)
+	}))
+}
+
+// raced lets another writer change a step's entry between our read and our
+// write. For a delete it comes just before the read: until Consul 1.11 nothing
+// guards the time after it.
+func (g *graph) raced(t *testing.T, steps []plan.Step, i int) {
+	step := steps[i]
+	key := fmt.Sprintf("%s/%s", step.Entry().Kind, step.Entry().Name)
+	var theirs atomic.Value
+	race := func() {
+		if err := g.tryPut(marked(step)); err != nil {
+			t.Errorf("the other writer: %v", err)
+		}
+		theirs.Store(g.entries(t).content()[key])
+	}
+	var failure *protocol.ApplyError
+	if step.After == nil {
+		applier := protocol.Applier{Consul: g.consul, Progress: func(line string) { t.Log(line) }, Check: func(_ context.Context, s plan.Step) error {
+			if s == step {
+				race()
+			}
+			return nil
+		}}
+		if !errors.As(applier.Apply(t.Context(), steps), &failure) {
+			t.Fatal("the other writer went unnoticed")
+		}
+	} else {
+		failure = g.failAt(t, steps, i, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+			race()
+			next.ServeHTTP(w, r)
+		})
+	}
+
+	want, got := g.start.content(), g.entries(t).content()
+	if got[key] != theirs.Load() {
+		t.Errorf("the other writer's %s became %s", theirs.Load(), got[key])
+	}
+	delete(want, key)
+	delete(got, key)
+	if failure.Unfinished == nil && !maps.Equal(want, got) {
+		t.Errorf("the rollback claims to be whole, and left %v of %v", got, want)
+	}
+	g.restore(t, steps)
+}
+
+// marked returns the entry that a step finds, or else creates, with a harmless change.
+func marked(step plan.Step) string {
+	e := step.Before
+	if e == nil {
+		e = step.After
+	}
+	var fields map[string]json.RawMessage
+	if err := json.Unmarshal([]byte(protocoltest.JSON(e)), &fields); err != nil {
+		panic(err)
+	}
+	switch e.Kind {
+	case plan.ServiceDefaults:
+		fields["MeshGateway"] = json.RawMessage(`{"Mode":"remote"}`)
+	case plan.Resolver:
+		fields["ConnectTimeout"] = json.RawMessage(`"99s"`)
+	case plan.Router:
+		fields["Routes"] = json.RawMessage(`[{"Match":{"HTTP":{"PathPrefix":"/theirs"}}}]`)
+	case plan.Splitter:
+		var splits []map[string]json.RawMessage
+		if err := json.Unmarshal(fields["Splits"], &splits); err != nil {
+			panic(err)
+		}
+		splits[0]["Weight"], splits[1]["Weight"] = json.RawMessage("1"), json.RawMessage("99")
+		fields["Splits"] = json.RawMessage(protocoltest.JSON(splits))
+	default:
+		fields["Meta"] = json.RawMessage(`{"owner":"them"}`)
+	}
+	return protocoltest.JSON(fields)
+}
