@@ -56,7 +56,8 @@ it. For a gateway it says whether an instance or a Nomad job still uses it.`+bot
 	for _, doubt := range usage.Doubts {
 		c.warnf("%s", doubt)
 	}
-	return s.print(explanation.Text(usage))
+	next := protocolCommand("set", nil, []string{operands[0], "PROTOCOL"})
+	return s.print(fmt.Sprintf("%s\nTo see the way to another protocol, run:\n  %s\n", explanation.Text(usage), next))
 }
 
 func runProtocolSet(ctx context.Context, c *console, args []string) error {

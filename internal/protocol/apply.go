@@ -77,8 +77,11 @@ func (a Applier) check(ctx context.Context, step plan.Step) error {
 // write adds the step to tried unless it is sure to have had no effect. After
 // any other error, the write may have gone through.
 func (a Applier) write(ctx context.Context, step plan.Step, tried *[]plan.Step) error {
-	err := a.Consul.write(ctx, step)
-	if !errors.Is(err, errConflict) {
+	index, err := a.Consul.indexFor(ctx, step)
+	if err != nil {
+		return err
+	}
+	if err = a.Consul.write(ctx, step, index); !errors.Is(err, errConflict) {
 		*tried = append(*tried, step)
 	}
 	return err

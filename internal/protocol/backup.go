@@ -7,11 +7,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"time"
+	"unicode"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/plan"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/textfile"
@@ -115,13 +117,13 @@ func LoadBackup(path string) (Backup, error) {
 }
 
 func parseBackup(text []byte) (Backup, error) {
-	if len(bytes.TrimSpace(text)) == 0 {
+	if text = bytes.TrimRightFunc(text, unicode.IsSpace); len(text) == 0 {
 		return Backup{}, errors.New("it is empty")
 	}
 	var header backupHeader
 	err := json.Unmarshal(text, &header)
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		if int(syntax.Offset) >= len(text) && !bytes.HasSuffix(bytes.TrimSpace(text), []byte("\n}")) && bytes.HasPrefix(text, []byte("{")) {
+		if errors.Is(json.NewDecoder(bytes.NewReader(text)).Decode(new(json.RawMessage)), io.ErrUnexpectedEOF) {
 			return Backup{}, fmt.Errorf("it is cut short after %d bytes", len(text))
 		}
 		return Backup{}, fmt.Errorf("line %d is not valid JSON: %w", 1+bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n")), err)

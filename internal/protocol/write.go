@@ -24,24 +24,27 @@ type rawEntry struct {
 
 func (r rawEntry) MarshalJSON() ([]byte, error) { return r.entry.MarshalJSON() }
 
-// write carries out one step, unless the entry has changed.
-//
-// It reads first. Consul's reply to a write has no new index for a later step
-// to use, and before 1.11 a delete ignores its index altogether.
-func (c *Consul) write(ctx context.Context, step plan.Step) error {
-	e := step.Entry()
-	now, err := c.get(ctx, e)
-	if err != nil {
-		return err
+// indexFor reads a step's entry again, and returns its index if it is as the step
+// expects. Consul's reply to a write has no new index for a later step to use,
+// and before 1.11 a delete ignores its index altogether.
+func (c *Consul) indexFor(ctx context.Context, step plan.Step) (uint64, error) {
+	now, err := c.get(ctx, step.Entry())
+	switch {
+	case err != nil:
+		return 0, err
+	case !now.Equal(step.Before):
+		return 0, errConflict
+	case now == nil:
+		return 0, nil
+	case step.Before.Index != 0 && step.Before.Index != now.Index:
+		return 0, errConflict
 	}
-	var index uint64
-	if now != nil {
-		index = now.Index
-	}
-	if !now.Equal(step.Before) || now != nil && step.Before.Index != 0 && step.Before.Index != index {
-		return errConflict
-	}
+	return now.Index, nil
+}
 
+// write carries out one step if its entry is still at index.
+func (c *Consul) write(ctx context.Context, step plan.Step, index uint64) error {
+	e := step.Entry()
 	options := (&api.WriteOptions{Datacenter: c.primary}).WithContext(ctx)
 	if step.After != nil {
 		named := &api.ServiceConfigEntry{Kind: string(e.Kind), Name: e.Name}
@@ -59,7 +62,8 @@ func (c *Consul) write(ctx context.Context, step plan.Step) error {
 	if _, _, err := c.api.ConfigEntries().DeleteCAS(string(e.Kind), e.Name, index, options); err != nil {
 		return refusal(e, err)
 	}
-	if now, err = c.get(ctx, e); now != nil {
+	now, err := c.get(ctx, e)
+	if now != nil {
 		return errConflict
 	}
 	return err

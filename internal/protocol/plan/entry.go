@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
@@ -81,17 +80,17 @@ func newEntry(raw json.RawMessage, s spec) *Entry {
 // UnmarshalJSON reads an entry in the form of Consul's HTTP API.
 func (e *Entry) UnmarshalJSON(raw []byte) error {
 	var s spec
-	if err := json.Unmarshal(raw, &s); err != nil {
+	raw, err := normalized(raw)
+	if err == nil {
+		err = json.Unmarshal(raw, &s)
+	}
+	if err != nil {
 		return fmt.Errorf("not a config entry: %w", err)
 	}
 	if s.Kind == "" || s.Name == "" {
 		return errors.New("not a config entry: it needs a Kind and a Name")
 	}
-	// Numbers are the one thing that valid JSON can hold and Go cannot.
-	if err := json.Unmarshal(raw, new(map[string]any)); err != nil {
-		return fmt.Errorf("not a config entry: %w", err)
-	}
-	*e = *newEntry(bytes.Clone(raw), s)
+	*e = *newEntry(raw, s)
 	return nil
 }
 

@@ -33,6 +33,32 @@ func (o object) get(field string) json.RawMessage        { return o[o.member(fie
 func (o object) set(field string, value json.RawMessage) { o[o.member(field)] = value }
 func (o object) remove(field string)                     { delete(o, o.member(field)) }
 
+// normalized returns a copy of an entry's JSON that reads the same as an object,
+// as a tree and as a spec. Consul's own JSON always does; an edited backup may not.
+func normalized(raw []byte) (json.RawMessage, error) {
+	var tree map[string]any
+	if err := json.Unmarshal(raw, &tree); err != nil {
+		return nil, err
+	}
+	edited := []any{tree}
+	for _, member := range tree {
+		items, _ := member.([]any)
+		edited = append(edited, items...)
+	}
+	for _, value := range edited {
+		fields, _ := value.(map[string]any)
+		seen := make(map[string]bool, len(fields))
+		for name := range fields {
+			folded := strings.ToLower(strings.ToUpper(name))
+			if seen[folded] {
+				return nil, fmt.Errorf("the field %q is spelled in two ways", folded)
+			}
+			seen[folded] = true
+		}
+	}
+	return encode(decode[object](raw)), nil
+}
+
 // decode reads JSON whose shape was checked when its Entry was made.
 func decode[T any](raw json.RawMessage) (value T) {
 	if raw == nil {

@@ -59,8 +59,8 @@ func (m *move) direct() ([]Step, error) {
 //  2. Write the defaults.
 //  3. Put back what the goal has.
 //
-// A splitter that only names other services gives its own service their
-// protocol, so the defaults of that service may be needed early or late.
+// Some defaults are needed early or late: those of a service whose splitter gives
+// it the protocol of others, or whose tcp listener Consul only tolerates.
 func (m *move) detaching() ([]Step, error) {
 	detached, err := m.detachedForms()
 	if err != nil {
@@ -141,7 +141,8 @@ func (m *move) detachedForms() (map[Key]*Entry, error) {
 		switch key.Kind {
 		case Ingress:
 			form := withoutServices(e, func(l listener, service string) bool {
-				return moving[service] && l.protocol() == m.start.effective(service)
+				stays := l.protocol() == TCP && m.goal.tolerates(key, service)
+				return moving[service] && l.protocol() == m.start.effective(service) && !stays
 			})
 			if !form.Equal(e) {
 				forms[key] = form

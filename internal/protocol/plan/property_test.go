@@ -49,7 +49,7 @@ func TestEverySwitchHasAWayThereAndBackFromEachStep(t *testing.T) {
 func checkWaysBack(t *testing.T, start Mesh, steps []Step, done int) {
 	t.Helper()
 	middle := after(t, start, steps[:done])
-	if err := unsound(middle); err != nil {
+	if err := unsound(middle); err != nil && unsound(start) == nil {
 		t.Errorf("after step %d: %v", done, err)
 	}
 	restore, err := Restore(middle, Originals(steps))

@@ -123,15 +123,19 @@ func (r *rehearsal) checkService(service string) error {
 // tolerated reports whether a listener may disagree with its service. Consul
 // lets a tcp listener stay in front of a service with no router or splitter,
 // until the gateway is next written. Plans count on that only where the
-// disagreement exists without them.
+// disagreement exists without them, and bring it back only once the gateway
+// needs no more writes.
 func (r *rehearsal) tolerated(gateway Key, l listener, service string) bool {
 	if l.protocol() != TCP || r.now[Key{Router, service}] != nil || r.now[Key{Splitter, service}] != nil {
 		return false
 	}
-	return slices.ContainsFunc([]Mesh{r.start, r.goal}, func(m Mesh) bool {
-		return slices.ContainsFunc(m[gateway].listenersOf(service), func(l listener) bool {
-			return l.protocol() == TCP && m.effective(service) != TCP
-		})
+	return r.start.tolerates(gateway, service) || r.goal.tolerates(gateway, service) && r.now[gateway].Equal(r.goal[gateway])
+}
+
+// tolerates reports whether a gateway has a tcp listener for a service that is not tcp.
+func (m Mesh) tolerates(gateway Key, service string) bool {
+	return slices.ContainsFunc(m[gateway].listenersOf(service), func(l listener) bool {
+		return l.protocol() == TCP && m.effective(service) != TCP
 	})
 }
 

@@ -72,6 +72,9 @@ func Set(mesh Mesh, request Switch) (Plan, error) {
 	if err != nil {
 		return Plan{}, fmt.Errorf("no order of writes would pass Consul's checks: %w; correct that first", err)
 	}
+	if _, err := newMove(s.goal, mesh, anyEntry).steps(); err != nil {
+		s.warnf("A restore could not undo this switch, since Consul would not take today's entries again: %v.", err)
+	}
 	s.plan.Steps = steps
 	return s.plan, nil
 }
@@ -164,6 +167,7 @@ func (s *switcher) incomplete(others []tie) *IncompleteError {
 		for _, t := range others {
 			lines = append(lines, "  "+t.reason)
 		}
+		lines = append(lines, "Switch them together, or take those references out of the entries first.")
 	}
 	for _, name := range slices.Concat(s.Services, e.Services) {
 		intentions := s.start[KeyOf(Intentions, name)]
