@@ -1,9 +1,7 @@
 package sibling
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"strings"
 	"sync"
 
@@ -33,7 +31,7 @@ func claim(allocDir, sibling, supplier string) (isNew bool, err error) {
 		return false, nil
 	case err == nil:
 		return false, fmt.Errorf("task %q delivers to it already; keep one of the two deliver blocks", holder)
-	case !errors.Is(err, fs.ErrNotExist):
+	case ignoreMissing(err) != nil:
 		return false, err
 	}
 	root, err := taskfs.OpenDir(allocDir)

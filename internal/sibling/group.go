@@ -10,7 +10,6 @@ package sibling
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/certdir"
@@ -47,7 +46,7 @@ type Group struct {
 // Open claims each sibling and mounts its secrets/, or finds that done. It
 // uses no network. It also refuses a task that is itself being delivered to.
 func Open(s Supplier) (*Group, error) {
-	if other, err := supplierOf(s.AllocDir, s.Task); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if other, err := supplierOf(s.AllocDir, s.Task); ignoreMissing(err) != nil {
 		return nil, err
 	} else if other != "" {
 		return nil, fmt.Errorf("task %q delivers to this task, which has a certificate of its own; remove that deliver block", other)

@@ -1,0 +1,108 @@
+// Package docker_test delivers a certificate to a real container. It uses the
+// host's Docker engine, or starts one of its own inside the test guest.
+package docker_test
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
+)
+
+func TestContainerIsDeliveredToAndSignalled(t *testing.T) {
+	cluster.NeedRoot(t, "delivery mounts a tmpfs")
+	if vm.Inside() {
+		startEngine(t)
+	}
+	image := importNginx(t)
+	c := cluster.Start(t, cluster.Config{Client: cluster.NomadConfig{
+		Plugin:  "issuer = \"servers\"\nrotation_window = \"1s\"",
+		Drivers: []string{"docker"},
+		// Nomad would remove the containers of any other Nomad on this engine.
+		HCL: `plugin "docker" {
+			config {
+				gc {
+					image = false
+					dangling_containers { enabled = false }
+				}
+			}
+		}`,
+	}})
+	mesh.PutVariable(t, c, "docker-sibling", "token", mesh.Token)
+	job := c.RunFile(t, "../../example/docker-sibling.nomad.hcl", "image="+image)
+	caller, stranger := mesh.NewPeer(t, c, "caller"), mesh.NewPeer(t, c, "stranger")
+	nginx := job.Task(t, "nginx")
+	nginx.WaitRunning(t)
+	container := "nginx-" + nginx.AllocID
+	t.Cleanup(func() { _ = exec.Command("docker", "rm", "--force", container).Run() }) // gone already, unless the test failed
+
+	// The key as the container's own process sees it.
+	pid := docker(t, nil, "inspect", "--format", "{{.State.Pid}}", container)
+	for path, mode := range map[string]os.FileMode{"": os.ModeDir | 0o555, "/root/secrets/tls/key.pem": 0o600} {
+		info, err := os.Stat("/proc/" + pid + path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if stat := info.Sys().(*syscall.Stat_t); stat.Uid != 999 || stat.Gid != 999 || info.Mode() != mode {
+			t.Errorf("/proc/PID%s has owner %d:%d and mode %v, want 999:999 and %v", path, stat.Uid, stat.Gid, info.Mode(), mode)
+		}
+	}
+
+	server := mesh.Nginx{Task: nginx, Service: "site", Greeting: "200 hello from docker", Caller: caller, Stranger: stranger}
+	server.Check(t, func() { c.RotateCA(t) })
+	nginx.WaitEvent(t, "Signaling")
+	if signals := nginx.Events(t, "Signaling"); len(signals) != 1 {
+		t.Errorf("the container was signalled %d times for one rotation", len(signals))
+	}
+
+	alloc := nginx.Alloc(t)
+	job.Stop(t)
+	cluster.Eventually(t, "the allocation's mounts to go", func() error {
+		collectErr := c.Nomad.Allocations().GC(alloc, nil)
+		mounts, err := os.ReadFile("/proc/self/mounts")
+		if bytes.Contains(mounts, []byte(alloc.ID)) {
+			return fmt.Errorf("some remain (collection: %w)", collectErr)
+		}
+		return err
+	})
+}
+
+// startEngine runs only in the guest, which takes the engine with it when it ends.
+func startEngine(t *testing.T) {
+	t.Helper()
+	engine := cluster.New(t)
+	engine.Spawn(t, "dockerd", cluster.Host{}, "dockerd", "--data-root", "/run/docker-data", "--storage-driver", "vfs",
+		"--bridge", "none", "--iptables=false", "--ip6tables=false", "--ip-forward=false")
+	cluster.Eventually(t, "the Docker engine", func() error { return exec.Command("docker", "info").Run() })
+}
+
+// importNginx makes an image of the host's nginx, so that nothing is pulled.
+func importNginx(t *testing.T) string {
+	t.Helper()
+	archive, err := exec.Command("tar", append([]string{"--create", "--dereference"}, mesh.NginxFiles(t)...)...).Output()
+	if err != nil {
+		t.Fatalf("pack nginx: %v", err)
+	}
+	image := fmt.Sprintf("nomad-driver-leaf-test:%d", os.Getpid())
+	docker(t, archive, "import", "-", image)
+	t.Cleanup(func() { docker(t, nil, "rmi", "--force", image) })
+	return image
+}
+
+func docker(t *testing.T, input []byte, args ...string) string {
+	t.Helper()
+	cmd := exec.Command("docker", args...)
+	cmd.Stdin = bytes.NewReader(input)
+	out, err := cmd.CombinedOutput()
+	if err != nil {
+		t.Fatalf("docker %s: %v: %s", strings.Join(args, " "), err, out)
+	}
+	return strings.TrimSpace(string(out))
+}

@@ -1,0 +1,206 @@
+package sibling
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+)
+
+// fakeAgent answers in memory, so that time can be simulated. e2e/deliver holds
+// its error texts against real agents.
+type fakeAgent struct {
+	mu sync.Mutex
+	// state is nil for a token that may not read the job.
+	state   *api.TaskState
+	down    bool
+	status  int
+	text    string
+	reloads []string
+}
+
+func (f *fakeAgent) RoundTrip(r *http.Request) (*http.Response, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	w := httptest.NewRecorder()
+	switch {
+	case f.down:
+		return nil, syscall.ECONNREFUSED
+	case r.Method == http.MethodGet && f.state == nil:
+		http.Error(w, "Permission denied", http.StatusForbidden)
+	case r.Method == http.MethodGet:
+		_ = json.NewEncoder(w).Encode(api.Allocation{TaskStates: map[string]*api.TaskState{"app": f.state}})
+	case f.status != 0:
+		http.Error(w, f.text, f.status)
+	default:
+		body, _ := io.ReadAll(r.Body)
+		if strings.Contains(string(body), probeTask) {
+			http.Error(w, "Could not find task runner for task: "+probeTask, http.StatusInternalServerError)
+			break
+		}
+		f.reloads = append(f.reloads, fmt.Sprint(r.URL.RequestURI(), " ", r.Header.Get("X-Nomad-Token"), " ", string(body)))
+		fmt.Fprint(w, "{}")
+	}
+	return w.Result(), nil
+}
+
+func (f *fakeAgent) set(change func()) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	change()
+}
+
+type reloadTest struct {
+	*allocation
+	agent *fakeAgent
+	group *Group
+	app   *Sibling
+}
+
+func simulate(t *testing.T, mode config.ChangeMode, story func(*testing.T, reloadTest)) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		r := reloadTest{allocation: newAllocation(t), agent: &fakeAgent{}}
+		supplier := r.supplier("certs", "app")
+		supplier.NomadToken = "own-token"
+		supplier.Config.Deliver[0].ChangeMode, supplier.Config.Deliver[0].ChangeSignal = mode, syscall.SIGUSR2
+		r.group = supply(t, supplier)
+		r.app = r.group.Siblings()[0]
+		client, err := api.NewClient(&api.Config{Address: "http://fake.invalid", HttpClient: &http.Client{Transport: r.agent}})
+		must(t, err)
+		r.group.agent.allocations = client.Allocations()
+		story(t, r)
+	})
+}
+
+func (r reloadTest) wantReload(t *testing.T, want error, reloadsSoFar int) {
+	t.Helper()
+	if err := r.app.Reload(t.Context()); !errors.Is(err, want) || len(r.agent.reloads) != reloadsSoFar {
+		t.Fatalf("Reload = %v after the requests %q, want %v after %d", err, r.agent.reloads, want, reloadsSoFar)
+	}
+}
+
+func (r reloadTest) watch(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var watcher sync.WaitGroup
+	watcher.Go(func() { r.group.Watch(ctx) })
+	t.Cleanup(func() {
+		cancel()
+		watcher.Wait()
+	})
+}
+
+func TestASignalWaitsUntilTheTaskHasHadTimeForAHandler(t *testing.T) {
+	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
+		r.agent.state = &api.TaskState{State: "pending"}
+		r.wantReload(t, ErrPending, 0)
+		time.Sleep(time.Hour)
+		r.wantReload(t, ErrPending, 0)
+
+		r.agent.state = &api.TaskState{State: "running", Events: []*api.TaskEvent{{Type: api.TaskStarted, Time: time.Now().UnixNano()}}}
+		r.wantReload(t, ErrPending, 0)
+		time.Sleep(handlerGrace)
+		r.wantReload(t, nil, 1)
+		for _, want := range []string{"/v1/client/allocation/id/signal?", "namespace=prod", " own-token ", `"Task":"app"`, `"SIGUSR2"`} {
+			if !strings.Contains(r.agent.reloads[0], want) {
+				t.Errorf("the request %q lacks %q", r.agent.reloads[0], want)
+			}
+		}
+	})
+}
+
+func TestAFinishedTaskIsNotRestarted(t *testing.T) {
+	simulate(t, config.ChangeRestart, func(t *testing.T, r reloadTest) {
+		r.agent.state = &api.TaskState{State: "running", StartedAt: time.Now()}
+		r.wantReload(t, nil, 1)
+		r.agent.state.State = "dead"
+		r.wantReload(t, nil, 1)
+	})
+}
+
+func TestWithoutReadJobRetriesEndForATaskThatNeverRuns(t *testing.T) {
+	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
+		r.wantReload(t, ErrPending, 0) // it cannot have run for long
+		time.Sleep(handlerGrace)
+		r.agent.status, r.agent.text = http.StatusInternalServerError, "Task not running"
+		r.wantReload(t, ErrPending, 0)
+		time.Sleep(idleLimit)
+		r.wantReload(t, nil, 0)
+		r.wantReload(t, ErrPending, 0) // the next change gets the same patience
+	})
+}
+
+func TestReloadFailuresNameTheirFixAndNoToken(t *testing.T) {
+	for want, agent := range map[string]*fakeAgent{
+		"set nomad { address } and its TLS files":              {down: true},
+		`namespace "prod" { capabilities = ["alloc-lifecycle"`: {status: 403, text: "Permission denied"},
+		"set nomad { address } to this client":                 {status: 404, text: `Unknown allocation "id"`},
+		"expects TLS":                                          {status: 400, text: "Client sent an HTTP request to an HTTPS server."},
+		`answered 502: "bad [token]"`:                          {status: 502, text: "bad own-token"},
+	} {
+		simulate(t, config.ChangeRestart, func(t *testing.T, r reloadTest) {
+			r.agent.down, r.agent.status, r.agent.text = agent.down, agent.status, agent.text
+			wantError(t, r.app.Reload(t.Context()), want)
+		})
+	}
+}
+
+func TestAnAgentOutOfReachIsReportedOnceAndSoIsItsReturn(t *testing.T) {
+	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
+		r.startTask(t, "app")
+		r.agent.down = true
+		r.watch(t)
+		time.Sleep(10 * time.Second)
+		r.wantEvents(t, "cannot be reloaded: no answer from the Nomad agent")
+		time.Sleep(time.Hour)
+		r.agent.set(func() { r.agent.down = false })
+		time.Sleep(longestRetry)
+		r.wantEvents(t, "cannot be reloaded", "can now be reloaded")
+	})
+}
+
+func TestRecoveryWaitsQuietlyForTheAgentToOpen(t *testing.T) {
+	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
+		r.group.supplier.Recovered, r.agent.down = true, true
+		r.watch(t)
+		time.Sleep(time.Minute)
+		r.agent.set(func() { r.agent.down = false })
+		time.Sleep(time.Hour)
+		r.wantEvents(t)
+	})
+}
+
+func TestWithoutTheAPIAnUnclaimedNameIsStillReportedOnce(t *testing.T) {
+	simulate(t, config.ChangeNoop, func(t *testing.T, r reloadTest) {
+		r.agent.down = true
+		r.watch(t)
+		time.Sleep(time.Minute)
+		r.wantEvents(t, `No task "app" has started`)
+		r.wantMounts(t, 1) // it may yet start
+		r.group.Close()
+		r.wantEvents(t, `No task "app" has started`)
+		r.wantMounts(t, 0)
+	})
+}
+
+func TestWithoutTheAPIASiblingThatStartedFirstIsReported(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a := newAllocation(t)
+		a.startTask(t, "app")
+		supply(t, a.supplier("certs", "app")).Watch(t.Context())
+		a.wantEvents(t, `Task "app" was not held`)
+	})
+}
