@@ -70,6 +70,12 @@ func TestEachWayOfInstallingRunsTheExample(t *testing.T) {
 			wantIn(t, run(t, client.Env, at.command, "version"), name+" "+at.version+" ")
 			wantIn(t, run(t, client.Env, at.command, "status", "-state-dir", stateDir), "caller")
 			wantIn(t, run(t, client.Env, at.command, "doctor", "-config", client.ConfigDir), "Nothing failed.")
+
+			// Another release's command stands for an upgrade that awaits its restart.
+			if other := installed["go-install"]; other.version != at.version {
+				wantIn(t, run(t, client.Env, other.command, "status", "-state-dir", stateDir), "to finish an upgrade")
+				wantIn(t, run(t, client.Env, other.command, "doctor", "-config", client.ConfigDir), "to finish an upgrade")
+			}
 		})
 	}
 }

@@ -52,7 +52,7 @@ var shared = cluster.Shared{
 		pluginToken = c.ServiceToken(t, "web").SecretID
 		c.WriteFile(t, "token", "\ufeff"+pluginToken+"\r\n") // as Notepad saves it
 		var err error
-		if portHolder, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
+		if portHolder, err = net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", cluster.FreePort(t))); err != nil {
 			t.Fatalf("%v", err)
 		}
 		server.WaitReady(t)

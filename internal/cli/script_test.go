@@ -34,6 +34,7 @@ func runScripts(t *testing.T, dir string, params testscript.Params) {
 	params.Dir = filepath.Join("testdata", dir)
 	params.RequireExplicitExec = true
 	params.Setup = func(env *testscript.Env) error {
+		env.Setenv("GORACE", "atexit_sleep_ms=0") // or each command lingers for a second
 		env.Setenv("UNREACHABLE", unreachable)
 		env.Setenv("CONSUL_HTTP_ADDR", unreachable)
 		env.Setenv("NOMAD_ADDR", "http://"+unreachable)

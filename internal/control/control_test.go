@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/exec"
@@ -172,6 +173,22 @@ func TestBadRequestsAreAnsweredAndHarmNoOthers(t *testing.T) {
 		}
 	}
 	wantAnswer(t, dir, "ok")
+}
+
+// Commands and plugins of different releases meet during an upgrade.
+func TestVersion1StaysAsItIs(t *testing.T) {
+	dir := t.TempDir()
+	serve(t, dir, renewFunc(func(_ context.Context, allocID, task string) (string, error) { return allocID + "/" + task, nil }))
+	conn, err := dial(t.Context(), dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	fmt.Fprintln(conn, `{"version":1,"operation":"renew","alloc_id":"a","task":"t","added_later":true}`)
+	got, err := io.ReadAll(conn)
+	if want := `{"version":1,"build":"` + version.String() + `","message":"a/t"}` + "\n"; string(got) != want || err != nil {
+		t.Errorf("got %s, %v; want %s", got, err, want)
+	}
 }
 
 func TestOtherUsersAreRefused(t *testing.T) {

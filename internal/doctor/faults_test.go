@@ -210,6 +210,12 @@ func hostFaults() []fault {
 			n.needRoot()
 			n.plugin(`allow_users = ["nomad-70000-79999", "no-such-user"]`)
 		}},
+		{"client not listed", "users", Fail, "not root", "allow_users", func(n *node) {
+			if os.Geteuid() == 0 {
+				n.t.Skip("needs a user other than root")
+			}
+			n.plugin(`allow_users = []`)
+		}},
 		{"root", "users", Warn, "as root", `remove "0"`, func(n *node) {
 			n.needRoot()
 			n.plugin(`allow_users = ["0"]`)
