@@ -3,22 +3,27 @@ PLUGIN  := bin/nomad-driver-leaf
 VERSION ?=
 LDFLAGS := -s -w $(if $(VERSION),-X $(MODULE)/internal/version.version=$(VERSION))
 
-NOMAD_VERSION  := 1.11.3
-NOMAD_MATRIX   := 1.3.14 1.6.3 1.7.7 1.9.7 $(NOMAD_VERSION)
-CONSUL_VERSION := 1.7.3
-LINT_VERSION   := 2.12.2
-HC_INSTALL     := github.com/hashicorp/hc-install/cmd/hc-install@v0.9.2
+NOMAD_VERSION   := 1.11.3
+NOMAD_MATRIX    := 1.3.14 1.6.3 1.7.7 1.9.7 $(NOMAD_VERSION)
+CONSUL_VERSION  := 1.7.3
+TRAEFIK_VERSION := 3.7.1
+LINT_VERSION    := 2.12.2
+HC_INSTALL      := github.com/hashicorp/hc-install/cmd/hc-install@v0.9.2
 
-# Agents come from these variables, else from PATH, else into .tools.
 tool = .tools/$(1)-$(2)/bin/$(1)
 find-program = $(shell command -v '$(1)')
-NOMAD  := $(if $(NOMAD_BIN),$(or $(call find-program,$(NOMAD_BIN)),$(NOMAD_BIN)),$(or $(call find-program,nomad),$(call tool,nomad,$(NOMAD_VERSION))))
-CONSUL := $(if $(CONSUL_BIN),$(or $(call find-program,$(CONSUL_BIN)),$(CONSUL_BIN)),$(or $(call find-program,consul),$(call tool,consul,$(CONSUL_VERSION))))
-LINTER := $(call tool,golangci-lint,$(LINT_VERSION))
-AGENTS := NOMAD_BIN='$(abspath $(NOMAD))' CONSUL_BIN='$(abspath $(CONSUL))'
-E2E    := $(AGENTS) LEAF_PLUGIN_BIN='$(abspath $(PLUGIN))' LEAF_E2E_TOOLS='$(abspath .tools)'
+# Program $(1) is the one that the user chose in $(3), else the one on PATH,
+# else version $(2) in .tools.
+choose = $(or $(call find-program,$(or $(3),$(1))),$(3),$(call tool,$(1),$(2)))
 
-# One cluster at a time, and no cached result: the agents are outside Go's view.
+NOMAD   := $(call choose,nomad,$(NOMAD_VERSION),$(NOMAD_BIN))
+CONSUL  := $(call choose,consul,$(CONSUL_VERSION),$(CONSUL_BIN))
+TRAEFIK := $(call choose,traefik,$(TRAEFIK_VERSION),$(TRAEFIK_BIN))
+LINTER  := $(call tool,golangci-lint,$(LINT_VERSION))
+AGENTS  := NOMAD_BIN='$(abspath $(NOMAD))' CONSUL_BIN='$(abspath $(CONSUL))'
+E2E     := $(AGENTS) LEAF_PLUGIN_BIN='$(abspath $(PLUGIN))' LEAF_E2E_TOOLS='$(abspath .tools)'
+
+# One package at a time, and no cached result: the agents are outside Go's view.
 E2E_TEST := go test -p 1 -parallel 8 -count 1 $(TESTFLAGS)
 UNIT_PACKAGES = $(shell go list ./... | grep -v /e2e/)
 E2E_PACKAGES  = $(shell go list ./e2e/... | grep -vE '/e2e/(examples|docker|install|bench|soak|vm)(/|$$)')
@@ -74,30 +79,49 @@ test-nomad-%: build $(CONSUL) FORCE
 	@$(MAKE) --no-print-directory -s $(call tool,nomad,$*)
 	$(E2E) NOMAD_BIN='$(abspath $(call tool,nomad,$*))' $(E2E_TEST) -run '^TestCore' $(E2E_PACKAGES)
 
+.PHONY: test-examples
+test-examples: build agents $(TRAEFIK) ## Run the recipes in example/ with the real programs
+	$(E2E) TRAEFIK_BIN='$(abspath $(TRAEFIK))' $(E2E_TEST) ./e2e/examples
+
+DOCKER_PACKAGES := docker.io,containerd,runc,tini
+in-guest = LEAF_E2E_TIME_SCALE=5 $(E2E_TEST) -timeout 30m -exec '$(abspath bin/guest) $(1)'
+
+.PHONY: test-docker
+test-docker: build agents bin/guest ## Supply a Docker task, on this host's engine or in a virtual machine
+	$(E2E) $(if $(shell docker info >/dev/null 2>&1 && echo running),$(E2E_TEST),$(call in-guest,-memory 2048 -packages $(DOCKER_PACKAGES))) ./e2e/docker
+
+bin/guest: FORCE
+	go build -o $@ ./e2e/vm/guest
+
 .PHONY: agents
 agents: $(NOMAD) $(CONSUL)
 
 .PHONY: FORCE
 FORCE:
 
-# Installs program $(1), version $*, from conda-forge's package $(2) where there
-# is micromamba, and with the command $(3) otherwise.
+# Installs program $(1), version $*, from conda-forge where there is micromamba,
+# and with the command $(2) otherwise.
 define install-tool
 	@echo "Installing $(1) $* into $(@D)"
 	@rm -rf .tools/$(1)-$*
 	@if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --override-channels --channel conda-forge \
-			--root-prefix '$(abspath .tools/mamba)' --prefix '$(abspath .tools/$(1)-$*)' '$(2)=$*'; \
+			--root-prefix '$(abspath .tools/mamba)' --prefix '$(abspath .tools/$(1)-$*)' '$(1)=$*'; \
 	else \
-		mkdir -p $(@D) && $(3); \
+		mkdir -p $(@D) && $(2); \
 	fi
 endef
 
 $(call tool,nomad,%):
-	$(call install-tool,nomad,nomad,go run $(HC_INSTALL) install -version $* -path '$(abspath $(@D))' nomad)
+	$(call install-tool,nomad,go run $(HC_INSTALL) install -version $* -path '$(abspath $(@D))' nomad)
 
 $(call tool,consul,%):
-	$(call install-tool,consul,consul,go run $(HC_INSTALL) install -version $* -path '$(abspath $(@D))' consul)
+	$(call install-tool,consul,go run $(HC_INSTALL) install -version $* -path '$(abspath $(@D))' consul)
 
 $(call tool,golangci-lint,%):
-	$(call install-tool,golangci-lint,golangci-lint,GOBIN='$(abspath $(@D))' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$*)
+	$(call install-tool,golangci-lint,GOBIN='$(abspath $(@D))' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$*)
+
+$(call tool,traefik,%):
+	$(call install-tool,traefik,echo 'Put traefik on PATH or set TRAEFIK_BIN.' >&2 && false)
+
+include packaging/packaging.mk
