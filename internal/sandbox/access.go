@@ -26,6 +26,7 @@ type plan struct {
 	hidden   []string
 	// privateTmp is whether the task gets a /tmp of its own.
 	privateTmp bool
+	covers     covers
 }
 
 // planAccess opens what the task will be given. Of its own directories these are
@@ -57,6 +58,10 @@ func planAccess(c Config, held *places) (*plan, error) {
 			continue
 		case err != nil:
 			return nil, fmt.Errorf("unveil %s: %w", u.Path, err)
+		}
+		// The view may cover the link or its target, so keep both names.
+		if resolved, err := os.Readlink(target.handle()); err == nil && resolved != target.path {
+			p.unveiled = append(p.unveiled, rule{place{resolved, target.fd, target.stat}, accessFor(u)})
 		}
 		p.unveiled = append(p.unveiled, rule{target, accessFor(u)})
 		p.privateTmp = p.privateTmp && target.path != "/tmp"

@@ -89,7 +89,7 @@ func restrict(rules []rule) error {
 	if err != nil {
 		return fmt.Errorf("create ruleset: %w", err)
 	}
-	defer unix.Close(ruleset) //nolint:errcheck // a ruleset has nothing to flush
+	defer unix.Close(ruleset)
 	for _, r := range rules {
 		if !r.isDir() {
 			r.access &= accessToFiles

@@ -1,10 +1,7 @@
 package sandbox
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 
 	"golang.org/x/sys/unix"
 )
@@ -42,30 +39,4 @@ func mountFlags(path string) uintptr {
 		return 0
 	}
 	return uintptr(st.Flags) & (unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC)
-}
-
-// cover mounts an empty file system on a directory.
-func cover(path string, flags uintptr, options string) error {
-	if err := unix.Mount("tmpfs", path, "tmpfs", flags|unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
-		return fmt.Errorf("cover %s: %w", path, err)
-	}
-	return nil
-}
-
-// hide makes a directory or a file look empty. The cover stays writable, for
-// root, since it takes the mount points of what is restored.
-func hide(path string) error {
-	info, err := os.Stat(path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist), path == "/":
-		return nil
-	case err != nil:
-		return err
-	case info.IsDir():
-		return cover(path, 0, "mode=0755,size=64k")
-	}
-	if err := unix.Mount(os.DevNull, path, "", unix.MS_BIND, ""); err != nil {
-		return fmt.Errorf("cover %s: %w", path, err)
-	}
-	return nil
 }

@@ -53,16 +53,16 @@ func buildView(c Config, p *plan, held *places) (dir string, err error) {
 		}
 	}
 	for _, dir := range own {
-		if err := coverBarrier(dir.path, c.User); err != nil {
+		if err := p.coverBarrier(dir.path, c.User); err != nil {
 			return "", err
 		}
 	}
 	for _, dir := range own {
-		if err := restore(dir, unix.MS_REC, 0); err != nil {
+		if err := p.covers.restore(dir, unix.MS_REC, 0, held); err != nil {
 			return "", err
 		}
 	}
-	return taskPaths[len(taskPaths)-1], p.restoreUnveiled()
+	return taskPaths[len(taskPaths)-1], p.restoreUnveiled(held)
 }
 
 func (p *plan) protectLogs(sharedPath string, held *places) error {
@@ -91,7 +91,10 @@ func (p *plan) coverPrivate(held *places) error {
 	if err != nil || !private.isDir() {
 		return nil //nolint:nilerr // old releases have none, and a link is not Nomad's
 	}
-	return cover(private.handle(), unix.MS_RDONLY, "mode=0755")
+	if err := unix.Mount("tmpfs", private.handle(), "tmpfs", unix.MS_RDONLY, "mode=0755"); err != nil {
+		return fmt.Errorf("cover %s: %w", private.path, err)
+	}
+	return nil
 }
 
 // openOwn opens the task's directories, under their paths with and without links.
@@ -119,36 +122,30 @@ func (p *plan) coverHost(taskPaths []string) error {
 		paths = append(paths, filepath.Dir(alias))
 	}
 	for _, path := range paths {
-		if err := hide(path); err != nil {
+		if err := p.covers.hide(path); err != nil {
 			return err
 		}
 	}
-	type fresh struct {
-		fsType, path, options string
-		flags                 uintptr
+	// Landlock makes other domains' processes untraceable, so they vanish. A
+	// container that masks parts of /proc refuses this, and keeps its own.
+	err := unix.Mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "hidepid=ptraceable")
+	if err != nil && !errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("mount /proc: %w", err)
 	}
-	mounts := []fresh{
-		// Landlock makes other domains' processes untraceable, so they vanish.
-		{"proc", "/proc", "hidepid=ptraceable", unix.MS_NODEV | unix.MS_NOEXEC},
-		{"devpts", "/dev/pts", "newinstance,mode=0600,ptmxmode=0666", unix.MS_NOEXEC},
-		{"tmpfs", "/dev/shm", "mode=1777", unix.MS_NODEV},
+	err = unix.Mount("devpts", "/dev/pts", "devpts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,mode=0600,ptmxmode=0666")
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("mount /dev/pts: %w", err)
 	}
-	if p.privateTmp {
-		mounts = append(mounts, fresh{"tmpfs", "/tmp", "mode=1777", unix.MS_NODEV})
+	if err := p.covers.add("/dev/shm", "mode=1777"); err != nil || !p.privateTmp {
+		return err
 	}
-	for _, m := range mounts {
-		err := unix.Mount(m.fsType, m.path, m.fsType, m.flags|unix.MS_NOSUID, m.options)
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return fmt.Errorf("mount %s: %w", m.path, err)
-		}
-	}
-	return nil
+	return p.covers.add("/tmp", "mode=1777")
 }
 
 // coverBarrier covers the outermost directory above path that the user cannot
 // search. Nomad makes its data directory 0700, and before 1.8 offers tasks no
 // path around it. The user could reach nothing in there, so loses nothing.
-func coverBarrier(path string, user User) error {
+func (p *plan) coverBarrier(path string, user User) error {
 	dir := "/"
 	for name := range strings.SplitSeq(strings.TrimPrefix(filepath.Dir(path), "/"), "/") {
 		dir = filepath.Join(dir, name)
@@ -157,7 +154,7 @@ func coverBarrier(path string, user User) error {
 			return nil //nolint:nilerr // covered already
 		}
 		if !user.mayExecute(&st) {
-			return hide(dir)
+			return p.covers.hide(dir)
 		}
 	}
 	return nil
@@ -165,9 +162,13 @@ func coverBarrier(path string, user User) error {
 
 // restoreUnveiled brings back unveiled paths that lie beneath a cover. They
 // may inherit Landlock's rights from it, so the mount withholds what it can.
-func (p *plan) restoreUnveiled() error {
-	outermostFirst := func(a, b rule) int { return len(a.path) - len(b.path) }
-	for _, r := range slices.SortedStableFunc(slices.Values(p.unveiled), outermostFirst) {
+func (p *plan) restoreUnveiled(held *places) error {
+	// Outer paths come before inner ones, and a link's target before the link.
+	depth := func(r rule) int {
+		resolved, _ := os.Readlink(r.handle()) // a descriptor that we hold
+		return len(resolved)
+	}
+	for _, r := range slices.SortedStableFunc(slices.Values(p.unveiled), func(a, b rule) int { return depth(a) - depth(b) }) {
 		var granted access
 		for _, other := range p.unveiled {
 			if _, ok := within(other.path, r.path); ok {
@@ -181,42 +182,9 @@ func (p *plan) restoreUnveiled() error {
 		if granted&accessExecute != accessExecute {
 			flags |= unix.MS_NOEXEC
 		}
-		if err := restore(r.place, 0, flags); err != nil {
+		if err := p.covers.restore(r.place, 0, flags, held); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-// restore mounts a place at its path, unless it is still to be had there.
-func restore(p place, bindFlags, restrictions uintptr) error {
-	if p.isAt(p.path) && !isRestrictedBeyond(p, restrictions) {
-		return nil
-	}
-	if err := makeMountPoint(p); err != nil {
-		return err
-	}
-	if err := bind(p, p.path, bindFlags); err != nil || restrictions == 0 {
-		return err
-	}
-	return remount(p.path, restrictions)
-}
-
-// isRestrictedBeyond reports whether a restored parent withholds more from a
-// place than its own mount and the wanted restrictions do.
-func isRestrictedBeyond(p place, wanted uintptr) bool {
-	return mountFlags(p.path)&^(mountFlags(p.handle())|wanted) != 0
-}
-
-func makeMountPoint(p place) error {
-	if p.isDir() {
-		return os.MkdirAll(p.path, 0o755)
-	}
-	if err := os.MkdirAll(filepath.Dir(p.path), 0o755); err != nil {
-		return err
-	}
-	if _, err := os.Lstat(p.path); err == nil {
-		return nil
-	}
-	return os.WriteFile(p.path, nil, 0o600)
 }

@@ -193,6 +193,18 @@ func TestUnveilOpensWhatItSaysAndNoMore(t *testing.T) {
 	})
 }
 
+func TestLinksThatTheOperatorMadeAreFollowed(t *testing.T) {
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		links := hostDir(t)
+		writeFile(t, k.base+"/release-2/file", "text", 0o644)
+		must(t, os.Symlink(k.base+"/release-2", links+"/current"))
+		must(t, os.Symlink(k.base+"/data", links+"/data"))
+		k.spec.Unveil = []config.Unveil{{Path: links + "/current", Read: true}}
+		k.spec.AllocDir = filepath.Join(links, "data/alloc", k.spec.AllocID)
+		allowed(t, k.start(), "cat "+links+"/current/file", "touch "+k.path("local/a")+" "+k.spec.AllocDir+"/alloc/a")
+	})
+}
+
 func TestLinksThatATaskLeftDoNotWidenItsNextStart(t *testing.T) {
 	forEachUser(t, idle, func(t *testing.T, k *task) {
 		outside := hostDir(t)

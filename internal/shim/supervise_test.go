@@ -77,8 +77,7 @@ func TestStopEndsEveryDescendantAndNoOther(t *testing.T) {
 	t.Parallel()
 	bystander := exec.CommandContext(t.Context(), "sleep", "1000")
 	must(t, bystander.Start())
-	defer bystander.Wait() //nolint:errcheck // killed below
-	defer bystander.Process.Kill()
+	t.Cleanup(func() { _ = bystander.Wait() })
 	neighbour := newTask(t, detached+idle)
 	neighbour.start()
 	k := newTask(t, detached+idle)

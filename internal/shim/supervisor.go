@@ -143,7 +143,7 @@ func (s *supervisor) startAgain() bool {
 	if !s.stopping && (len(s.restarting) > 0 || s.diedOfNotify()) {
 		if len(s.restarting) == 0 {
 			// In the background, since the log pipe may be full.
-			go fmt.Fprintf(os.Stderr, "%s: %s killed the process instead of reloading it, so it was started again\n", programName, unix.SignalName(s.notified)) //nolint:errcheck
+			go fmt.Fprintf(os.Stderr, "%s: %s killed the process instead of reloading it, so it was started again\n", programName, unix.SignalName(s.notified))
 		}
 		if err = s.startTask(); err != nil {
 			s.exit = failure("restart with the new certificate: " + err.Error())

@@ -1,0 +1,91 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// covers holds the devices of the empty file systems that we mounted. No task
+// can reach those yet, so they are the only places where we make mount points.
+type covers []uint64
+
+// add mounts an empty file system on a directory, if there is one.
+func (c *covers) add(path, options string) error {
+	err := unix.Mount("tmpfs", path, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	var st unix.Stat_t
+	if err == nil {
+		err = unix.Stat(path, &st)
+	}
+	if err != nil {
+		return fmt.Errorf("cover %s: %w", path, err)
+	}
+	*c = append(*c, st.Dev)
+	return nil
+}
+
+// hide makes a directory or a file look empty.
+func (c *covers) hide(path string) error {
+	info, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), path == "/":
+		return nil
+	case err != nil:
+		return err
+	case info.IsDir():
+		return c.add(path, "mode=0755,size=64k")
+	}
+	if err := unix.Mount(os.DevNull, path, "", unix.MS_BIND, ""); err != nil {
+		return fmt.Errorf("cover %s: %w", path, err)
+	}
+	return nil
+}
+
+// restore mounts a place at its path, unless it is still to be had there.
+func (c *covers) restore(p place, bindFlags, restrictions uintptr, held *places) error {
+	// A parent that was restored before may withhold more than this place should.
+	if p.isAt(p.path) && mountFlags(p.path)&^(mountFlags(p.handle())|restrictions) == 0 {
+		return nil
+	}
+	point, err := c.mountPoint(p.path, p.isDir(), held)
+	if err != nil {
+		return fmt.Errorf("make a mount point for %s: %w", p.path, err)
+	}
+	if err := bind(p, point.handle(), bindFlags); err != nil || restrictions == 0 {
+		return err
+	}
+	return remount(p.path, restrictions)
+}
+
+// mountPoint opens path, and first makes what is missing of it.
+func (c *covers) mountPoint(path string, isDir bool, held *places) (place, error) {
+	point, err := held.open(path, 0)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return point, err
+	}
+	parent, err := c.mountPoint(filepath.Dir(path), true, held)
+	if err != nil {
+		return place{}, err
+	}
+	if !slices.Contains(*c, parent.stat.Dev) {
+		return place{}, fmt.Errorf("%s has been moved, or leads through a link into a hidden directory", path)
+	}
+	name := filepath.Base(path)
+	if isDir {
+		err = unix.Mkdirat(parent.fd, name, 0o755)
+	} else {
+		err = unix.Mknodat(parent.fd, name, unix.S_IFREG|0o600, 0)
+	}
+	if err != nil {
+		return place{}, err
+	}
+	return held.beneath(parent, name)
+}
