@@ -1,0 +1,72 @@
+package lifecycle_test
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+)
+
+// newHost returns a network namespace, so that Nomad's bridge and firewall
+// rules never touch this machine's.
+func newHost(t *testing.T) cluster.Host {
+	holder := exec.CommandContext(t.Context(), "sleep", "3600")
+	holder.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+	must(t, holder.Start())
+	t.Cleanup(func() { _ = holder.Wait() })
+	host := cluster.Host{NetNS: fmt.Sprintf("/proc/%d/ns/net", holder.Process.Pid), IP: "127.0.0.1"}
+	if output, err := exec.CommandContext(t.Context(), "nsenter", "--net="+host.NetNS, "ip", "link", "set", "lo", "up").CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	return host
+}
+
+func TestBridgeNetworkAndDNS(t *testing.T) {
+	cluster.NeedRoot(t, "to make network namespaces")
+	t.Parallel()
+	host := newHost(t)
+	c := cluster.New(t)
+	consul := c.AddConsul(t, cluster.ConsulConfig{Server: true, Host: host})
+	c.AddNomad(t, cluster.NomadConfig{Server: true, Host: host}).WaitReady(t)
+	consul.WaitReady(t)
+	client := c.AddNomad(t, cluster.NomadConfig{
+		Host: host, Plugin: "allow_low_ports = true", HCL: `client { cni_path = "/usr/lib/cni:/opt/cni/bin" }`,
+	})
+	client.WaitReady(t)
+
+	j := newJob("leaf", `readlink /proc/self/ns/net; hostname -I; cat /etc/resolv.conf; echo ready
+		exec openssl s_server -quiet -www -accept 443 -cert "$LEAF_CERT_FILE" -key "$LEAF_KEY_FILE"`)
+	j.group.Networks = []*nomad.NetworkResource{{
+		Mode: "bridge", DNS: &nomad.DNSConfig{Servers: []string{"127.0.0.9"}, Searches: []string{"example.test"}, Options: []string{"ndots:2"}},
+	}}
+	r := j.start(t, c)
+
+	lines := strings.Split(r.Stdout(), "\n")
+	namespace, address := lines[0], strings.TrimSpace(lines[1])
+	hosts, err := os.Readlink(host.NetNS)
+	must(t, err)
+	equal(t, "whether the task is in the client's namespace", namespace == hosts, false)
+	equal(t, "resolv.conf", strings.Join(lines[2:5], "; "), "nameserver 127.0.0.9; search example.test; options ndots:2")
+	if !strings.HasPrefix(address, "172.26.") {
+		t.Fatalf("the task's address is %q, want one on Nomad's bridge", address)
+	}
+	cluster.Eventually(t, "the task to listen on a low port across the bridge", func() error {
+		conn, err := host.Dial(t.Context(), "tcp", address+":443")
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+	output, err := client.Command(t, client.Config.Binary, "alloc", "exec", r.AllocID, "readlink", "/proc/self/ns/net").Output()
+	must(t, err)
+	equal(t, "an exec session's namespace", strings.TrimSpace(string(output)), namespace)
+
+	r.job.Stop(t)
+	waitUntil(t, "Nomad to remove the namespace", func() bool { _, err := os.Stat("/var/run/netns/" + r.AllocID); return err != nil })
+}
