@@ -174,8 +174,8 @@ present entries and makes those writes.`+consulVariables)
 	if err != nil {
 		return err
 	}
-	if saved.Command != "" && !saved.Created.IsZero() {
-		origin := fmt.Sprintf("The backup was saved at %s, before: %s", saved.Created.UTC().Format("2006-01-02 15:04:05 MST"), saved.Command)
+	if saved.Command != "" && saved.Created != "" {
+		origin := fmt.Sprintf("The backup was saved at %s, before: %s", saved.Created, saved.Command)
 		p.Summary = slices.Insert(p.Summary, 0, origin)
 	}
 	return s.run(ctx, p, runOptions{apply: *apply, backup: *backup, command: protocolCommand("restore", nil, operands)})

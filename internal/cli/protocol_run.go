@@ -94,7 +94,7 @@ func (s *meshSession) run(ctx context.Context, p plan.Plan, o runOptions) error 
 		return err
 	}
 	path, err := protocol.Backup{
-		Created: time.Now().UTC().Truncate(time.Second), Command: o.command,
+		Created: time.Now().UTC().Format(time.RFC3339), Command: o.command,
 		TrustDomain: trustDomain, Entries: plan.Originals(p.Steps),
 	}.Save(o.backup)
 	if err != nil {

@@ -27,8 +27,9 @@ const (
 
 // A Backup holds every entry that a plan writes, as it was before.
 type Backup struct {
-	Created time.Time `json:"created,omitzero"`
-	// Command is the command that was about to run, for people to read.
+	// Created and Command are only for people to read, so no spelling of them
+	// stands in the way of a restore.
+	Created string `json:"created,omitempty"`
 	Command string `json:"command,omitempty"`
 	// TrustDomain identifies the cluster, if it has a CA.
 	TrustDomain string          `json:"trust_domain,omitempty"`
@@ -46,8 +47,8 @@ type backupFile struct {
 
 // backupHeader is the part that every version of the format shares.
 type backupHeader struct {
-	Format  string `json:"format"`
-	Version int    `json:"version"`
+	Format  string  `json:"format"`
+	Version float64 `json:"version"`
 }
 
 // Save writes the backup to a new file, and returns its absolute path once it is
@@ -66,7 +67,7 @@ func (b Backup) Save(path string) (string, error) {
 	if path != "" {
 		err = writeNew(path, text)
 	} else {
-		stem := "protocol-backup-" + b.Created.UTC().Format("20060102T150405Z")
+		stem := "protocol-backup-" + time.Now().UTC().Format("20060102T150405Z")
 		path = stem + ".json"
 		for n := 2; ; n++ {
 			if err = writeNew(path, text); !errors.Is(err, fs.ErrExist) {
@@ -130,9 +131,9 @@ func parseBackup(text []byte) (Backup, error) {
 	}
 	switch {
 	case header.Format != backupFormat:
-		return Backup{}, errors.New("it is not a backup that a protocol command saved")
+		return Backup{}, fmt.Errorf(`it is not a backup that a protocol command saved: its "format" is not %q`, backupFormat)
 	case header.Version > backupVersion:
-		return Backup{}, fmt.Errorf("it has format version %d, and this build reads version %d; use the newer build that saved it", header.Version, backupVersion)
+		return Backup{}, fmt.Errorf("it has format version %v, and this build reads version %d; use the newer build that saved it", header.Version, backupVersion)
 	case header.Version != backupVersion:
 		return Backup{}, fmt.Errorf(`it is damaged: "version" should be the number %d`, backupVersion)
 	}

@@ -9,7 +9,6 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-	"time"
 	"unicode/utf16"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/plan"
@@ -21,7 +20,7 @@ const fixturePath = "testdata/backup-v1.json"
 func sampleBackup(t *testing.T) Backup {
 	t.Helper()
 	return Backup{
-		Created:     time.Date(2026, 3, 14, 9, 26, 53, 0, time.UTC),
+		Created:     "2026-03-14T09:26:53Z",
 		Command:     "nomad-driver-leaf protocol set a b tcp",
 		TrustDomain: "11111111-2222-3333-4444-555555555555.consul",
 		Entries:     plan.Originals(start(t, allHTTP, router, resolver).toTCP(t)),
@@ -89,13 +88,15 @@ func TestBackupThatWasSavedAgainRestoresTheSame(t *testing.T) {
 		t.Fatal(err)
 	}
 	for name, variant := range map[string]string{
-		"as saved":            text,
-		"byte order mark":     "\ufeff" + text,
-		"CRLF":                strings.ReplaceAll(text, "\n", "\r\n"),
-		"UTF-16":              string(wide),
-		"one line":            compact.String(),
-		"without a checksum":  regexp.MustCompile(`"checksum": .*`).ReplaceAllString(text, ""),
-		"without its cluster": regexp.MustCompile(`"trust_domain": .*`).ReplaceAllString(text, ""),
+		"as saved":             text,
+		"byte order mark":      "\ufeff" + text,
+		"CRLF":                 strings.ReplaceAll(text, "\n", "\r\n"),
+		"UTF-16":               string(wide),
+		"another form of date": strings.Replace(text, "14T09", "14 09", 1),
+		"numbers with a point": strings.Replace(text, `"version": 1`, `"version": 1.0`, 1),
+		"one line":             compact.String(),
+		"without a checksum":   regexp.MustCompile(`"checksum": .*`).ReplaceAllString(text, ""),
+		"without its cluster":  regexp.MustCompile(`"trust_domain": .*`).ReplaceAllString(text, ""),
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := start(t, allHTTP, router, resolver)
@@ -137,7 +138,7 @@ func TestDamagedBackupIsRefusedWithTheReason(t *testing.T) {
 		`service-defaults "a" twice`: strings.Replace(unchecked, `"name": "b"`, `"name": "a"`, 1),
 		`the kind "proxy-defaults"`:  strings.Replace(unchecked, "service-defaults", "proxy-defaults", 1),
 		"not a config entry":         strings.Replace(unchecked, `"Routes": [`, `"Routes": [7,`, 1),
-		"holds no entries":           text[:strings.Index(text, `"entries"`)] + `"entries": []}`,
+		"holds no entries":           regexp.MustCompile(`(?s)"entries".*`).ReplaceAllString(text, `"entries": []}`),
 		"not text":                   text[:100] + strings.Repeat("\x00", 100),
 	} {
 		_, err := load(t, damaged)

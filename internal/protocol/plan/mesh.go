@@ -118,19 +118,16 @@ func referrersIn(meshes ...Mesh) referrers {
 func (r referrers) upstream(services ...string) []string {
 	var found []string
 	seen := map[string]bool{}
-	add := func(service string) {
-		if !seen[service] {
-			seen[service] = true
-			found = append(found, service)
+	for queue := slices.Clone(services); len(queue) > 0; queue = queue[1:] {
+		service := queue[0]
+		if seen[service] {
+			continue
 		}
-	}
-	for _, service := range services {
-		add(service)
-	}
-	for i := 0; i < len(found); i++ {
-		for _, key := range r[found[i]] {
+		seen[service] = true
+		found = append(found, service)
+		for _, key := range r[service] {
 			if key.Kind.inChain() {
-				add(key.Name)
+				queue = append(queue, key.Name)
 			}
 		}
 	}
