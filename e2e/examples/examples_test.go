@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
 
@@ -70,13 +71,13 @@ func TestExamples(t *testing.T) {
 // smallChroot spares each exec task a copy of /usr.
 func smallChroot(t *testing.T) string {
 	t.Helper()
-	entries := ""
+	var entries strings.Builder
 	for _, file := range mesh.NginxFiles(t) {
 		target, err := filepath.EvalSymlinks(file)
 		must(t, err)
-		entries += fmt.Sprintf("%q = %q\n", target, file)
+		fmt.Fprintf(&entries, "%q = %q\n", target, file)
 	}
-	return "client {\nchroot_env {\n" + entries + "}\n}"
+	return "client {\nchroot_env {\n" + entries.String() + "}\n}"
 }
 
 func (s stage) source(t *testing.T, name string) string {

@@ -67,6 +67,15 @@ func (a *agent) allocation(ctx context.Context) (alloc *api.Allocation, err erro
 	return alloc, err
 }
 
+// jobGroup returns the supplier's group as the job declares it.
+func (a *agent) jobGroup(ctx context.Context) (*api.TaskGroup, error) {
+	alloc, err := a.allocation(ctx)
+	if err != nil || alloc.Job == nil {
+		return nil, err
+	}
+	return alloc.Job.LookupTaskGroup(alloc.TaskGroup), nil
+}
+
 // taskState returns nil if Nomad does not say.
 func (a *agent) taskState(ctx context.Context, task string) *api.TaskState {
 	alloc, err := a.allocation(ctx)

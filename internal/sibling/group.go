@@ -8,14 +8,21 @@
 package sibling
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
+	"slices"
+	"sync/atomic"
+	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/certdir"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
+
+// closeTimeout is how long Close waits for Nomad to name the group's tasks.
+const closeTimeout = 2 * time.Second
 
 // Supplier is a task of this driver, with or without deliver blocks.
 type Supplier struct {
@@ -41,6 +48,8 @@ type Group struct {
 	supplier Supplier
 	agent    *agent
 	siblings []*Sibling
+	// started is set by Watch, which only a supplier that started gets to call.
+	started atomic.Bool
 }
 
 // Open claims each sibling and mounts its secrets/, or finds that done. It
@@ -107,8 +116,19 @@ func (g *Group) Siblings() []*Sibling { return g.siblings }
 // supplier. The mount of a name that no task has taken is removed, because
 // Nomad unmounts only for tasks that it knows.
 func (g *Group) Close() {
+	// A short job can end before Watch has learnt of a poststop sibling.
+	var inJob []string
+	if g.started.Load() && slices.ContainsFunc(g.siblings, (*Sibling).unclaimed) {
+		ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
+		defer cancel()
+		if group, _ := g.agent.jobGroup(ctx); group != nil {
+			for _, task := range group.Tasks {
+				inJob = append(inJob, task.Name)
+			}
+		}
+	}
 	for _, sibling := range g.siblings {
-		sibling.close()
+		sibling.close(slices.Contains(inJob, sibling.Name()))
 	}
 }
 

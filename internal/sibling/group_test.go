@@ -1,6 +1,7 @@
 package sibling
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"os"
@@ -102,6 +103,13 @@ func publish(t *testing.T, group *Group) {
 	}
 }
 
+// ended lets Watch learn nothing, as in a job that is over at once.
+func ended() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ctx
+}
+
 func wantError(t *testing.T, err error, text string) {
 	t.Helper()
 	if err == nil || !strings.Contains(err.Error(), text) {
@@ -197,6 +205,7 @@ func TestCloseRemovesOnlyWhatNoTaskTook(t *testing.T) {
 	a := newAllocation(t)
 	group := supply(t, a.supplier("certs", "app", "typo"))
 	a.startTask(t, "app")
+	group.Watch(ended())
 	group.Close()
 	publish(t, group)
 

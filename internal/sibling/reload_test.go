@@ -37,12 +37,17 @@ func (f *fakeAgent) RoundTrip(r *http.Request) (*http.Response, error) {
 	defer f.mu.Unlock()
 	w := httptest.NewRecorder()
 	switch {
+	case r.Context().Err() != nil:
+		return nil, r.Context().Err()
 	case f.down:
 		return nil, syscall.ECONNREFUSED
 	case r.Method == http.MethodGet && f.state == nil:
 		http.Error(w, "Permission denied", http.StatusForbidden)
 	case r.Method == http.MethodGet:
-		_ = json.NewEncoder(w).Encode(api.Allocation{TaskStates: map[string]*api.TaskState{"app": f.state}})
+		_ = json.NewEncoder(w).Encode(api.Allocation{
+			TaskGroup: "group", TaskStates: map[string]*api.TaskState{"app": f.state},
+			Job: &api.Job{TaskGroups: []*api.TaskGroup{{Name: new("group"), Tasks: []*api.Task{{Name: "app"}}}}},
+		})
 	case f.status != 0:
 		http.Error(w, f.text, f.status)
 	default:
@@ -193,6 +198,16 @@ func TestWithoutTheAPIAnUnclaimedNameIsStillReportedOnce(t *testing.T) {
 		r.group.Close()
 		r.wantEvents(t, `No task "app" has started`)
 		r.wantMounts(t, 0)
+	})
+}
+
+func TestAPoststopSiblingKeepsItsFilesHoweverShortTheJob(t *testing.T) {
+	simulate(t, config.ChangeNoop, func(t *testing.T, r reloadTest) {
+		r.agent.state = &api.TaskState{State: "pending"}
+		r.group.Watch(ended())
+		r.group.Close()
+		r.wantMounts(t, 1)
+		r.wantEvents(t)
 	})
 }
 

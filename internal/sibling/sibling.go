@@ -40,13 +40,15 @@ type Sibling struct {
 	// idleSince is when Reload first found the task not running.
 	idleSince time.Time
 
+	// report tells the user, once, that no task has the name.
+	report sync.Once
+
 	mu sync.Mutex
 	// firstWritten is when Publish first had to write, or zero.
 	firstWritten time.Time
 	// inJob is set once Nomad has confirmed that the group has such a task.
-	inJob    bool
-	reported bool // as a name that no task has
-	closed   bool
+	inJob  bool
+	closed bool
 }
 
 // Name returns the task's name.
@@ -131,41 +133,39 @@ func lastStart(state *api.TaskState) time.Time {
 	return last
 }
 
+// unclaimed reports whether nothing so far shows that the name is a task's.
+func (s *Sibling) unclaimed() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.closed && !s.inJob && !s.home.builtByNomad()
+}
+
+func (s *Sibling) reportUnclaimed() {
+	s.report.Do(func() {
+		s.group.warn("No task %q has started to use the files delivered to it; check that deliver.task names a task of this group", s.Name())
+	})
+}
+
 // disown ends delivery to a name that Nomad says is no task's.
 func (s *Sibling) disown() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closed {
-		return
-	}
-	s.group.warn("This group has no task %q, so nothing is delivered to it; correct deliver.task", s.Name())
-	s.reported = true
-	s.closeLocked()
+	s.report.Do(func() {
+		s.group.warn("This group has no task %q, so nothing is delivered to it; correct deliver.task", s.Name())
+	})
+	s.close(false)
 }
 
-func (s *Sibling) close() {
+func (s *Sibling) close(inJob bool) {
+	unclaimed := !inJob && s.unclaimed()
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.closeLocked()
-}
-
-func (s *Sibling) closeLocked() {
-	if s.closed {
-		return
-	}
 	s.closed = true
-	if s.inJob || s.home.builtByNomad() {
+	s.mu.Unlock()
+	if !unclaimed {
 		return
 	}
-	s.reportUnclaimedLocked()
+	if s.group.started.Load() {
+		s.reportUnclaimed()
+	}
 	if err := ignoreMissing(s.home.remove()); err != nil {
 		s.group.warn("Cannot remove the files that were meant for task %q: %v", s.Name(), err)
-	}
-}
-
-func (s *Sibling) reportUnclaimedLocked() {
-	if !s.reported && !s.firstWritten.IsZero() {
-		s.reported = true
-		s.group.warn("No task %q has started to use the files delivered to it; check that deliver.task names a task of this group", s.Name())
 	}
 }

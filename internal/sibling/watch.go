@@ -35,6 +35,7 @@ func (g *Group) Watch(ctx context.Context) {
 	if len(g.siblings) == 0 {
 		return
 	}
+	g.started.Store(true)
 	var checks sync.WaitGroup
 	defer checks.Wait()
 	if slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.Mode() != config.ChangeNoop }) {
@@ -83,10 +84,8 @@ func (g *Group) checkReloads(ctx context.Context) {
 // fetchJobGroup returns nil if Nomad does not show us the job.
 func (g *Group) fetchJobGroup(ctx context.Context) (group *api.TaskGroup) {
 	retry(ctx, func(waited time.Duration) bool {
-		alloc, err := g.agent.allocation(ctx)
-		if err == nil && alloc.Job != nil {
-			group = alloc.Job.LookupTaskGroup(alloc.TaskGroup)
-		}
+		var err error
+		group, err = g.agent.jobGroup(ctx)
 		return err == nil || errors.Is(err, errDenied) || waited >= g.patience()
 	})
 	return group
@@ -165,10 +164,8 @@ func (g *Group) checkDirectories(ctx context.Context) {
 		return
 	}
 	for _, sibling := range g.siblings {
-		sibling.mu.Lock()
-		if !sibling.closed && !sibling.home.builtByNomad() {
-			sibling.reportUnclaimedLocked()
+		if sibling.unclaimed() {
+			sibling.reportUnclaimed()
 		}
-		sibling.mu.Unlock()
 	}
 }

@@ -1,0 +1,91 @@
+package driver
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
+)
+
+// newDeliveringNode has no Nomad agent to talk to.
+func newDeliveringNode(t *testing.T) *node {
+	t.Helper()
+	taskfstest.NeedRoot(t)
+	return newNode(t, block{"nomad": []any{block{"address": "unix://" + filepath.Join(t.TempDir(), "none")}}})
+}
+
+func deliverTo(task string) block {
+	return block{"deliver": []any{block{"task": task, "owner": "999", "change_mode": "noop"}}}
+}
+
+// beside moves a task into another's allocation.
+func beside(t *testing.T, other TaskSpec, name string, spec TaskSpec) TaskSpec {
+	t.Helper()
+	spec.ID, spec.AllocID, spec.AllocDir, spec.Name = other.AllocID+"/"+name+"/1", other.AllocID, other.AllocDir, name
+	must(t, os.MkdirAll(taskPath(spec, "secrets"), 0o777))
+	return spec
+}
+
+func TestDeliveryToALeafTaskIsRefusedInEitherOrder(t *testing.T) {
+	n := newDeliveringNode(t)
+	for _, supplierFirst := range []bool{true, false} {
+		first := n.spec(deliverTo("app"))
+		second := beside(t, first, "app", n.spec(nil))
+		if !supplierFirst {
+			first, second = second, first
+		}
+		n.start(first)
+		if _, err := n.Start(t.Context(), second); err == nil || !strings.Contains(err.Error(), "certificate of its own") {
+			t.Errorf("start of task %s: %v, want a refusal", second.Name, err)
+		}
+		must(t, n.Destroy(first.ID, true))
+	}
+}
+
+func TestAFailedStartLeavesNoMountForASibling(t *testing.T) {
+	n := newDeliveringNode(t)
+	config := script("", deliverTo("app"))
+	config["command"] = "/no/such/program"
+	spec := n.spec(config)
+	if _, err := n.Start(t.Context(), spec); err == nil || !strings.Contains(err.Error(), "/no/such/program") {
+		t.Fatalf("Start: %v, want it to fail at the command", err)
+	}
+	if _, err := os.Stat(filepath.Join(spec.AllocDir, "app")); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("the sibling's directory: %v, want it gone", err)
+	}
+	if messages := strings.Join(n.messages(spec), "\n"); strings.Contains(messages, "deliver.task") {
+		t.Errorf("the failure is blamed on the sibling's name: %s", messages)
+	}
+}
+
+func TestRecordAndMountGoWithTheAllocationAndNoSooner(t *testing.T) {
+	n := newDeliveringNode(t)
+	spec := n.spec(deliverTo("typo"))
+	n.start(spec)
+	n.Close() // so that nothing releases the mount
+	n.launch(nil)
+	records := func() int {
+		n.sweepOnce(t.Context(), nil)
+		slots, err := record.Slots(n.config.StateDir)
+		must(t, err)
+		return len(slots)
+	}
+	if got := records(); got != 1 {
+		t.Fatalf("%d records while the allocation is there, want 1", got)
+	}
+
+	if err := os.RemoveAll(spec.AllocDir); err == nil {
+		t.Fatal("no mount held up the allocation's removal")
+	}
+	if got := records(); got != 0 {
+		t.Errorf("%d records after the allocation was collected", got)
+	}
+	if _, err := os.Stat(spec.AllocDir); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("the allocation's directory: %v, want it gone", err)
+	}
+}
