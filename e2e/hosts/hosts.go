@@ -34,7 +34,8 @@ type Host struct {
 	PrivateIP string
 
 	network *Network
-	ports   []string
+	// ports holds the switch behind each of the host's ports.
+	ports map[string]string
 }
 
 // New returns a network with no hosts.
@@ -49,7 +50,7 @@ func New(t cluster.TB) *Network {
 func (n *Network) AddClient(t cluster.TB) *Host {
 	t.Helper()
 	n.hosts++
-	h := &Host{network: n, IPv6: fmt.Sprintf("fd20::%d", n.hosts)}
+	h := &Host{network: n, ports: map[string]string{}, IPv6: fmt.Sprintf("fd20::%d", n.hosts)}
 	h.NetNS, h.IP = newNamespace(t), fmt.Sprintf("10.20.0.%d", n.hosts)
 	h.plugIn(t, "public", h.IP)
 	ip(t, h.NetNS, "link set lo up", "address add "+h.IPv6+"/64 dev public nodad")
@@ -68,7 +69,7 @@ func (n *Network) AddServer(t cluster.TB) *Host {
 func (h *Host) plugIn(t cluster.TB, network, address string) {
 	t.Helper()
 	port := fmt.Sprint(network, h.network.hosts)
-	h.ports = append(h.ports, port)
+	h.ports[port] = network
 	ip(t, h.NetNS, fmt.Sprintf("link add %s up type veth peer name %s netns %s", network, port, h.network.switches),
 		"address add "+address+"/24 dev "+network)
 	ip(t, h.network.switches, "link set "+port+" up master "+network)
@@ -77,8 +78,16 @@ func (h *Host) plugIn(t cluster.TB, network, address string) {
 // Silence unplugs the host at the switches, so that nobody is told.
 func (h *Host) Silence(t cluster.TB) {
 	t.Helper()
-	for _, port := range h.ports {
+	for port := range h.ports {
 		ip(t, h.network.switches, "link set "+port+" nomaster")
+	}
+}
+
+// Reconnect undoes Silence.
+func (h *Host) Reconnect(t cluster.TB) {
+	t.Helper()
+	for port, network := range h.ports {
+		ip(t, h.network.switches, "link set "+port+" master "+network)
 	}
 }
 
