@@ -53,8 +53,9 @@ func mayNotify(sig syscall.Signal, age time.Duration, prepared bool) error {
 }
 
 // diedOfNotify reports whether a signal that was to reload the process killed it.
+// Java and shells exit with the code of such a death instead of dying it.
 func (s *supervisor) diedOfNotify() bool {
-	return s.notified != 0 && !isMeantToEnd(s.notified) && s.exit.Signal == int(s.notified) && s.exit.At.Sub(s.notifiedAt) < blameTime
+	return s.notified != 0 && !isMeantToEnd(s.notified) && s.exit.Code == 128+int(s.notified) && s.exit.At.Sub(s.notifiedAt) < blameTime
 }
 
 func isHarmless(sig syscall.Signal) bool {

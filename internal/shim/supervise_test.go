@@ -186,6 +186,14 @@ func TestProcessThatDiesOfNotifyIsStartedAgain(t *testing.T) {
 	equal(t, "death by the user's own signal", wait(t, p).Signal, 1)
 }
 
+func TestProcessThatExitsAsJavaDoesOnNotifyIsStartedAgain(t *testing.T) {
+	t.Parallel()
+	k := newTask(t, `trap 'exit 129' HUP; echo ready; `+idle)
+	p := k.startReady()
+	eventually(t, "the signal to be sent", func() bool { return p.Notify(bounded(t), unix.SIGHUP) == nil })
+	k.stdout.await(t, "ready", 2)
+}
+
 func TestWhenAReloadSignalMayBeSent(t *testing.T) {
 	for _, c := range []struct {
 		sig      unix.Signal
