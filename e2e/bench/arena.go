@@ -1,0 +1,101 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+)
+
+// arena is a Consul server and client agent, a Nomad server, and a Nomad client
+// for each issuer that its contenders need.
+type arena struct {
+	*cluster.Cluster
+	bench   *bench
+	clients map[string]*cluster.NomadAgent
+	// noLogs spares each task Nomad's log collector.
+	noLogs bool
+}
+
+// newArena starts all but the Nomad clients.
+func (b *bench) newArena(t cluster.TB) *arena {
+	c := cluster.New(t)
+	c.AddConsul(t, cluster.ConsulConfig{Server: true})
+	c.AddConsul(t, cluster.ConsulConfig{})
+	c.AddNomad(t, cluster.NomadConfig{Server: true})
+	c.ConsulAgent.WaitReady(t)
+	c.Server.WaitReady(t)
+	return &arena{Cluster: c, bench: b, clients: map[string]*cluster.NomadAgent{}}
+}
+
+func (b *bench) arenaFor(t cluster.TB, contenders ...contender) *arena {
+	a := b.newArena(t)
+	for _, c := range contenders {
+		if a.clients[c.issuer] == nil {
+			a.addClient(t, c.issuer, cluster.NomadConfig{})
+		}
+	}
+	return a
+}
+
+func (a *arena) addClient(t cluster.TB, issuer string, settings cluster.NomadConfig) {
+	settings.Plugin += fmt.Sprintf("\nissuer = %q\nrotation_window = \"0s\"", issuer)
+	a.clients[issuer] = a.AddNomad(t, settings)
+	a.clients[issuer].WaitReady(t)
+}
+
+// batch is one job whose tasks have all started.
+type batch struct {
+	job   *cluster.Job
+	tasks []*cluster.Task
+	// took runs from the first task's "Received" to the last one's "Started".
+	took time.Duration
+}
+
+func (a *arena) launch(t cluster.TB, c contender, count int) batch {
+	a.bench.jobs++
+	job := a.Run(t, c.job(fmt.Sprint("job", a.bench.jobs), a.clients[c.issuer].Name, count, !a.noLogs))
+
+	// The summary is cheap, and a blocking query takes no time from the start.
+	query := &nomad.QueryOptions{WaitTime: 10 * time.Second}
+	cluster.Within(t, 10*time.Minute, fmt.Sprintf("%d tasks of %s", count, c.name), func() error {
+		summary, meta, err := a.Nomad.Jobs().Summary(job.ID, query)
+		if err != nil {
+			return err
+		}
+		query.WaitIndex = meta.LastIndex
+		switch group := summary.Summary["g"]; {
+		case group.Failed > 0:
+			return cluster.GiveUp(fmt.Errorf("%d failed", group.Failed))
+		case group.Running < count:
+			return fmt.Errorf("%d run", group.Running)
+		}
+		return nil
+	})
+
+	allocs, _, err := a.Nomad.Jobs().Allocations(job.ID, false, nil)
+	check(t, err)
+	var received, started []time.Time
+	for _, alloc := range allocs {
+		received = append(received, latest(t, alloc.TaskStates["t"], nomad.TaskReceived))
+		started = append(started, latest(t, alloc.TaskStates["t"], nomad.TaskStarted))
+	}
+	took := slices.MaxFunc(started, time.Time.Compare).Sub(slices.MinFunc(received, time.Time.Compare))
+	return batch{job: job, tasks: job.Tasks(t, "t", count), took: took}
+}
+
+// latest returns the time, by the client's clock, of the last event of a type.
+func latest(t cluster.TB, state *nomad.TaskState, eventType string) time.Time {
+	for _, event := range slices.Backward(state.Events) {
+		if event.Type == eventType {
+			return time.Unix(0, event.Time)
+		}
+	}
+	t.Fatalf("the task has no %q event", eventType)
+	return time.Time{}
+}
+
+func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
