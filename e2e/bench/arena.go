@@ -14,8 +14,10 @@ import (
 // for each issuer that its contenders need.
 type arena struct {
 	*cluster.Cluster
-	bench   *bench
+	bench *bench
+	// Both are by issuer. metrics holds the plugin's address.
 	clients map[string]*cluster.NomadAgent
+	metrics map[string]string
 	// noLogs spares each task Nomad's log collector.
 	noLogs bool
 }
@@ -28,7 +30,7 @@ func (b *bench) newArena(t cluster.TB) *arena {
 	c.AddNomad(t, cluster.NomadConfig{Server: true})
 	c.ConsulAgent.WaitReady(t)
 	c.Server.WaitReady(t)
-	return &arena{Cluster: c, bench: b, clients: map[string]*cluster.NomadAgent{}}
+	return &arena{Cluster: c, bench: b, clients: map[string]*cluster.NomadAgent{}, metrics: map[string]string{}}
 }
 
 func (b *bench) arenaFor(t cluster.TB, contenders ...contender) *arena {
@@ -42,7 +44,11 @@ func (b *bench) arenaFor(t cluster.TB, contenders ...contender) *arena {
 }
 
 func (a *arena) addClient(t cluster.TB, issuer string, settings cluster.NomadConfig) {
-	settings.Plugin += fmt.Sprintf("\nissuer = %q\nrotation_window = \"0s\"", issuer)
+	a.metrics[issuer] = fmt.Sprint("127.0.0.1:", cluster.FreePort(t))
+	settings.Plugin += fmt.Sprintf(`
+		issuer          = %q
+		rotation_window = "0s"
+		metrics_address = %q`, issuer, a.metrics[issuer])
 	a.clients[issuer] = a.AddNomad(t, settings)
 	a.clients[issuer].WaitReady(t)
 }

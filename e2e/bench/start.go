@@ -1,6 +1,10 @@
 package main
 
 import (
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
 	"syscall"
 	"time"
 
@@ -18,11 +22,29 @@ func (b *bench) start(t cluster.TB) {
 	for _, c := range field {
 		a.launch(t, c, 1).job.Stop(t) // unmeasured: a client's first start also fills caches
 	}
+	inDriver := measure{title: "Of that start, the time inside the driver, Consul's signing included", unit: "ms"}
 	b.interleave(field, func(c contender) {
+		before := a.secondsInStarts(t, c.issuer)
 		started := a.launch(t, c, 1)
 		b.report.add(t, oneTask, c.name, milliseconds(started.took))
+		if c.isLeaf() {
+			b.report.add(t, inDriver, c.name, 1000*(a.secondsInStarts(t, c.issuer)-before))
+		}
 		started.job.Stop(t)
 	})
+}
+
+// secondsInStarts returns the plugin's own total for its starts so far.
+func (a *arena) secondsInStarts(t cluster.TB, issuer string) (seconds float64) {
+	response, err := http.Get("http://" + a.metrics[issuer] + "/metrics")
+	check(t, err)
+	defer response.Body.Close()
+	page, err := io.ReadAll(response.Body)
+	check(t, err)
+	_, rest, _ := strings.Cut(string(page), "\nnomad_leaf_start_duration_seconds_sum ")
+	_, err = fmt.Sscan(rest, &seconds)
+	check(t, err)
+	return seconds
 }
 
 func (b *bench) restart(t cluster.TB) {
