@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/driver"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/tail"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/plugin/proto"
 )
 
@@ -28,35 +29,15 @@ func (s *driverService) ExecTask(ctx context.Context, req *proto.ExecTaskRequest
 		ctx, cancel = context.WithTimeout(ctx, timeout)
 		defer cancel()
 	}
-	var stdout, stderr tail
-	exit, err := s.driver.Exec(ctx, req.GetTaskId(), driver.Session{Command: req.GetCommand(), Stdout: &stdout, Stderr: &stderr})
+	stdout, stderr := &tail.Buffer{Limit: maxExecOutput}, &tail.Buffer{Limit: maxExecOutput}
+	exit, err := s.driver.Exec(ctx, req.GetTaskId(), driver.Session{Command: req.GetCommand(), Stdout: stdout, Stderr: stderr})
 	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		return nil, failure(codes.DeadlineExceeded, errors.New("the command was killed after its timeout of "+req.GetTimeout().AsDuration().String()))
 	}
 	if err := errors.Join(err, exit.Err); err != nil {
 		return nil, failure(codes.Unknown, err)
 	}
-	return &proto.ExecTaskResponse{Stdout: stdout.bytes(), Stderr: stderr.bytes(), Result: exitResult(exit)}, nil
-}
-
-// tail keeps the end of what is written to it, where a failure's cause is.
-type tail struct {
-	mu   sync.Mutex
-	kept []byte
-}
-
-func (t *tail) Write(data []byte) (int, error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.kept = append(t.kept, data...)
-	t.kept = t.kept[max(0, len(t.kept)-maxExecOutput):]
-	return len(data), nil
-}
-
-func (t *tail) bytes() []byte {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.kept
+	return &proto.ExecTaskResponse{Stdout: stdout.Bytes(), Stderr: stderr.Bytes(), Result: exitResult(exit)}, nil
 }
 
 type execStream = grpc.BidiStreamingServer[proto.ExecTaskStreamingRequest, proto.ExecTaskStreamingResponse]

@@ -47,7 +47,7 @@ func decodeBlock(encoded []byte) (map[string]any, error) {
 	}
 	handle := &codec.MsgpackHandle{}
 	handle.RawToString = true
-	handle.MapType = reflect.TypeOf(raw)
+	handle.MapType = reflect.TypeFor[map[string]any]()
 	if codec.NewDecoderBytes(encoded, handle).Decode(&raw) != nil {
 		// The decoder's error may quote the input, which can hold a token.
 		return nil, errors.New("the configuration that Nomad sent is not a msgpack map")
