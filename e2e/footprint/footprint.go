@@ -87,11 +87,11 @@ func (p Process) Descriptors() (remotePorts []int, others []string, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	v4, err := network.NetTCP()
+	v4, err := network.NetTCP() //nolint:staticcheck // netlink, its successor, would have to enter that namespace
 	if err != nil {
 		return nil, nil, err
 	}
-	v6, _ := network.NetTCP6() // absent where IPv6 is off
+	v6, _ := network.NetTCP6() //nolint:staticcheck // the same; absent where IPv6 is off
 	ports := map[string]int{}
 	for _, socket := range append(v4, v6...) {
 		ports[fmt.Sprintf("socket:[%d]", socket.Inode)] = int(socket.RemPort)

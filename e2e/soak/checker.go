@@ -1,0 +1,164 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+)
+
+// A breach is a kind of broken promise.
+type breach string
+
+const (
+	badStart      breach = "starts without a valid set"
+	badSet        breach = "torn or older sets"
+	taskStopped   breach = "tasks stopped by the driver"
+	reloadOwed    breach = "reloads owed and not delivered"
+	badHandshake  breach = "handshakes that failed while a renewal was possible"
+	leakedProcess breach = "leaked processes"
+	leakedMount   breach = "leaked mounts"
+	leakedCgroup  breach = "leaked cgroups"
+	leakedRecord  breach = "leaked records"
+	leakedFile    breach = "leaked descriptors"
+	leakedMemory  breach = "processes that leaked memory"
+)
+
+var breaches = []breach{
+	badStart, badSet, taskStopped, reloadOwed, badHandshake,
+	leakedProcess, leakedMount, leakedCgroup, leakedRecord, leakedFile, leakedMemory,
+}
+
+const (
+	leafLife = time.Minute
+	// renewalMargin is the least that is left of a leaf when it falls due.
+	renewalMargin = 25 * time.Second
+	// grace is the calm in which the driver must get a renewal or a reload done.
+	grace = 15 * time.Second
+	// silence is how long a peer, which writes once a second, may say nothing.
+	silence = 20 * time.Second
+
+	lookInterval = 50 * time.Millisecond
+)
+
+// checker judges the driver from outside: by the tasks' files and journals, and
+// by the soak's own record of what was broken when.
+type checker struct {
+	log cluster.TB
+
+	mu       sync.Mutex
+	watches  []*watch
+	outages  outages
+	counts   map[breach]int
+	reported map[string]bool
+
+	sets, handshakes, excused int64
+}
+
+func newChecker(log cluster.TB) *checker {
+	return &checker{log: log, counts: map[breach]int{}, reported: map[string]bool{}}
+}
+
+func (c *checker) run(ctx context.Context) {
+	for ticks := time.Tick(lookInterval); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks:
+		}
+		c.mu.Lock()
+		for _, w := range c.watches {
+			c.look(w)
+		}
+		c.mu.Unlock()
+	}
+}
+
+func (c *checker) watch(p *peer, journalPath string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.watches = append(c.watches, &watch{peer: p, journalPath: journalPath, heard: time.Now()})
+}
+
+// release takes a last look at a peer that the soak is about to stop.
+func (c *checker) release(p *peer) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	i := slices.IndexFunc(c.watches, func(w *watch) bool { return w.peer == p })
+	c.look(c.watches[i])
+	c.watches = slices.Delete(c.watches, i, i+1)
+}
+
+// outage notes that the nodes are impaired until the returned function is called.
+func (c *checker) outage(why cause, nodes ...*node) (mended func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var begun outages
+	for _, n := range nodes {
+		begun = append(begun, &outage{cause: why, node: n, start: time.Now()})
+	}
+	c.outages = append(c.outages, begun...)
+	return func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		for _, o := range begun {
+			o.end = time.Now()
+		}
+	}
+}
+
+// awaitCalm lets the grace run out, so that no outage excuses the end state, and
+// then requires a valid certificate of every peer.
+func (c *checker) awaitCalm() {
+	time.Sleep(grace + time.Second)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, w := range c.watches {
+		if time.Now().After(w.onDisk.expires) {
+			c.countLocked(badHandshake, w.name, "its certificate expired at %s and was never renewed", w.onDisk.expires)
+		}
+	}
+}
+
+func (c *checker) count(kind breach, subject, format string, args ...any) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.countLocked(kind, subject, format, args...)
+}
+
+// countLocked describes only a subject's first breach of each kind.
+func (c *checker) countLocked(kind breach, subject, format string, args ...any) {
+	c.counts[kind]++
+	if key := string(kind) + subject; !c.reported[key] {
+		c.reported[key] = true
+		c.log.Logf("%s  BREACH, %s: %s: %s", time.Now().Format(time.TimeOnly), kind, subject, fmt.Sprintf(format, args...))
+	}
+}
+
+func (c *checker) summary() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var text strings.Builder
+	fmt.Fprintf(&text, "%d changes of files, %d handshakes, and %d that failed while no renewal was possible.\n\n", c.sets, c.handshakes, c.excused)
+	for _, kind := range breaches {
+		fmt.Fprintf(&text, "%6d  %s\n", c.counts[kind], kind)
+	}
+	return text.String()
+}
+
+func (c *checker) verdict() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case len(c.counts) > 0:
+		return errors.New("a count is not zero")
+	case c.sets == 0 || c.handshakes == 0:
+		return errors.New("the checker saw no renewal or no handshake, so its zeros prove nothing")
+	}
+	return nil
+}

@@ -1,0 +1,42 @@
+// Package journal is what the soak's peers tell its checker: lines of JSON, in
+// one file for each task. It shares no code with the driver.
+package journal
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"time"
+)
+
+// Kind is what happened.
+type Kind string
+
+// The kinds of entry.
+const (
+	// Started is a process's first act: it loaded its files.
+	Started Kind = "started"
+	// Loaded is any later reading of the files.
+	Loaded Kind = "loaded"
+	// Alive comes once a second, with the handshakes since the last.
+	Alive Kind = "alive"
+	// Rejected means that this peer did not accept another's certificate.
+	Rejected Kind = "rejected"
+)
+
+// Entry is one line.
+type Entry struct {
+	At   time.Time `json:"at"`
+	Kind Kind      `json:"kind"`
+	// Set is the Digest of what was loaded.
+	Set        string `json:"set,omitempty"`
+	Problem    string `json:"problem,omitempty"`
+	Handshakes int64  `json:"handshakes,omitempty"`
+}
+
+// Digest identifies a set by the content of combined.pem and ca.pem.
+func Digest(combined, roots []byte) string {
+	hash := sha256.New()
+	hash.Write(combined)
+	hash.Write(roots)
+	return hex.EncodeToString(hash.Sum(nil)[:8])
+}

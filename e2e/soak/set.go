@@ -1,0 +1,82 @@
+package main
+
+import (
+	"bytes"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/soak/journal"
+)
+
+// set is what the checker keeps of a task's files.
+type set struct {
+	digest     string
+	expires    time.Time
+	newestRoot time.Time
+}
+
+// readSet reads the files through the links that programs use. It starts again
+// if ..data was switched meanwhile, and checks the content unless it is known's.
+func readSet(dir string, known set) (set, error) {
+	for {
+		before, _ := os.Readlink(filepath.Join(dir, "..data")) // with no link, the reads fail
+		cert, certErr := os.ReadFile(filepath.Join(dir, "cert.pem"))
+		key, keyErr := os.ReadFile(filepath.Join(dir, "key.pem"))
+		roots, rootsErr := os.ReadFile(filepath.Join(dir, "ca.pem"))
+		combined, combinedErr := os.ReadFile(filepath.Join(dir, "combined.pem"))
+		if after, _ := os.Readlink(filepath.Join(dir, "..data")); after != before {
+			continue
+		}
+		if err := errors.Join(certErr, keyErr, rootsErr, combinedErr); err != nil {
+			return set{}, err
+		}
+		if !bytes.Equal(combined, slices.Concat(key, cert)) {
+			return set{}, errors.New("combined.pem is not key.pem and cert.pem")
+		}
+		if journal.Digest(combined, roots) == known.digest {
+			return known, nil
+		}
+		return parseSet(combined, roots)
+	}
+}
+
+func parseSet(combined, roots []byte) (set, error) {
+	pair, err := tls.X509KeyPair(combined, combined)
+	if err != nil {
+		return set{}, err
+	}
+	found := set{digest: journal.Digest(combined, roots), expires: pair.Leaf.NotAfter}
+	pool := x509.NewCertPool()
+	for block, rest := pem.Decode(roots); block != nil; block, rest = pem.Decode(rest) {
+		root, err := x509.ParseCertificate(block.Bytes)
+		if err != nil {
+			return set{}, fmt.Errorf("ca.pem: %w", err)
+		}
+		pool.AddCert(root)
+		if root.NotBefore.After(found.newestRoot) {
+			found.newestRoot = root.NotBefore
+		}
+	}
+	// An expired set is not a torn one, so the chain is judged within its life.
+	if _, err := pair.Leaf.Verify(x509.VerifyOptions{Roots: pool, CurrentTime: found.expires}); err != nil {
+		return set{}, fmt.Errorf("cert.pem against ca.pem: %w", err)
+	}
+	return found, nil
+}
+
+func (s set) mayFollow(earlier set) error {
+	if s.expires.Before(earlier.expires) {
+		return fmt.Errorf("a leaf that expires at %s replaced one that expires at %s", s.expires, earlier.expires)
+	}
+	if s.newestRoot.Before(earlier.newestRoot) {
+		return fmt.Errorf("ca.pem lost the root made at %s", earlier.newestRoot)
+	}
+	return nil
+}

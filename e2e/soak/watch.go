@@ -1,0 +1,120 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/soak/journal"
+)
+
+// watch is what the checker knows of one peer.
+type watch struct {
+	*peer
+	journalPath string
+	journalRead int64
+
+	onDisk set
+	// damaged is set while the files are not a whole set, so that it counts once.
+	damaged bool
+	starts  int
+	loaded  string
+	// owedSince is when the files came to differ from what the peer has loaded.
+	owedSince time.Time
+	heard     time.Time
+}
+
+func (c *checker) look(w *watch) {
+	c.lookAtFiles(w)
+	for _, entry := range w.newEntries() {
+		c.hear(w, entry)
+	}
+	now := time.Now()
+	switch {
+	case w.loaded == w.onDisk.digest:
+		w.owedSince = time.Time{}
+	case w.owedSince.IsZero():
+		w.owedSince = now
+	case c.outages.longestCalm(w.node, driverAway, w.owedSince, now) > grace:
+		c.countLocked(reloadOwed, w.name, "its files changed at %s", w.owedSince.Format(time.TimeOnly))
+		w.owedSince = now
+	}
+	if now.Sub(w.heard) > silence {
+		c.countLocked(taskStopped, w.name, "it has been silent since %s", w.heard.Format(time.TimeOnly))
+		w.heard = now
+	}
+}
+
+func (c *checker) lookAtFiles(w *watch) {
+	found, err := readSet(w.task.Path("secrets/tls"), w.onDisk)
+	if err == nil {
+		err = found.mayFollow(w.onDisk)
+	}
+	if err != nil && !w.damaged {
+		c.countLocked(badSet, w.name, "%v", err)
+	}
+	if w.damaged = err != nil; w.damaged || found.digest == w.onDisk.digest {
+		return
+	}
+	if w.onDisk.digest != "" {
+		c.sets++
+	}
+	w.onDisk = found
+}
+
+// newEntries returns the whole lines that the journal has gained. One that
+// cannot be read shows as the peer's silence.
+func (w *watch) newEntries() (entries []journal.Entry) {
+	file, err := os.Open(w.journalPath)
+	if err != nil {
+		return nil
+	}
+	defer file.Close()
+	text, _ := io.ReadAll(io.NewSectionReader(file, w.journalRead, 1<<20))
+	text = text[:bytes.LastIndexByte(text, '\n')+1]
+	w.journalRead += int64(len(text))
+	for line := range bytes.Lines(text) {
+		var entry journal.Entry
+		if json.Unmarshal(line, &entry) == nil {
+			entries = append(entries, entry)
+		}
+	}
+	return entries
+}
+
+func (c *checker) hear(w *watch, entry journal.Entry) {
+	w.heard = entry.At
+	switch entry.Kind {
+	case journal.Started:
+		if entry.Problem != "" {
+			c.countLocked(badStart, w.name, "%s", entry.Problem)
+		}
+		if w.starts++; w.starts > 1 && w.mode != restartMode {
+			c.countLocked(taskStopped, w.name, "its process started again")
+		}
+		fallthrough
+	case journal.Loaded:
+		if entry.Set != "" && entry.Set != w.loaded {
+			w.loaded, w.owedSince = entry.Set, time.Time{}
+		}
+	case journal.Alive:
+		c.handshakes += entry.Handshakes
+	case journal.Rejected:
+		if c.renewalWasPossible(entry.At) {
+			c.countLocked(badHandshake, w.name, "it rejected a peer: %s", entry.Problem)
+		} else {
+			c.excused++
+		}
+	}
+}
+
+// renewalWasPossible reports whether every node had its grace between the last
+// moment at which an expiring leaf fell due and the given time.
+func (c *checker) renewalWasPossible(at time.Time) bool {
+	return !slices.ContainsFunc(c.watches, func(w *watch) bool {
+		return c.outages.longestCalm(w.node, consulAway, at.Add(-renewalMargin), at) < grace
+	})
+}
