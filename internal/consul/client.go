@@ -120,13 +120,13 @@ func (c *Client) Run(ctx context.Context) {
 		}
 		roots, _ := c.roots.get()
 		if roots != toldRoots && c.options.OnRoots != nil {
+			toldRoots = roots
 			c.options.OnRoots(roots)
 		}
-		health := c.health.verdict(roots)
-		if health != toldHealth && c.options.OnHealth != nil {
+		if health, ok := c.health.verdict(roots); ok && health != toldHealth && c.options.OnHealth != nil {
+			toldHealth = health
 			c.options.OnHealth(health)
 		}
-		toldRoots, toldHealth = roots, health
 	}
 }
 

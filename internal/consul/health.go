@@ -59,20 +59,20 @@ func (c *condition) state() (known bool, reason string) {
 	return c.known, c.reason
 }
 
-// verdict returns the zero Health until there is one.
-func (h *healthTracker) verdict(roots *identity.Roots) Health {
+// verdict returns false until enough is known.
+func (h *healthTracker) verdict(roots *identity.Roots) (Health, bool) {
 	known, reason := h.roots.state()
 	if known && reason == "" && h.needsServers {
 		known, reason = h.servers.state()
 	}
 	if !known || (reason == "" && roots == nil) {
-		return Health{}
+		return Health{}, false
 	}
 	health := Health{Ready: reason == "", Reason: reason}
 	if roots != nil {
 		health.TrustDomain = roots.TrustDomain()
 	}
-	return health
+	return health, true
 }
 
 // report records an outcome, and logs only the start and the end of a failure.

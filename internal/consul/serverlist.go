@@ -207,14 +207,13 @@ func (c *Client) checkServers(ctx context.Context) error {
 	if err == nil || errors.Is(err, errNeedsServerTLS) {
 		return err
 	}
-	if errors.Is(err, discover.ErrHiddenByACLs) || errors.Is(err, errDenied) || UnknownToken(err) {
-		if !c.options.Settings.HasToken() {
-			return nil // the next task brings a token of its own
-		}
+	switch hidden := errors.Is(err, discover.ErrHiddenByACLs); {
+	case !c.options.Settings.HasToken() && (hidden || UnknownToken(err)):
+		return nil // the next task brings a token of its own
+	case hidden:
+		// Each start says so too, which tells more than a node that takes no work.
 		c.options.Logger.Warn("the plugin's token cannot list Consul's servers", "error", err)
-		if errors.Is(err, discover.ErrHiddenByACLs) && len(c.Servers()) == 0 {
-			return nil // each start says so, which tells more than a node that takes no work
-		}
+		return nil
 	}
 	datacenter, known := c.servers.get()
 	if _, lost := discover.Reachable(c.probe(ctx, discover.Members{Datacenter: datacenter, Addresses: known})); lost == nil {

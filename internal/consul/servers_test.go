@@ -177,7 +177,7 @@ func TestTokenGoesOnlyToAVerifiedServer(t *testing.T) {
 			"a client's name":       {consultest.ServerOptions{TLS: ca.MutualTLS("client.dc1.consul", "127.0.0.1")}, &files, "server_name"},
 			"plain server":          {consultest.ServerOptions{}, &files, "speak TLS"},
 			"no client certificate": {mutual, &config.TLS{CAFile: files.CAFile}, "cert_file and key_file"},
-			"no server_tls":         {mutual, nil, "server_tls"},
+			"no server_tls":         {mutual, nil, "in clear text; add a server_tls block"},
 			"missing file":          {mutual, &config.TLS{CAFile: files.CAFile + ".gone"}, "server_tls: read ca_file"},
 		} {
 			t.Run(name, func(t *testing.T) {
