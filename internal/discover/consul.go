@@ -31,7 +31,7 @@ type Members struct {
 	Datacenter string
 	// Addresses are for the configured transport.
 	Addresses []string
-	// UseTLS is set if a server advertises TLS on its RPC port.
+	// UseTLS is set if a server advertises TLS.
 	UseTLS bool
 }
 
@@ -84,8 +84,9 @@ func (c Consul) serversAmong(members []api.AgentMember, datacenter string) (Memb
 			continue
 		}
 		servers++
-		found.UseTLS = found.UseTLS || member.Tags["use_tls"] == "1"
-		if port, err := strconv.ParseUint(c.port(member.Tags), 10, 16); err == nil && port != 0 && member.Addr != "" {
+		portTag := c.port(member.Tags)
+		found.UseTLS = found.UseTLS || member.Tags["use_tls"] == "1" || portTag != "" && portTag == member.Tags["grpc_tls_port"]
+		if port, err := strconv.ParseUint(portTag, 10, 16); err == nil && port != 0 && member.Addr != "" {
 			found.Addresses = append(found.Addresses, net.JoinHostPort(member.Addr, strconv.FormatUint(port, 10)))
 		}
 	}
@@ -95,8 +96,8 @@ func (c Consul) serversAmong(members []api.AgentMember, datacenter string) (Memb
 	case servers == 0:
 		return Members{}, errors.New("the agent lists no live server; check that it has joined them, and that the token may read their nodes")
 	case c.Settings.Transport == config.TransportGRPC:
-		return Members{}, errors.New(`no server advertises a gRPC port that suits; that takes Consul 1.13 or later, ` +
-			`with ports.grpc_tls for server_tls and ports.grpc without it. Otherwise set transport = "rpc"`)
+		return Members{}, errors.New(`no server advertises a gRPC port, which takes Consul 1.13 or later ` +
+			`with ports.grpc_tls or ports.grpc; otherwise set transport = "rpc"`)
 	}
 	return Members{}, errors.New("no server advertises an RPC port")
 }
@@ -109,7 +110,7 @@ func (c Consul) port(tags map[string]string) string {
 		// Consul 1.13 has one gRPC port, with or without TLS.
 		return cmp.Or(tags["grpc_tls_port"], tags["grpc_port"])
 	}
-	return tags["grpc_port"]
+	return cmp.Or(tags["grpc_port"], tags["grpc_tls_port"])
 }
 
 // TLSConfig returns what verifies a server of the datacenter, or nil if the
