@@ -39,7 +39,7 @@ const (
 	// renewalMargin is the least that is left of a leaf when it falls due.
 	renewalMargin = 25 * time.Second
 	// grace is the calm in which the driver must get a renewal or a reload done.
-	grace = 15 * time.Second
+	grace = 10 * time.Second
 	// silence is how long a peer, which writes once a second, may say nothing.
 	silence = 20 * time.Second
 

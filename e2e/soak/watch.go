@@ -103,7 +103,7 @@ func (c *checker) hear(w *watch, entry journal.Entry) {
 	case journal.Alive:
 		c.handshakes += entry.Handshakes
 	case journal.Rejected:
-		if c.renewalWasPossible(entry.At) {
+		if c.renewalWasPossible(w, entry) {
 			c.countLocked(badHandshake, w.name, "it rejected a peer: %s", entry.Problem)
 		} else {
 			c.excused++
@@ -111,10 +111,12 @@ func (c *checker) hear(w *watch, entry journal.Entry) {
 	}
 }
 
-// renewalWasPossible reports whether every node had its grace between the last
-// moment at which an expiring leaf fell due and the given time.
-func (c *checker) renewalWasPossible(at time.Time) bool {
-	return !slices.ContainsFunc(c.watches, func(w *watch) bool {
-		return c.outages.longestCalm(w.node, consulAway, at.Add(-renewalMargin), at) < grace
-	})
+// renewalWasPossible judges the node that a rejection points to: the other side's
+// if its leaf had expired, and otherwise this one, whose roots must be behind.
+func (c *checker) renewalWasPossible(w *watch, rejection journal.Entry) bool {
+	behind := w.node
+	if i := slices.IndexFunc(c.watches, func(other *watch) bool { return other.node.host.IP == rejection.ExpiredOn }); i >= 0 {
+		behind = c.watches[i].node
+	}
+	return c.outages.longestCalm(behind, consulAway, rejection.At.Add(-renewalMargin), rejection.At) >= grace
 }

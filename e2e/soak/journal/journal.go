@@ -31,6 +31,8 @@ type Entry struct {
 	Set        string `json:"set,omitempty"`
 	Problem    string `json:"problem,omitempty"`
 	Handshakes int64  `json:"handshakes,omitempty"`
+	// ExpiredOn is the IP address of a peer that presented an expired certificate.
+	ExpiredOn string `json:"expired_on,omitempty"`
 }
 
 // Digest identifies a set by the content of combined.pem and ca.pem.

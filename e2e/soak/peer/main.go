@@ -149,7 +149,11 @@ func (p *peer) shakeHands(conn *tls.Conn) {
 		_, err = io.ReadFull(conn, make([]byte, 1))
 	}
 	if rejected, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		p.note(journal.Entry{Kind: journal.Rejected, Problem: rejected.Error()})
+		entry := journal.Entry{Kind: journal.Rejected, Problem: rejected.Error()}
+		if time.Now().After(rejected.UnverifiedCertificates[0].NotAfter) {
+			entry.ExpiredOn, _, _ = net.SplitHostPort(conn.RemoteAddr().String())
+		}
+		p.note(entry)
 	} else if err == nil {
 		p.handshakes.Add(1)
 	}
