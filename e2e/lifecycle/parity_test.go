@@ -51,10 +51,10 @@ func TestCoreSameAsRawExec(t *testing.T) {
 				r.WaitLog(t, "hup", 1)
 				r.Restart(t)
 				r.WaitLog(t, "ready", 2)
-				output, code := r.exec(t, `echo "$NOMAD_TASK_NAME"; ls -d local; echo err >&2; exit 7`)
+				output, code := r.exec(t, `echo "$NOMAD_TASK_NAME"; echo err >&2; exit 7`)
 				return fmt.Sprintf("exec=%q,%d", output, code)
 			},
-			want: []string{`"ready\nhup\nready\n"`, `exec="web\nlocal\nerr",7`, "restarts=1"},
+			want: []string{`"ready\nhup\nready\n"`, `exec="web\nerr",7`, "restarts=1"},
 		},
 	})
 }
@@ -145,6 +145,14 @@ func runningCases() []parityCase {
 				output, err := cmd.Output()
 				must(t, err)
 				return string(output) + r.c.NomadCLI(t, "alloc", "logs", r.AllocID)
+			},
+		},
+		{
+			// Older releases of raw_exec start a session in the root directory.
+			name: "exec's directory", script: serving, since: 11, want: []string{"local,0"},
+			act: func(t *testing.T, r run) string {
+				output, code := r.exec(t, "ls -d local")
+				return fmt.Sprint(output, ",", code)
 			},
 		},
 		{
