@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
@@ -35,6 +36,8 @@ func TestDeliveryToALeafTaskIsRefusedInEitherOrder(t *testing.T) {
 	n := newDeliveringNode(t)
 	for _, supplierFirst := range []bool{true, false} {
 		first := n.spec(deliverTo("app"))
+		secrets := taskPath(first, "secrets")
+		t.Cleanup(func() { _ = syscall.Unmount(secrets, 0) }) // mounted only if the supplier started
 		second := beside(t, first, "app", n.spec(nil))
 		if !supplierFirst {
 			first, second = second, first

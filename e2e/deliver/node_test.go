@@ -41,6 +41,7 @@ func TestDeliveryOutlastsPluginClientAndHost(t *testing.T) {
 	wantLoads(t, app, 4)
 	wantOurMount(t, app)
 	wantNothingBeneathMount(t, app)
+	wantNoKeyOnDisk(t, app)
 	collect(t, c, job, certs)
 }
 

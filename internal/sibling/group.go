@@ -77,7 +77,22 @@ func Open(s Supplier) (*Group, error) {
 			return nil, fmt.Errorf("deliver to task %q: %w", deliver.Task, err)
 		}
 	}
+	if err := keepOwnKeyOffDisk(s); err != nil {
+		group.Close()
+		return nil, err
+	}
 	return group, nil
+}
+
+// keepOwnKeyOffDisk mounts the supplier's own secrets/, which holds the same key
+// as its siblings', and which Nomad leaves on disk after a reboot. That would
+// hide what Nomad has just put there, so it is done only where no process looks.
+func keepOwnKeyOffDisk(s Supplier) error {
+	own := home{allocDir: s.AllocDir, task: s.Task}
+	if s.Config.Command != "" || !own.builtByNomad() {
+		return nil
+	}
+	return own.prepare()
 }
 
 func (g *Group) add(deliver config.Deliver) error {
