@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -86,7 +88,15 @@ func startEngine(t *testing.T) {
 // importNginx makes an image of the host's nginx, so that nothing is pulled.
 func importNginx(t *testing.T) string {
 	t.Helper()
-	archive, err := exec.Command("tar", append([]string{"--create", "--dereference"}, mesh.NginxFiles(t)...)...).Output()
+	// Directories are listed too, or older engines close them to all but root.
+	var paths []string
+	for _, file := range mesh.NginxFiles(t) {
+		for path := file; path != "/"; path = filepath.Dir(path) {
+			paths = append(paths, path)
+		}
+	}
+	slices.Sort(paths)
+	archive, err := exec.Command("tar", append([]string{"--create", "--dereference", "--no-recursion"}, slices.Compact(paths)...)...).Output()
 	if err != nil {
 		t.Fatalf("pack nginx: %v", err)
 	}
