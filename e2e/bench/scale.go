@@ -15,8 +15,9 @@ import (
 
 const (
 	// settle passes between the last start and a reading of memory.
-	settle   = 4 * time.Second
-	idleSpan = 30 * time.Second
+	settle = 4 * time.Second
+	// idleSpan takes in one of the driver's checks of every task's files.
+	idleSpan = time.Minute
 
 	// Two connections for each task reach Consul's limit before 100 tasks.
 	mostTemplateTasks = 50
