@@ -185,3 +185,13 @@ func TestOutageBeforeTheFirstWriteNeedsNoRollback(t *testing.T) {
 	f.fail("/v1/")
 	wantError(t, f.applier(t, 0).Apply(t.Context(), steps), "None of this command's changes remain")
 }
+
+func TestChangeBetweenTwoStepsOnOneEntryIsKept(t *testing.T) {
+	f := start(t, allHTTP, router, resolver)
+	const theirs = `{"ConnectTimeout":"9s","Kind":"service-resolver","Name":"a"}`
+	f.beforeWrite(3, func() { f.Put(theirs) })
+	wantError(t, f.applier(t, 0).Apply(t.Context(), f.toTCP(t)), "someone else changed the entry")
+	if got := f.Dump()["service-resolver/a"]; got != theirs {
+		t.Errorf("their resolver is now %s", got)
+	}
+}
