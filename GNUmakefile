@@ -46,12 +46,12 @@ generate: ## Renew the code generated from the .proto files
 .PHONY: demo
 demo: build agents ## Run the example on a throw-away cluster, and rotate its certificates
 	@go build -o bin/demo ./e2e/demo
-	@$(E2E) bin/demo
+	@exec env $(E2E) bin/demo
 
 .PHONY: dev
 dev: build agents ## Run the demo's cluster and example until Ctrl-C
 	@go build -o bin/demo ./e2e/demo
-	@$(E2E) bin/demo -keep
+	@exec env $(E2E) bin/demo -keep
 
 .PHONY: lint
 lint: $(LINTER) ## Run gofmt, go vet and golangci-lint
