@@ -25,8 +25,11 @@ E2E     := $(AGENTS) LEAF_PLUGIN_BIN='$(abspath $(PLUGIN))' LEAF_E2E_TOOLS='$(ab
 
 # One package at a time, and no cached result: the agents are outside Go's view.
 E2E_TEST := go test -p 1 -parallel 8 -count 1 $(TESTFLAGS)
-UNIT_PACKAGES = $(shell go list ./... | grep -v /e2e/)
-E2E_PACKAGES  = $(shell go list ./e2e/... | grep -vE '/e2e/(examples|docker|install|bench|soak|vm)(/|$$)')
+
+TESTED = $(patsubst $(MODULE)/%,./%,$(shell go list -tags long -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./...))
+# The tests in bench and soak start no agent.
+UNIT_PACKAGES = $(filter-out ./e2e/%,$(TESTED)) ./e2e/bench ./e2e/soak
+E2E_PACKAGES  = $(filter-out $(UNIT_PACKAGES) ./e2e/docker ./e2e/examples ./e2e/install ./e2e/vm,$(TESTED))
 
 .NOTPARALLEL:
 .DEFAULT_GOAL := help
@@ -83,15 +86,48 @@ test-nomad-%: build $(CONSUL) FORCE
 test-examples: build agents $(TRAEFIK) ## Run the recipes in example/ with the real programs
 	$(E2E) TRAEFIK_BIN='$(abspath $(TRAEFIK))' $(E2E_TEST) ./e2e/examples
 
-DOCKER_PACKAGES := docker.io,containerd,runc,tini
+# go test in a virtual machine, with the flags $(1) of e2e/vm/guest.
 in-guest = LEAF_E2E_TIME_SCALE=5 $(E2E_TEST) -timeout 30m -exec '$(abspath bin/guest) $(1)'
+
+DOCKER_PACKAGES := docker.io,containerd,runc,tini
+has-docker = $(shell docker info >/dev/null 2>&1 && echo yes)
 
 .PHONY: test-docker
 test-docker: build agents bin/guest ## Supply a Docker task, on this host's engine or in a virtual machine
-	$(E2E) $(if $(shell docker info >/dev/null 2>&1 && echo running),$(E2E_TEST),$(call in-guest,-memory 2048 -packages $(DOCKER_PACKAGES))) ./e2e/docker
+	$(E2E) $(if $(has-docker),$(E2E_TEST),$(call in-guest,-memory 2048 -packages $(DOCKER_PACKAGES))) ./e2e/docker
+
+has-cgroup2 = $(filter cgroup2fs,$(shell stat -f -c %T /sys/fs/cgroup))
+
+# The unit tests make cgroups of their own only in a guest.
+.PHONY: test-cgroup2
+test-cgroup2: build agents bin/guest ## Run the limit, kill and recovery tests on pure cgroup v2
+	$(call in-guest) ./internal/shim
+	$(call in-guest) -run Lifecycle ./driver
+	$(call in-guest,-cgroup-v1) -run 'Limits|OOM|Memory|Cgroups|Stop|Killed' ./internal/shim
+	$(E2E) $(if $(has-cgroup2),$(E2E_TEST),$(call in-guest,-memory 3072)) -parallel 4 \
+		-run 'Limit|Recovery|StopEnds|Statistics|Confinement' ./e2e/lifecycle
+
+# Less those that need an agent.
+ARM64_DIRS = $(abspath $(filter-out ./docs ./e2e/%,$(TESTED)))
+
+.PHONY: test-arm64
+test-arm64: bin/guest ## Run the unit and shim tests in an arm64 guest
+	rm -rf bin/arm64
+	GOARCH=arm64 CGO_ENABLED=0 go test -c -o bin/arm64/ $(ARM64_DIRS)
+	bin/guest -arch arm64 -memory 2048 sh e2e/vm/run-tests.sh '$(abspath bin/arm64)' $(ARM64_DIRS)
 
 bin/guest: FORCE
 	go build -o $@ ./e2e/vm/guest
+
+.PHONY: bench
+bench: build agents ## Measure the driver beside raw_exec and templates; ARGS=-help lists the flags
+	go build -o bin/bench-run ./e2e/bench
+	exec env $(E2E) bin/bench-run $(ARGS)
+
+.PHONY: soak
+soak: build agents ## Break a cluster at random and count broken promises; ARGS='-duration 2m'
+	go build -o bin/soak ./e2e/soak
+	exec env $(E2E) bin/soak $(ARGS)
 
 .PHONY: agents
 agents: $(NOMAD) $(CONSUL)
