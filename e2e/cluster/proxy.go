@@ -13,7 +13,8 @@ import (
 	"time"
 )
 
-// Proxy forwards connections on loopback, with faults that can be switched.
+// Proxy forwards HTTP on loopback, with faults that can be switched. A TCP relay
+// in front applies those of the network, and an HTTP server behind it Intercept.
 type Proxy struct {
 	Addr string
 
@@ -37,15 +38,7 @@ type fault struct {
 // An Interceptor answers an HTTP request itself, or hands it to next.
 type Interceptor func(w http.ResponseWriter, r *http.Request, next http.Handler)
 
-// NewProxy forwards TCP to target until t ends.
-func NewProxy(t TB, target string) *Proxy {
-	t.Helper()
-	p := startProxy(t, target)
-	t.Cleanup(p.close)
-	return p
-}
-
-// NewHTTPProxy is NewProxy for plain HTTP, where Intercept works too.
+// NewHTTPProxy forwards plain HTTP to target until t ends.
 func NewHTTPProxy(t TB, target string) *Proxy {
 	t.Helper()
 	p := startHTTPProxy(t, target)
@@ -131,9 +124,7 @@ func (p *Proxy) set(f fault) {
 func (p *Proxy) close() {
 	_ = p.listener.Close()
 	p.Down()
-	if p.httpServer != nil {
-		_ = p.httpServer.Config.Close()
-	}
+	_ = p.httpServer.Config.Close()
 }
 
 func (p *Proxy) admit(conn net.Conn) bool {

@@ -20,17 +20,22 @@ const cgroupRoot = "/sys/fs/cgroup"
 // sweep removes the keeper's descendants, and the mounts, cgroups and files
 // that belong to dir.
 func sweep(dir string) error {
-	cgroups := cgroupsOf(allocationsIn(dir))
-	for _, cgroup := range cgroups {
+	for _, cgroup := range cgroupsOf(allocationsIn(dir)) {
 		thaw(cgroup)
 	}
 	if err := killDescendants(); err != nil {
 		return err
 	}
 	var errs []error
-	// Listed again, since tasks may have been starting.
-	for _, cgroup := range slices.Backward(cgroupsOf(allocationsIn(dir))) {
+	allocIDs := allocationsIn(dir) // listed again, since tasks may have been starting
+	for _, cgroup := range slices.Backward(cgroupsOf(allocIDs)) {
 		errs = append(errs, removeCgroup(cgroup))
+	}
+	for _, id := range allocIDs {
+		// Only a group in bridge mode has one.
+		namespace := filepath.Join("/var/run/netns", id)
+		_ = unix.Unmount(namespace, unix.MNT_DETACH)
+		_ = os.Remove(namespace)
 	}
 	if err := unmountUnder(dir); err != nil {
 		return err // removing files through a bind mount would reach the host's own

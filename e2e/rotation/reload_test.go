@@ -79,12 +79,15 @@ func wantStory(t *testing.T, task *cluster.Task, want string) {
 	var story strings.Builder
 	n := 0
 	for line := range strings.Lines(task.Stdout()) {
+		if !strings.HasSuffix(line, "\n") {
+			break // still being written
+		}
 		n++
 		text, numbered := strings.CutPrefix(line, fmt.Sprint(n, " "))
-		if !numbered && strings.HasSuffix(line, "\n") {
+		if !numbered {
 			t.Fatalf("line %d of task %s's log is %q", n, task.Name, line)
 		}
-		if numbered && !strings.HasPrefix("tick\n", text) {
+		if text != "tick\n" {
 			story.WriteString(text)
 		}
 	}
@@ -167,7 +170,7 @@ func TestRotationWhileTheClientIsStoppedIsCaughtUp(t *testing.T) {
 	web := runServer(t, c, "")
 	first := web.Certificate(t)
 	c.Client.KillPlugin(t) // a recovery with nothing new must reload nothing
-	c.Client.PluginPID(t)
+	waitForRecovery(t, c, web)
 
 	c.Client.Stop(t)
 	c.RotateCA(t)

@@ -107,20 +107,26 @@ func TestSlowConsulDelaysOneStartAndCausesNoCrashLoop(t *testing.T) {
 
 func TestStartTimeoutIsRecoverableAndNamesTheCause(t *testing.T) {
 	t.Parallel()
-	c := cluster.Start(t, cluster.Config{Proxy: true, Client: cluster.NomadConfig{Plugin: `start_timeout = "2s"`}})
-	c.Proxy.Hang()
-	task := batchJob{attempts: 10}.run(t, c)
+	for name, fault := range map[string]func(*cluster.Proxy){"hanging": (*cluster.Proxy).Hang, "down": (*cluster.Proxy).Down} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, cluster.Config{Proxy: true, Client: cluster.NomadConfig{Plugin: impatient}})
+			task := batchJob{groupHCL: gate, attempts: 10}.run(t, c)
+			fault(c.Proxy)
+			openGate(t, task)
 
-	failure := task.WaitEvent(t, "Driver Failure")
-	t.Log(failure.DisplayMessage)
-	wantPhrases(t, failure.DisplayMessage, "start_timeout", "2s", c.Proxy.Addr)
-	task.WaitEvent(t, "Restarting") // Nomad does not restart after an error that is not recoverable
-	c.Proxy.Restore()
+			failure := task.WaitEvent(t, "Driver Failure")
+			t.Log(failure.DisplayMessage)
+			wantPhrases(t, failure.DisplayMessage, "start_timeout (3s)", c.Proxy.Addr)
+			task.WaitEvent(t, "Restarting: Task restarting") // never after an error that is not recoverable
+			c.Proxy.Restore()
 
-	if state := task.WaitDead(t); state.Failed {
-		t.Fatal("the task failed though Consul came back")
+			if state := task.WaitDead(t); state.Failed {
+				t.Fatal("the task failed though Consul came back")
+			}
+			task.WaitLog(t, "ran", 1)
+		})
 	}
-	task.WaitLog(t, "ran", 1)
 }
 
 func TestNoStartWaitsForAnOldWatch(t *testing.T) {
