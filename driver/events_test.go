@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"context"
 	"strconv"
 	"strings"
 	"testing"
@@ -15,5 +16,33 @@ func TestEventsWaitForNomadAndTheOldestGiveWay(t *testing.T) {
 	}
 	if got := (<-d.Events(t.Context())).Message; !strings.HasPrefix(got, "1") || strings.ContainsAny(got, "\x1b\n") {
 		t.Errorf("first event %q, want the second one sent, as plain text", got)
+	}
+}
+
+func TestEventsAreHeldWhileNomadDoesNotWaitForTheTask(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, nil)
+	spec, other := n.spec(nil), n.spec(nil)
+	handle := n.start(spec)
+	n.launch(nil)
+	must(t, n.Recover(handle))
+	n.start(other)
+	emit := func(spec TaskSpec, message string) {
+		task, err := n.tasks.get(spec.ID)
+		must(t, err)
+		task.event(message)
+	}
+	lostClient, cancel := context.WithCancel(t.Context())
+	cancel()
+
+	for i, message := range []string{"after recovery", "after the client died"} {
+		emit(spec, message)
+		emit(other, message) // events keep their order, so this one marks the time
+		n.waitEvent(other, message)
+		if got := n.messages(spec); len(got) != i {
+			t.Fatalf("events %q were sent while Nomad would drop them", got)
+		}
+		_, _ = n.Wait(lostClient, spec.ID)
+		n.waitEvent(spec, message)
 	}
 }

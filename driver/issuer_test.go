@@ -115,6 +115,7 @@ func TestJobThatLostItsGrantRunsOnAndIsToldWhy(t *testing.T) {
 
 	n.launch(block{"issuer": "servers", "require_rule": true, "allow": ruleFor("api")})
 	must(t, n.Recover(handle))
+	go n.Wait(t.Context(), spec.ID) //nolint:errcheck // Nomad's wait is what lets events through
 	n.waitEvent(spec, "allow {")
 	if _, err := n.Renew(t.Context(), spec.AllocID, spec.Name); err == nil {
 		t.Error("renewed without a grant")

@@ -23,6 +23,7 @@ func (d *Driver) Wait(ctx context.Context, id string) (Exit, error) {
 		return Exit{}, err
 	}
 	t.awaited.Store(true)
+	defer d.attend(t)()
 	// Close does not end this wait: Nomad would take the error for the task's failure.
 	select {
 	case <-t.done:

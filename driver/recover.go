@@ -26,6 +26,7 @@ func (d *Driver) Recover(handle Handle) error {
 		return errors.New("the host has rebooted since the task started")
 	}
 	t := d.newTask(handle.TaskID, state)
+	t.audience.away = true
 	unlock, err := d.tasks.lock(d.ctx, t.slot)
 	if err != nil {
 		return errClosed

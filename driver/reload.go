@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"syscall"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/tail"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
@@ -54,7 +54,7 @@ func (t *task) runChangeScript(ctx context.Context) error {
 	limited, cancel := context.WithTimeout(ctx, script.Timeout)
 	defer cancel()
 
-	output := &outputTail{}
+	output := &tail.Buffer{Limit: scriptOutputLimit}
 	exit, err := t.process.Exec(limited, shim.Session{Command: append([]string{script.Command}, script.Args...), Stdout: output, Stderr: output})
 	switch {
 	case err == nil && exit.Code == 0:
@@ -66,7 +66,7 @@ func (t *task) runChangeScript(ctx context.Context) error {
 	case err == nil:
 		err = fmt.Errorf("exited with code %d", exit.Code)
 	}
-	if t.appendToLog(output.bytes()) {
+	if t.appendToLog(output.Bytes()) {
 		return fmt.Errorf("change_script %q: %w; its output is in the task's stderr log", script.Command, err)
 	}
 	return fmt.Errorf("change_script %q: %w", script.Command, err)
@@ -88,24 +88,4 @@ func (t *task) appendToLog(text []byte) bool {
 		_, err = syscall.Write(fd, text)
 	}
 	return err == nil
-}
-
-// outputTail keeps the end of what is written to it.
-type outputTail struct {
-	mu   sync.Mutex
-	tail []byte
-}
-
-func (o *outputTail) Write(p []byte) (int, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.tail = append(o.tail, p...)
-	o.tail = o.tail[max(len(o.tail)-scriptOutputLimit, 0):]
-	return len(p), nil
-}
-
-func (o *outputTail) bytes() []byte {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.tail
 }

@@ -28,6 +28,8 @@ type task struct {
 	logger hclog.Logger
 	event  func(message string)
 
+	audience audience
+
 	// process is nil for a task that only supplies files, which runs until
 	// stopSupply is called.
 	process    *shim.Process
