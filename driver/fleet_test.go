@@ -74,7 +74,7 @@ func TestLongFleetRenewsUnderTheSigningLimit(t *testing.T) {
 
 	perCertificate := float64(requests()-before) / certificates
 	t.Logf("%.2f times the floor; %.1f requests for each certificate", time.Since(began).Seconds()/floor.Seconds(), perCertificate)
-	if perNode := busiest / nodes; perCertificate > 10 || perNode > 5 {
+	if perNode := busiest / nodes; perCertificate > 3 || perNode > 1.5 {
 		t.Errorf("%.1f requests for each certificate and up to %.1f a second from each node: refusals snowball", perCertificate, perNode)
 	}
 }

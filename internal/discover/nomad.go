@@ -32,6 +32,12 @@ type Nomad struct {
 
 // Find lists the candidates and probes them.
 func (n Nomad) Find(ctx context.Context) ([]Server, error) {
+	addresses, err := n.List(ctx)
+	return Probe(ctx, addresses, n.Probe), err
+}
+
+// List returns the candidates' addresses, of which there is at least one.
+func (n Nomad) List(ctx context.Context) ([]string, error) {
 	// A stale read works while Consul has no leader; the probes make up for it.
 	entries, meta, err := n.Consul.Catalog().Service(n.Service, "rpc", (&api.QueryOptions{AllowStale: true}).WithContext(ctx))
 	if err != nil {
@@ -45,7 +51,7 @@ func (n Nomad) Find(ctx context.Context) ([]Server, error) {
 		}
 	}
 	if len(addresses) > 0 {
-		return Probe(ctx, addresses, n.Probe), nil
+		return addresses, nil
 	}
 	rights := fmt.Sprintf(`service %q { policy = "read" } and node_prefix "" { policy = "read" }`, n.Service)
 	if meta.ResultsFilteredByACLs {

@@ -29,22 +29,27 @@ const (
 	retryInterval = 2 * time.Second
 	// roundTimeout allows for the client's own ping of each address it is given.
 	roundTimeout = 45 * time.Second
-	// quietFailures pass without a warning, because the client's API opens, and
+	readTimeout  = 15 * time.Second
+	// blockedInterval follows a read that timed out. The client keeps working on
+	// such a read for minutes, and it counts against the API's connection limit.
+	blockedInterval = 30 * time.Second
+	// quietFor passes without a warning, because the client's API opens, and
 	// finds its first server, only after the plugin has started.
-	quietFailures = 4
+	quietFor = 10 * time.Second
 )
 
 var (
 	errNoServerForACLs = errors.New("the client's API cannot check a token, as happens under Nomad's ACLs until the client has reached a server, " +
 		`so rejoin cannot help it; give the client server_join { retry_join = ["exec=nomad-driver-leaf servers -ips"] } ` +
 		"(Nomad 1.7 and later), or the servers' addresses")
-	errDenied = errors.New(`the plugin's Nomad token was denied; set token_file in the plugin's nomad block to one with agent { policy = "write" }`)
+	errBlocked = errors.New("the client's API gave no answer in time")
+	errDenied  = errors.New(`the plugin's Nomad token was denied; set token_file in the plugin's nomad block to one with agent { policy = "write" }`)
 )
 
 // Run watches this client's list of servers until ctx ends.
 func Run(ctx context.Context, p config.Plugin, logger hclog.Logger) {
 	r := &rejoiner{settings: p, logger: logger}
-	r.run(ctx, checkInterval, retryInterval)
+	repeat(ctx, logger, r.round)
 }
 
 type rejoiner struct {
@@ -57,20 +62,25 @@ type rejoiner struct {
 	lastGood string
 }
 
-func (r *rejoiner) run(ctx context.Context, check, retry time.Duration) {
+// repeat warns once of each cause for as long as rounds keep failing.
+func repeat(ctx context.Context, logger hclog.Logger, round func(context.Context) error) {
 	warned := map[string]bool{}
-	for failures := 0; ; {
-		err := r.round(ctx)
+	for lastWorked := time.Now(); ; {
+		err := round(ctx)
 		if ctx.Err() != nil {
 			return
 		}
-		pause := retry
-		if err == nil {
-			failures, pause = 0, check
+		pause := retryInterval
+		switch {
+		case err == nil:
+			pause, lastWorked = checkInterval, time.Now()
 			clear(warned)
-		} else if failures++; failures > quietFailures && !warned[err.Error()] {
+		case errors.Is(err, errBlocked):
+			pause, err = blockedInterval, errNoServerForACLs
+		}
+		if err != nil && time.Since(lastWorked) >= quietFor && !warned[err.Error()] {
 			warned[err.Error()] = true
-			r.logger.Warn("cannot repair this client's list of servers", "error", err)
+			logger.Warn("cannot repair this client's list of servers", "error", err)
 		}
 		if !pace.Sleep(ctx, pause-pace.Within(pause/5)) {
 			return
@@ -89,11 +99,15 @@ func (r *rejoiner) round(ctx context.Context) error {
 	if err != nil || r.anyAnswers(ctx, held) {
 		return err
 	}
-	candidates, err := r.finder.Find(ctx)
+	listed, err := r.finder.List(ctx)
 	if err != nil {
 		return err
 	}
-	live, err := discover.Reachable(candidates)
+	// The catalog keeps dead servers, and a silent one costs seconds to probe.
+	if fresh := without(listed, held); len(fresh) > 0 {
+		listed = fresh
+	}
+	live, err := discover.Reachable(discover.Probe(ctx, listed, r.finder.Probe))
 	if err != nil {
 		return err
 	}
@@ -103,7 +117,7 @@ func (r *rejoiner) round(ctx context.Context) error {
 	if err != nil || slices.ContainsFunc(now, func(address string) bool { return slices.Contains(live, address) }) {
 		return err
 	}
-	if r.anyAnswers(ctx, slices.DeleteFunc(now, func(address string) bool { return slices.Contains(held, address) })) {
+	if r.anyAnswers(ctx, without(now, held)) {
 		return nil
 	}
 	path := "/v1/agent/servers?" + url.Values{"address": live}.Encode()
@@ -125,8 +139,8 @@ func (r *rejoiner) connect(ctx context.Context) (err error) {
 		}
 	}
 	var self struct{ Config struct{ Region string } }
-	if _, err := r.client.Raw().Query("/v1/agent/self", &self, new(nomad.QueryOptions).WithContext(ctx)); err != nil {
-		return r.explain(err)
+	if err := r.read(ctx, "/v1/agent/self", &self); err != nil {
+		return err
 	}
 	if self.Config.Region == "" {
 		return fmt.Errorf("the Nomad agent at %s names no region", r.settings.Nomad.Address)
@@ -140,20 +154,36 @@ func (r *rejoiner) connect(ctx context.Context) (err error) {
 }
 
 func (r *rejoiner) heldServers(ctx context.Context) (held []string, err error) {
-	if _, err := r.client.Raw().Query("/v1/agent/servers", &held, new(nomad.QueryOptions).WithContext(ctx)); err != nil {
-		return nil, r.explain(err)
+	err = r.read(ctx, "/v1/agent/servers", &held)
+	return held, err
+}
+
+// read is answered at once, unless the client is asking a server about the token.
+func (r *rejoiner) read(ctx context.Context, path string, reply any) error {
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
+	_, err := r.client.Raw().Query(path, reply, new(nomad.QueryOptions).WithContext(ctx))
+	switch {
+	case err == nil:
+		return nil
+	case ctx.Err() != nil:
+		return errBlocked
 	}
-	return held, nil
+	return r.explain(err)
+}
+
+func without(addresses, unwanted []string) []string {
+	return slices.DeleteFunc(slices.Clone(addresses), func(address string) bool { return slices.Contains(unwanted, address) })
 }
 
 func (r *rejoiner) anyAnswers(ctx context.Context, held []string) bool {
 	// A server that forwards to our region keeps the client working too.
 	works := func(err error) bool { return err == nil || errors.Is(err, discover.ErrFederated) }
-	if i := slices.Index(held, r.lastGood); i >= 0 {
+	if slices.Contains(held, r.lastGood) {
 		if works(r.finder.Probe(ctx, r.lastGood)) {
 			return true
 		}
-		held = slices.Delete(slices.Clone(held), i, i+1)
+		held = without(held, []string{r.lastGood})
 	}
 	r.lastGood = ""
 	servers := discover.Probe(ctx, held, r.finder.Probe)

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -135,24 +136,39 @@ func TestListThatHealedDuringTheSearchIsKept(t *testing.T) {
 	c.want(t, 0, unlisted)
 }
 
-func TestRefusalIsLoggedOnceWithItsRemedy(t *testing.T) {
+func TestRefusalNamesItsRemedy(t *testing.T) {
 	t.Parallel()
 	for status, remedy := range map[int]string{http.StatusInternalServerError: "retry_join", http.StatusForbidden: "token_file"} {
-		var log bytes.Buffer
-		c, queries := newClient(t), 0
-		c.logger = hclog.New(&hclog.LoggerOptions{Output: &log})
-		ctx, cancel := context.WithCancel(t.Context())
+		c := newClient(t)
 		c.onQuery = func(w http.ResponseWriter) bool {
-			if queries++; queries > 3*quietFailures {
-				cancel()
-			}
 			http.Error(w, "no servers", status)
 			return true
 		}
-		c.run(ctx, time.Millisecond, time.Millisecond)
-		cancel()
-		if strings.Count(log.String(), "\n") != 1 || !strings.Contains(log.String(), remedy) {
-			t.Errorf("status %d logged %q, want one line with %s", status, &log, remedy)
+		if err := c.round(t.Context()); err == nil || !strings.Contains(err.Error(), remedy) {
+			t.Errorf("status %d gave %v, want %s", status, err, remedy)
 		}
 	}
+}
+
+func TestLastingFailureIsLoggedOnceAndABriefOneNever(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var log bytes.Buffer
+		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
+		defer cancel()
+		began := time.Now()
+		repeat(ctx, hclog.New(&hclog.LoggerOptions{Output: &log}), func(context.Context) error {
+			switch since := time.Since(began); {
+			case since < quietFor/2:
+				return errDenied
+			case since < time.Minute:
+				return nil
+			case since < 10*time.Minute:
+				return errBlocked
+			}
+			return errNoServerForACLs
+		})
+		if strings.Count(log.String(), "\n") != 1 || !strings.Contains(log.String(), "retry_join") {
+			t.Errorf("logged %q, want one line with the remedy", &log)
+		}
+	})
 }
