@@ -92,3 +92,17 @@ func TestRecordAndMountGoWithTheAllocationAndNoSooner(t *testing.T) {
 		t.Errorf("the allocation's directory: %v, want it gone", err)
 	}
 }
+
+func TestATaskWithNoCommandHasNoShimAndEmptyStatistics(t *testing.T) {
+	n := newNode(t, nil)
+	spec := n.spec(nil)
+	n.start(spec)
+	if dirs, err := record.SlotFor(n.config.StateDir, spec.AllocID, spec.Name).RunDirs(); err != nil || len(dirs) > 0 {
+		t.Errorf("shim directories: %q, %v, want none", dirs, err)
+	}
+	samples, err := n.Stats(t.Context(), spec.ID, 0)
+	must(t, err)
+	if usage := <-samples; usage.Time.IsZero() || usage.CPU != nil || usage.Memory != nil {
+		t.Errorf("the sample is %+v, want only a time", usage)
+	}
+}
