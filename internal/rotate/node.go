@@ -34,6 +34,7 @@ type Node struct {
 	// window is the time over which work after a root change is spread.
 	window    time.Duration
 	wallClock func() time.Time
+	began     time.Time
 
 	mu       sync.Mutex
 	roots    *identity.Roots // as last reported, unconfirmed
@@ -42,7 +43,7 @@ type Node struct {
 
 // NewNode returns a node with no rotators. It starts nothing.
 func NewNode(ca CA, rotationWindow time.Duration) *Node {
-	return &Node{ca: ca, window: rotationWindow, wallClock: time.Now, rotators: map[*Rotator]struct{}{}}
+	return &Node{ca: ca, window: rotationWindow, wallClock: time.Now, began: time.Now(), rotators: map[*Rotator]struct{}{}}
 }
 
 func (n *Node) now() time.Time { return n.wallClock().Round(0) }

@@ -89,7 +89,8 @@ func (r *reader) run(ctx context.Context) {
 		case <-timer.C:
 			audit = min(2*audit, longestAudit)
 		}
-		wait := audit
+		// On a beat that all readers share, so that an idle node wakes once for them.
+		wait := audit - time.Since(r.rotator.node.began)%audit
 		if set := r.rotator.current(); set != nil && r.write(set) {
 			wait = min(wait, r.reloadIfDue(ctx, set))
 		} else if set != nil {
