@@ -54,7 +54,6 @@ func issue(t *testing.T, issuer config.Issuer, settings config.Consul) error {
 }
 
 func TestEveryWayToReachConsul(t *testing.T) {
-	t.Parallel()
 	ca, httpsPort, httpAddresses := consultest.NewCA(t), cluster.FreePort(t), "127.0.0.1 unix://@DIR@/consul.sock"
 	if hasIPv6Loopback() {
 		httpAddresses += " ::1"

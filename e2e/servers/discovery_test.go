@@ -11,7 +11,7 @@ import (
 )
 
 func TestJobsServiceIsNeverTakenForAServer(t *testing.T) {
-	c := shared.Get(t)
+	c := monopolize(t)
 	// Both answer a probe as real servers would.
 	fakeConsul := consultest.NewAgent(t).AddServer(consultest.ServerOptions{})
 	fakeNomad, _ := consultest.NewNomadServer(t, consultest.ServerOptions{})
@@ -53,8 +53,7 @@ service {
 }
 
 func TestServersCommandExplainsAListEmptiedByACLs(t *testing.T) {
-	t.Parallel()
-	c := shared.Get(t)
+	c := share(t)
 	for _, args := range [][]string{{"servers"}, {"servers", "-consul"}} {
 		stdout, stderr, err := leaf(t, c, c.Client.Process, []string{"CONSUL_HTTP_TOKEN="}, args...)
 		if err == nil || stdout != "" || !strings.Contains(stderr, `node_prefix "" { policy = "read" }`) {
@@ -68,7 +67,6 @@ func nomadTLSVariables(files config.TLS) []string {
 }
 
 func TestServersOfEachRegionAreToldApartUnderMutualTLSAndACLs(t *testing.T) {
-	t.Parallel()
 	c, ca := cluster.New(t), consultest.NewCA(t)
 	agent := c.AddConsul(t, cluster.ConsulConfig{Server: true})
 	addServer := func(region string) *cluster.NomadAgent {

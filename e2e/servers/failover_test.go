@@ -17,7 +17,6 @@ import (
 const quickPromotion = `autopilot { server_stabilization_time = "1s" }` + "\n"
 
 func TestLongCertificatesOutlastEveryConsulServer(t *testing.T) {
-	t.Parallel()
 	c := cluster.Start(t, cluster.Config{
 		ConsulServers: 3, ConsulClient: true, ConsulHCL: quickPromotion,
 		Client: cluster.NomadConfig{Plugin: issuerServers},
@@ -26,7 +25,6 @@ func TestLongCertificatesOutlastEveryConsulServer(t *testing.T) {
 }
 
 func TestLongCertificatesOutlastEveryConsulServerUnderTLSAndACLs(t *testing.T) {
-	t.Parallel()
 	c, ca, httpsPort := cluster.New(t), consultest.NewCA(t), cluster.FreePort(t)
 	for range 3 {
 		c.AddConsul(t, cluster.ConsulConfig{Server: true, Expect: 3, ACL: true, HCL: quickPromotion + consulTLS(ca.TLSFiles("server.dc1.consul"))})

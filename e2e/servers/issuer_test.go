@@ -18,8 +18,7 @@ import (
 )
 
 func TestCoreEachTaskHasItsOwnKey(t *testing.T) {
-	t.Parallel()
-	c := shared.Get(t)
+	c := share(t)
 	token := c.ServiceToken(t, "twin").SecretID
 	task, first := job{id: "twin-1", service: "twin", token: token}.start(t, c)
 	_, second := job{id: "twin-2", service: "twin", token: token}.start(t, c)
@@ -33,8 +32,7 @@ func TestCoreEachTaskHasItsOwnKey(t *testing.T) {
 }
 
 func TestEveryKeyTypeIsSigned(t *testing.T) {
-	t.Parallel()
-	c := shared.Get(t)
+	c := share(t)
 	token := c.ServiceToken(t, "keys").SecretID
 	for keyType, want := range map[string]string{"ec384": "(384 bit)", "rsa2048": "(2048 bit)"} {
 		task, _ := job{id: keyType, service: "keys", token: token, config: fmt.Sprintf("key_type = %q", keyType)}.start(t, c)
@@ -53,8 +51,7 @@ change_mode = "signal"`, c.Build(t, "example/mtls"), mode, port, peer)
 }
 
 func TestStockCurlVerifiesTheServiceName(t *testing.T) {
-	t.Parallel()
-	c := shared.Get(t)
+	c := share(t)
 	token, port := c.ServiceToken(t, "web", "curl").SecretID, cluster.FreePort(t)
 	web, _ := job{id: "web", service: "web", token: token, config: mtls(t, c, "-listen", port, "curl")}.start(t, c)
 	caller, _ := job{id: "curl", service: "curl", token: token}.start(t, c)
@@ -78,8 +75,7 @@ func TestStockCurlVerifiesTheServiceName(t *testing.T) {
 }
 
 func TestConsulsProxyDialsOurCertificate(t *testing.T) {
-	t.Parallel()
-	c := shared.Get(t)
+	c := share(t)
 	port, upstream := cluster.FreePort(t), cluster.FreePort(t)
 	job{id: "native", service: "native", token: c.ServiceToken(t, "native").SecretID, config: mtls(t, c, "-listen", port, "front")}.start(t, c)
 	must(t, c.Consul.Agent().ServiceRegister(&consul.AgentServiceRegistration{
@@ -98,8 +94,7 @@ func TestConsulsProxyDialsOurCertificate(t *testing.T) {
 }
 
 func TestConsulsProxyAdmitsOurCertificateByIntention(t *testing.T) {
-	t.Parallel()
-	c := shared.Get(t)
+	c := share(t)
 	backend := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "from behind") }))
 	defer backend.Close()
 	port := cluster.FreePort(t)

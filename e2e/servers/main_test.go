@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
@@ -49,6 +50,22 @@ var shared = cluster.Shared{
 			Env:    []string{"CONSUL_HTTP_TOKEN_FILE=@DIR@/plugin-token"},
 		}).WaitReady(t)
 	},
+}
+
+// Every test of the shared cluster is parallel, so that it starts only after the
+// tests with clusters of their own have ended.
+var sharedInUse sync.RWMutex
+
+func share(t *testing.T) *cluster.Cluster { return useShared(t, sharedInUse.RLocker()) }
+
+// monopolize is share for a test that restarts a client or changes its token.
+func monopolize(t *testing.T) *cluster.Cluster { return useShared(t, &sharedInUse) }
+
+func useShared(t *testing.T, lock sync.Locker) *cluster.Cluster {
+	t.Parallel()
+	lock.Lock()
+	t.Cleanup(lock.Unlock)
+	return shared.Get(t)
 }
 
 func ruledClient(c *cluster.Cluster) *cluster.NomadAgent { return c.Clients[1] }

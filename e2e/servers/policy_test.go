@@ -11,8 +11,7 @@ import (
 )
 
 func TestRuleGrantsAServiceAndItsNames(t *testing.T) {
-	t.Parallel()
-	c := shared.Get(t)
+	c := share(t)
 	_, cert := job{id: "ruled-names", client: ruledClient(c), service: "ruled", config: `
 dns_names    = ["Ruled.Example.com."]
 ip_addresses = ["192.0.2.7", "2001:db8::7"]`}.start(t, c)
@@ -23,8 +22,7 @@ ip_addresses = ["192.0.2.7", "2001:db8::7"]`}.start(t, c)
 
 func TestJobGetsNothingBeyondItsTokenAndRules(t *testing.T) {
 	t.Parallel()
-	c := shared.Get(t)
-	own := c.ServiceToken(t, "own").SecretID
+	own := shared.Get(t).ServiceToken(t, "own").SecretID
 	withName := func(id, name string) job {
 		return job{id: id, service: "own", token: own, config: fmt.Sprintf("dns_names = [%q]", name)}
 	}
@@ -57,7 +55,7 @@ NOMAD_NAMESPACE     = "default"`}, noToken},
 		{withName("broad-wildcard", "*.service.consul"), "wildcard"},
 	} {
 		t.Run(tc.id, func(t *testing.T) {
-			t.Parallel()
+			c := share(t)
 			tc.client = ruledClient(c)
 			task := tc.run(t, c)
 			if state := task.WaitDead(t); !state.Failed || len(task.Events(t, tc.want)) == 0 {
@@ -71,7 +69,7 @@ NOMAD_NAMESPACE     = "default"`}, noToken},
 }
 
 func TestTaskWithNoTokenIsToldWhyNoServerWasFound(t *testing.T) {
-	c := shared.Get(t)
+	c := monopolize(t)
 	c.Client.Restart(t) // forget the servers that other tasks' tokens found
 	task := job{id: "blind", service: "own"}.run(t, c)
 	task.WaitEvent(t, "ACLs hide every member")
@@ -79,7 +77,7 @@ func TestTaskWithNoTokenIsToldWhyNoServerWasFound(t *testing.T) {
 }
 
 func TestPluginsTokenFileMayChange(t *testing.T) {
-	c := shared.Get(t)
+	c := monopolize(t)
 	first, second := c.PolicyToken(t, pluginRights), c.PolicyToken(t, pluginRights)
 	c.WriteFile(t, "plugin-token", first.SecretID)
 	task, _ := job{id: "ruled-new-token", client: ruledClient(c), service: "ruled"}.start(t, c)
@@ -90,7 +88,7 @@ func TestPluginsTokenFileMayChange(t *testing.T) {
 }
 
 func TestJobThatLostItsGrantKeepsRunningAndIsTold(t *testing.T) {
-	c := shared.Get(t)
+	c := monopolize(t)
 	client := ruledClient(c)
 	task, before := job{id: "ruled-for-now", client: client, service: "ruled", config: `
 command     = "/bin/sleep"

@@ -74,7 +74,6 @@ func waitForList(t *testing.T, client *cluster.NomadAgent, want string) {
 }
 
 func TestLongRejoinRescuesAClientThatHoldsPrivateAddresses(t *testing.T) {
-	t.Parallel()
 	s, binary := newSite(t), cluster.NomadRelease(t, "1.5.0")
 	serverHost, aidedHost := s.network.AddServer(t), s.network.AddClient(t)
 	server := s.addServer(t, serverHost, cluster.NomadConfig{Binary: binary})
@@ -114,7 +113,6 @@ change_mode = "noop"`}.start(t, s.Cluster)
 }
 
 func TestLongUnderNomadACLsTheRemedyIsLoggedAndWorks(t *testing.T) {
-	t.Parallel()
 	s := newSite(t)
 	server := s.addServer(t, s.network.AddServer(t), cluster.NomadConfig{ACL: true})
 	agent := s.addConsul(t, s.network.AddClient(t).Host)
@@ -141,7 +139,6 @@ nomad {
 }
 
 func TestLongServersOnIPv6(t *testing.T) {
-	t.Parallel()
 	s := newSite(t)
 	onIPv6 := func(h *hosts.Host) cluster.Host { return cluster.Host{NetNS: h.NetNS, IP: h.IPv6} }
 	consulServer := s.addConsul(t, onIPv6(s.network.AddServer(t)))

@@ -21,7 +21,6 @@ func median(times []time.Duration) float64 { return times[len(times)/2].Seconds(
 // host, and lose their only server at the same moment.
 func TestLongRejoinSpeed(t *testing.T) {
 	t.Run("clients that have just joined", func(t *testing.T) {
-		t.Parallel()
 		aided, alone := replaceTheOnlyServer(t, 3, 0)
 		if median(aided.connected) > median(alone.connected)/2 {
 			t.Error("want the clients with rejoin connected in at most half the time")
@@ -30,7 +29,6 @@ func TestLongRejoinSpeed(t *testing.T) {
 	// A heartbeat sent before the list is repaired waits out the keepalive
 	// whatever we do, so here only the list is ours to answer for.
 	t.Run("clients at every point of the keepalive", func(t *testing.T) {
-		t.Parallel()
 		const pairs, keepalive = 5, 30 * time.Second
 		aided, alone := replaceTheOnlyServer(t, pairs, keepalive/pairs)
 		if median(aided.listed) > median(alone.listed)/2 {
