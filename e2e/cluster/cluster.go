@@ -16,6 +16,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	consul "github.com/hashicorp/consul/api"
 	nomad "github.com/hashicorp/nomad/api"
@@ -39,7 +40,7 @@ type Config struct {
 }
 
 // Cluster is a set of agents. Its methods may be called from parallel tests,
-// except those that add agents.
+// except those that add a server or a Consul agent.
 type Cluster struct {
 	Dir    string // short, and searchable by every user
 	BinDir string // programs that tasks may run; see Install and Build
@@ -59,8 +60,11 @@ type Cluster struct {
 	Nomad  *nomad.Client  // Server's API
 
 	keeper    *keeper
+	users     atomic.Int32 // tests that hold it; only a Shared's falls to zero
+	closed    atomic.Bool
 	closeOnce sync.Once
 	closeErr  error
+	clientsMu sync.Mutex // guards Clients while parallel tests add their own
 
 	mu        sync.Mutex
 	processes []*Process
@@ -91,13 +95,18 @@ func New(t TB) *Cluster {
 
 func create(t TB) *Cluster {
 	t.Helper()
+	current.Lock()
+	defer current.Unlock()
+	makeRoom(t)
 	// Not under TMPDIR, which may be private or too long for a socket's path.
 	dir, err := os.MkdirTemp("/tmp", "leaf")
 	must(t, err)
 	c := &Cluster{Dir: dir, BinDir: filepath.Join(dir, "bin"), ConsulToken: newUUID(), NomadToken: newUUID()}
 	c.keeper, err = startKeeper(dir)
 	must(t, err)
-	track(c)
+	c.users.Store(1)
+	current.cluster = c
+	catchInterrupts()
 	makeDir(t, c.Dir)
 	makeDir(t, c.BinDir)
 	return c
@@ -166,6 +175,7 @@ func (c *Cluster) expand(hcl string) string {
 
 func (c *Cluster) close() error {
 	c.closeOnce.Do(func() {
+		defer c.closed.Store(true)
 		c.saveLogs()
 		if c.Proxy != nil {
 			c.Proxy.close()
@@ -173,39 +183,6 @@ func (c *Cluster) close() error {
 		c.closeErr = c.keeper.close()
 	})
 	return c.closeErr
-}
-
-// Shared is a cluster that a package's tests start once and share. The
-// package's TestMain must call Main.
-type Shared struct {
-	Config Config
-	Setup  func(TB, *Cluster) // optional; runs once, with the first test's TB
-
-	once    sync.Once
-	cluster *Cluster
-	ready   bool
-}
-
-// Get returns the cluster, starting it if t is the first to ask.
-func (s *Shared) Get(t TB) *Cluster {
-	t.Helper()
-	t.Cleanup(func() {
-		if t.Failed() && s.cluster != nil {
-			s.cluster.printLogs(t)
-		}
-	})
-	s.once.Do(func() {
-		s.cluster = create(t)
-		s.cluster.populate(t, s.Config)
-		if s.Setup != nil {
-			s.Setup(t, s.cluster)
-		}
-		s.ready = true
-	})
-	if !s.ready {
-		t.Fatalf("the shared cluster failed to start in another test")
-	}
-	return s.cluster
 }
 
 func newUUID() string {

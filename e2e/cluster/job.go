@@ -142,6 +142,8 @@ func (j *Job) Tasks(t TB, name string, count int) (tasks []*Task) {
 func (j *Job) task(alloc *nomad.AllocationListStub, name string) *Task {
 	task := &Task{Name: name, AllocID: alloc.ID, job: j}
 	task.AllocDir = filepath.Join(j.cluster.Dir, alloc.NodeName, "data", "alloc", alloc.ID)
+	j.cluster.clientsMu.Lock()
+	defer j.cluster.clientsMu.Unlock()
 	for _, client := range j.cluster.Clients {
 		if client.Name == alloc.NodeName {
 			task.Client = client

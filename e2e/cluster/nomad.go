@@ -35,6 +35,8 @@ type NomadAgent struct {
 // not wait: call WaitReady, and on a server before adding its clients.
 func (c *Cluster) AddNomad(t TB, cfg NomadConfig) *NomadAgent {
 	t.Helper()
+	c.clientsMu.Lock()
+	defer c.clientsMu.Unlock()
 	name := fmt.Sprintf("client%d", len(c.Clients))
 	if cfg.Server {
 		name = fmt.Sprintf("server%d", len(c.Servers))
@@ -75,7 +77,9 @@ func (c *Cluster) AddNomad(t TB, cfg NomadConfig) *NomadAgent {
 		c.Server, c.Nomad = c.Servers[0], c.Servers[0].API
 	} else {
 		c.Clients = append(c.Clients, a)
-		c.Client = c.Clients[0]
+		if c.Client == nil {
+			c.Client = a
+		}
 	}
 	return a
 }

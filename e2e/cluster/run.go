@@ -3,12 +3,9 @@ package cluster
 import (
 	"fmt"
 	"os"
-	"os/signal"
 	"runtime"
-	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 )
 
 // TB is the part of testing.TB that this package needs. Program supplies one
@@ -22,9 +19,9 @@ type TB interface {
 	Cleanup(func())
 }
 
-// Main runs a package's tests, ends its shared clusters, and exits.
+// Main runs a package's tests, ends its shared cluster, and exits.
 func Main(m interface{ Run() int }) {
-	os.Exit(max(m.Run(), closeAll()))
+	os.Exit(max(m.Run(), closeCurrent()))
 }
 
 // Program runs the body of a plain program as a test would be run, and exits.
@@ -35,7 +32,7 @@ func Program(body func(TB)) {
 	for f := p.nextCleanup(); f != nil; f = p.nextCleanup() {
 		runUntilFatal(f)
 	}
-	status := closeAll()
+	status := closeCurrent()
 	if p.Failed() {
 		status = 1
 	}
@@ -88,44 +85,6 @@ func (p *program) nextCleanup() func() {
 	f := p.cleanups[len(p.cleanups)-1]
 	p.cleanups = p.cleanups[:len(p.cleanups)-1]
 	return f
-}
-
-var (
-	interrupted atomic.Bool
-	clustersMu  sync.Mutex
-	clusters    []*Cluster
-)
-
-// track makes an interrupt wait for c's end. The keeper would clean up anyway,
-// but only after the shell's prompt had come back.
-func track(c *Cluster) {
-	clustersMu.Lock()
-	defer clustersMu.Unlock()
-	if clusters = append(clusters, c); len(clusters) > 1 {
-		return
-	}
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
-	go func() {
-		<-signals
-		interrupted.Store(true)
-		fmt.Fprintln(os.Stderr, "\nStopping the cluster.")
-		closeAll()
-		os.Exit(130)
-	}()
-}
-
-func closeAll() (status int) {
-	clustersMu.Lock()
-	all := slices.Clone(clusters)
-	clustersMu.Unlock()
-	for _, c := range all {
-		if err := c.close(); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			status = 1
-		}
-	}
-	return status
 }
 
 // NeedRoot skips the test for other users, or fails it under CI=true.

@@ -14,8 +14,11 @@ import (
 
 func TestLongRotationsTearNothingAndLoseNoRequest(t *testing.T) {
 	// About four minutes each: reloads have a floor of 5 s, and an agent takes up to 30 s.
-	rotations := map[string]int{"servers": 50, "agent": 12}
-	forEachIssuer(t, func(t *testing.T, issuer string) { rotateUnderLoad(t, issuer, rotations[issuer]) })
+	for issuer, rotations := range map[string]int{"servers": 50, "agent": 12} {
+		t.Run(issuer, func(t *testing.T) {
+			rotateUnderLoad(t, cluster.Start(t, cluster.Config{Client: withIssuer(issuer)}), rotations, func() {})
+		})
+	}
 }
 
 // With templates, Consul's limit of 200 connections stops a node at 97 tasks.

@@ -1,6 +1,7 @@
 // Package rotation shows on real agents that a task's files stay fresh and
 // whole, and that no trouble with Consul or the plugin stops the task. Rotating
-// or breaking Consul affects every task, so each test has its own cluster.
+// or breaking Consul affects every task, so the tests take turns, each on its
+// own cluster.
 package rotation
 
 import (
@@ -26,22 +27,31 @@ func withIssuer(issuer string) cluster.NomadConfig {
 	return cluster.NomadConfig{Plugin: fmt.Sprintf("issuer = %q\nrotation_window = \"200ms\"", issuer)}
 }
 
-func forEachIssuer(t *testing.T, test func(t *testing.T, issuer string)) {
-	t.Parallel()
+// runUnderBothIssuers adds a client for each issuer, and runs a server on each.
+func runUnderBothIssuers(t *testing.T, c *cluster.Cluster, taskHCL string) (tasks []*cluster.Task) {
+	t.Helper()
+	c.AddNomad(t, cluster.NomadConfig{Server: true}).WaitReady(t)
 	for _, issuer := range []string{"agent", "servers"} {
-		t.Run(issuer, func(t *testing.T) {
-			t.Parallel()
-			test(t, issuer)
-		})
+		config := withIssuer(issuer)
+		config.HCL = fmt.Sprintf("datacenter = %q", issuer)
+		c.AddNomad(t, config).WaitReady(t)
+		tasks = append(tasks, runServerIn(t, c, issuer, taskHCL))
 	}
+	return tasks
 }
 
 // runServer runs the example's server, which logs each set that it loads. It has
 // no restart attempts, so any exit would show.
-func runServer(t *testing.T, c *cluster.Cluster, taskHCL string) *cluster.Task {
+func runServer(t *testing.T, c *cluster.Cluster) *cluster.Task {
+	t.Helper()
+	return runServerIn(t, c, "dc1", "")
+}
+
+func runServerIn(t *testing.T, c *cluster.Cluster, datacenter, taskHCL string) *cluster.Task {
 	t.Helper()
 	task := c.Run(t, fmt.Sprintf(`
-job "web" {
+job "web-%s" {
+  datacenters = [%[1]q]
   group "web" {
     restart { attempts = 0 }
     task "web" {
@@ -55,7 +65,7 @@ job "web" {
       %s
     }
   }
-}`, c.Build(t, "example/mtls"), taskHCL)).Task(t, "web")
+}`, datacenter, c.Build(t, "example/mtls"), taskHCL)).Task(t, "web")
 	task.WaitRunning(t)
 	task.WaitLog(t, "listening", 1)
 	return task

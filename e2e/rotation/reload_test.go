@@ -98,7 +98,6 @@ func wantStory(t *testing.T, task *cluster.Task, want string) {
 }
 
 func TestCoreEachChangeModeTellsTheTaskOnce(t *testing.T) {
-	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Client: withIssuer("servers")})
 	tasks := []*cluster.Task{
 		runChatter(t, c, "signal", "change_mode = \"signal\"\nchange_signal = \"SIGUSR1\""),
@@ -138,7 +137,6 @@ func TestCoreEachChangeModeTellsTheTaskOnce(t *testing.T) {
 }
 
 func TestFailedReloadIsReportedAndStillOwedAfterAPluginCrash(t *testing.T) {
-	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Client: withIssuer("servers")})
 	task := runChatter(t, c, "script", scriptMode)
 	first := task.Certificate(t)
@@ -165,9 +163,8 @@ func TestFailedReloadIsReportedAndStillOwedAfterAPluginCrash(t *testing.T) {
 }
 
 func TestRotationWhileTheClientIsStoppedIsCaughtUp(t *testing.T) {
-	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Client: withIssuer("servers")})
-	web := runServer(t, c, "")
+	web := runServer(t, c)
 	first := web.Certificate(t)
 	c.Client.KillPlugin(t) // a recovery with nothing new must reload nothing
 	waitForRecovery(t, c, web)

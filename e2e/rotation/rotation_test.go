@@ -11,19 +11,24 @@ import (
 )
 
 func TestRotationsTearNothingAndLoseNoRequest(t *testing.T) {
-	// An agent takes up to 30 s over each rotation.
-	rotations := map[string]int{"servers": 5, "agent": 1}
-	forEachIssuer(t, func(t *testing.T, issuer string) { rotateUnderLoad(t, issuer, rotations[issuer]) })
+	client := cluster.NomadConfig{Plugin: examplePluginConfig(t) + `rotation_window = "200ms"`}
+	rotateUnderLoad(t, cluster.Start(t, cluster.Config{Client: client}), 5, func() {})
+}
+
+// A restarted agent offers every caller a new key, which is no reason to
+// reload. The rotation that follows shows that the watch is back; there is only
+// one because an agent takes up to 30 s over each.
+func TestConsulAgentRestartDisturbsNoTask(t *testing.T) {
+	c := cluster.Start(t, cluster.Config{ConsulClient: true, Client: withIssuer("agent")})
+	rotateUnderLoad(t, c, 1, func() {
+		c.ConsulAgent.Kill(t)
+		c.ConsulAgent.Start(t)
+	})
 }
 
 // rotateUnderLoad rotates the CA under the example job, whose client calls its
 // server without pause, and lets each rotation settle.
-func rotateUnderLoad(t *testing.T, issuer string, rotations int) {
-	client := withIssuer(issuer)
-	if issuer == "servers" {
-		client.Plugin = examplePluginConfig(t) + `rotation_window = "200ms"`
-	}
-	c := cluster.Start(t, cluster.Config{Client: client})
+func rotateUnderLoad(t *testing.T, c *cluster.Cluster, rotations int, beforehand func()) {
 	spec := c.Parse(t, readExample(t, "mtls.nomad.hcl"), "program="+c.Build(t, "example/mtls"))
 	callerConfig := spec.TaskGroups[0].Tasks[1].Config
 	callerConfig["args"] = []string{"-call", "${NOMAD_ADDR_https}", "-peer", "web", "-every", "20ms"}
@@ -33,6 +38,7 @@ func rotateUnderLoad(t *testing.T, issuer string, rotations int) {
 	failedBefore := strings.Count(caller.Stdout(), "call failed") // the server may not have been listening yet
 
 	served, presented := []tls.Certificate{server.Certificate(t)}, []tls.Certificate{caller.Certificate(t)}
+	beforehand()
 	reader := newReader(server.Path("secrets/tls"))
 	for i := range rotations {
 		reader.during(t, func() {

@@ -2,6 +2,7 @@ package rotation
 
 import (
 	"bytes"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -13,31 +14,12 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 )
 
-// A restarted agent offers every caller a new key, which is no reason to reload.
-func TestConsulAgentRestartDisturbsNoTask(t *testing.T) {
-	t.Parallel()
-	c := cluster.Start(t, cluster.Config{ConsulClient: true, Client: withIssuer("agent")})
-	web := runServer(t, c, "")
-	first := web.Certificate(t)
-
-	c.ConsulAgent.Kill(t)
-	c.ConsulAgent.Start(t)
-	c.RotateCA(t) // that it is followed shows that the watch is back
-
-	second := web.WaitNewCertificate(t, first)
-	wantFromActiveRoot(t, c, second)
-	wantLoads(t, web, first, second)
-	wantUndisturbed(t, web)
-	wantEvents(t, web, eventFailing, 0)
-}
-
 func TestOutagePastExpiryStopsNoTask(t *testing.T) {
-	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Client: withIssuer("servers")})
 	c.Build(t, "example/mtls") // before the clock starts
 	// Consul counts from a minute before the signing, so these leaves live 20 s.
 	c.ConfigureCA(t, map[string]any{"LeafCertTTL": "80s", "SkipValidate": true})
-	web := runServer(t, c, "")
+	web := runServer(t, c)
 	first := web.Certificate(t)
 	renewed := web.WaitNewCertificate(t, first) // by its own dates; no watch fires
 	roots := web.ReadFile(t, "secrets/tls/ca.pem")
@@ -66,22 +48,25 @@ func TestOutagePastExpiryStopsNoTask(t *testing.T) {
 }
 
 func TestTaskRestartsFromTheRecordWithoutConsul(t *testing.T) {
-	forEachIssuer(t, func(t *testing.T, issuer string) {
-		c := cluster.Start(t, cluster.Config{Client: withIssuer(issuer)})
-		web := runServer(t, c, "")
-		first := web.Certificate(t)
+	c := cluster.Start(t, cluster.Config{NoNomad: true})
+	tasks := runUnderBothIssuers(t, c, "")
+	first := map[*cluster.Task]tls.Certificate{}
 
-		c.ConsulAgent.Signal(t, syscall.SIGSTOP) // it accepts connections, and never answers
+	c.ConsulAgent.Signal(t, syscall.SIGSTOP) // it accepts connections, and never answers
+	for _, web := range tasks {
+		first[web] = web.Certificate(t)
 		web.Restart(t)
-		wantLoads(t, web, first, first)
+		wantLoads(t, web, first[web], first[web])
+	}
 
-		c.ConsulAgent.Kill(t)
-		c.Client.KillPlugin(t) // so that only the record holds the set
+	c.ConsulAgent.Kill(t)
+	for _, web := range tasks {
+		web.Client.KillPlugin(t) // so that only the record holds the set
 		waitForRecovery(t, c, web)
 		web.Restart(t)
-		wantLoads(t, web, first, first, first)
+		wantLoads(t, web, first[web], first[web], first[web])
 		wantEvents(t, web, "Waiting", 0)
-	})
+	}
 }
 
 // waitForRecovery waits until a new plugin has taken the task over.
@@ -113,9 +98,8 @@ func rollBack(t *testing.T, c *cluster.Cluster) func() {
 }
 
 func TestSnapshotRestoreIsFollowed(t *testing.T) {
-	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Client: withIssuer("servers")})
-	web := runServer(t, c, "")
+	web := runServer(t, c)
 	first := web.Certificate(t)
 	restore := rollBack(t, c)
 	c.RotateCA(t)
@@ -133,12 +117,11 @@ func TestSnapshotRestoreIsFollowed(t *testing.T) {
 
 // After a restore the agent goes on serving a leaf that the restored roots reject.
 func TestSnapshotRestoreBehindAStaleAgentKeepsTheFilesAndSaysWhatToDo(t *testing.T) {
-	t.Parallel()
 	c := cluster.Start(t, cluster.Config{ConsulClient: true, Client: withIssuer("agent")})
 	restore := rollBack(t, c)
 	c.RotateCA(t)
 	c.RotateCA(t) // after only one, the restored root would have cross-signed the leaf's
-	web := runServer(t, c, "")
+	web := runServer(t, c)
 	waitForConsulsRoots(t, c, web)
 	first, roots := web.Certificate(t), web.ReadFile(t, "secrets/tls/ca.pem")
 
@@ -160,26 +143,29 @@ func TestSnapshotRestoreBehindAStaleAgentKeepsTheFilesAndSaysWhatToDo(t *testing
 }
 
 func TestDeletedTokenIsReportedAndStopsNoTask(t *testing.T) {
-	forEachIssuer(t, func(t *testing.T, issuer string) {
-		c := cluster.Start(t, cluster.Config{ConsulACL: true, Client: withIssuer(issuer)})
-		token := c.ServiceToken(t, "web")
-		web := runServer(t, c, fmt.Sprintf("env { CONSUL_HTTP_TOKEN = %q }", token.SecretID))
-		first := web.Certificate(t)
+	c := cluster.Start(t, cluster.Config{ConsulACL: true, NoNomad: true})
+	token := c.ServiceToken(t, "web")
+	tasks := runUnderBothIssuers(t, c, fmt.Sprintf("env { CONSUL_HTTP_TOKEN = %q }", token.SecretID))
+	first := map[*cluster.Task]tls.Certificate{}
+	for _, web := range tasks {
+		first[web] = web.Certificate(t)
+	}
 
-		if _, err := c.Consul.ACL().TokenDelete(token.AccessorID, nil); err != nil {
-			t.Fatal(err)
-		}
-		c.RotateCA(t)
+	if _, err := c.Consul.ACL().TokenDelete(token.AccessorID, nil); err != nil {
+		t.Fatal(err)
+	}
+	c.RotateCA(t)
 
+	for _, web := range tasks {
 		waitForConsulsRoots(t, c, web) // so that it still accepts its peers
 		message := web.WaitEvent(t, eventFailing).DisplayMessage
-		if !strings.Contains(message, "token") || strings.Contains(message+c.Client.Log(), token.SecretID) {
+		if !strings.Contains(message, "token") || strings.Contains(message+web.Client.Log(), token.SecretID) {
 			t.Errorf("event %q, want it to blame the token, and neither it nor the log to show it", message)
 		}
-		if kept := web.Certificate(t); !kept.Leaf.Equal(first.Leaf) {
-			t.Errorf("the leaf changed from serial %s to %s", serial(first), serial(kept))
+		if kept := web.Certificate(t); !kept.Leaf.Equal(first[web].Leaf) {
+			t.Errorf("the leaf changed from serial %s to %s", serial(first[web]), serial(kept))
 		}
 		wantEvents(t, web, eventFailing, 1)
 		wantUndisturbed(t, web)
-	})
+	}
 }

@@ -17,17 +17,49 @@ import (
 
 func TestMain(m *testing.M) { cluster.Main(m) }
 
-// stock has the plugin's defaults, and real Consul with ACLs off.
-var stock cluster.Shared
+// shared has real Consul with ACLs off, and a client with the plugin's defaults.
+var shared cluster.Shared
 
-// startWithFakeConsul returns real Nomad, whose plugin asks a fake Consul.
-func startWithFakeConsul(t *testing.T, plugin string) (*cluster.Cluster, *consultest.Agent) {
+// node is a Nomad client, alone in its datacenter.
+type node struct {
+	cluster    *cluster.Cluster
+	client     *cluster.NomadAgent
+	datacenter string
+}
+
+func firstNode(c *cluster.Cluster) node { return node{c, c.Client, "dc1"} }
+
+// addNode gives a test its own client in the shared cluster, whose plugin looks
+// for Consul at an address that the test controls.
+func addNode(t *testing.T, consulAddr, plugin string) node {
+	t.Helper()
+	n := node{cluster: shared.Get(t), datacenter: t.Name()}
+	n.client = n.cluster.AddNomad(t, cluster.NomadConfig{
+		HCL:    fmt.Sprintf("datacenter = %q", n.datacenter),
+		Plugin: plugin,
+		Env:    []string{"CONSUL_HTTP_ADDR=" + consulAddr},
+	})
+	n.client.WaitReady(t)
+	return n
+}
+
+func addNodeWithFakeConsul(t *testing.T, plugin string) (node, *consultest.Agent) {
 	t.Helper()
 	agent := consultest.NewAgent(t)
-	c := cluster.New(t)
-	c.AddNomad(t, cluster.NomadConfig{Server: true}).WaitReady(t)
-	c.AddNomad(t, cluster.NomadConfig{Plugin: plugin, Env: []string{"CONSUL_HTTP_ADDR=" + agent.Addr}}).WaitReady(t)
-	return c, agent
+	return addNode(t, agent.Addr, plugin), agent
+}
+
+func addNodeBehindProxy(t *testing.T, plugin string) (node, *cluster.Proxy) {
+	t.Helper()
+	proxy := cluster.NewHTTPProxy(t, shared.Get(t).ConsulAgent.HTTPAddr)
+	return addNode(t, proxy.Addr, plugin), proxy
+}
+
+func (n node) run(t *testing.T, hcl string) *cluster.Job {
+	t.Helper()
+	spec := n.cluster.Parse(t, hcl)
+	spec.Datacenters = []string{n.datacenter}
+	return n.cluster.Submit(t, spec)
 }
 
 var jobs atomic.Int32
@@ -37,11 +69,10 @@ type batchJob struct {
 	service  string // default "web"
 	command  string // default one that prints "ran"
 	attempts int
-	taskHCL  string
 	groupHCL string
 }
 
-func (j batchJob) run(t *testing.T, c *cluster.Cluster) *cluster.Task {
+func (j batchJob) run(t *testing.T, n node) *cluster.Task {
 	t.Helper()
 	if j.service == "" {
 		j.service = "web"
@@ -49,7 +80,7 @@ func (j batchJob) run(t *testing.T, c *cluster.Cluster) *cluster.Task {
 	if j.command == "" {
 		j.command = shell("echo ran")
 	}
-	return c.Run(t, fmt.Sprintf(`
+	return n.run(t, fmt.Sprintf(`
 job "batch-%d" {
   type = "batch"
   group "g" {
@@ -67,10 +98,9 @@ job "batch-%d" {
         change_mode = "noop"
         %s
       }
-      %s
     }
   }
-}`, jobs.Add(1), j.attempts, j.groupHCL, j.service, j.command, j.taskHCL)).Task(t, "task")
+}`, jobs.Add(1), j.attempts, j.groupHCL, j.service, j.command)).Task(t, "task")
 }
 
 func shell(script string) string {
@@ -143,10 +173,10 @@ func wantNoFiles(t *testing.T, task *cluster.Task) {
 }
 
 // waitUnhealthy returns the reason that the node gives for its driver.
-func waitUnhealthy(t *testing.T, c *cluster.Cluster, phrase string) (reason string) {
+func waitUnhealthy(t *testing.T, n node, phrase string) (reason string) {
 	t.Helper()
 	cluster.Eventually(t, "the driver to be unhealthy", func() error {
-		driver := c.Client.Node(t).Drivers["leaf"]
+		driver := n.client.Node(t).Drivers["leaf"]
 		if driver == nil || driver.Healthy || !strings.Contains(driver.HealthDescription, phrase) {
 			return fmt.Errorf("it is %+v", driver)
 		}

@@ -19,7 +19,7 @@ const impatient = `start_timeout = "3s"`
 
 func TestBadLeafIsRefusedWithItsReason(t *testing.T) {
 	t.Parallel()
-	c, agent := startWithFakeConsul(t, impatient)
+	n, agent := addNodeWithFakeConsul(t, impatient)
 	for _, bad := range []badAnswer{
 		{"expired", consultest.Faults{Leaf: consultest.Expired}, "the certificate expired"},
 		{"wrong key", consultest.Faults{Leaf: consultest.WrongKey}, "key does not match"},
@@ -31,18 +31,18 @@ func TestBadLeafIsRefusedWithItsReason(t *testing.T) {
 	} {
 		t.Run(bad.name, func(t *testing.T) {
 			agent.SetFaults(bad.faults)
-			task := batchJob{}.run(t, c)
+			task := batchJob{}.run(t, n)
 			wantRefusal(t, task, bad.reason)
 			wantNoFiles(t, task)
 		})
 	}
 	agent.SetFaults(consultest.Faults{})
-	wantSuccess(t, batchJob{}.run(t, c)) // so it was the faults, and none has stuck
+	wantSuccess(t, batchJob{}.run(t, n)) // so it was the faults, and none has stuck
 }
 
 func TestBadRootsAreRefusedWithTheirReason(t *testing.T) {
 	t.Parallel()
-	c, agent := startWithFakeConsul(t, impatient)
+	n, agent := addNodeWithFakeConsul(t, impatient)
 	answers := []badAnswer{
 		{"empty", consultest.Faults{EmptyRoots: true}, "list of CA roots is empty"},
 		{"cut short", consultest.Faults{RootsReply: consultest.CutShort}, "cut short"},
@@ -51,13 +51,13 @@ func TestBadRootsAreRefusedWithTheirReason(t *testing.T) {
 	}
 	var tasks []*cluster.Task
 	for range answers {
-		tasks = append(tasks, batchJob{groupHCL: gate}.run(t, c))
+		tasks = append(tasks, batchJob{groupHCL: gate}.run(t, n))
 	}
 	// A plugin that has seen good roots rightly keeps them, so we need a new one.
 	agent.SetFaults(answers[0].faults)
-	c.Client.Config.Unhealthy = true
-	c.Client.Restart(t)
-	waitUnhealthy(t, c, answers[0].reason)
+	n.client.Config.Unhealthy = true
+	n.client.Restart(t)
+	waitUnhealthy(t, n, answers[0].reason)
 
 	for i, bad := range answers {
 		t.Run(bad.name, func(t *testing.T) {
@@ -72,27 +72,27 @@ func TestBadRootsAreRefusedWithTheirReason(t *testing.T) {
 // Each job has restart attempts left, so one event also shows that none is wasted.
 func TestMistakeInTheJobGivesOneEventWithTheFix(t *testing.T) {
 	t.Parallel()
-	c := stock.Get(t)
+	n := firstNode(shared.Get(t))
 	t.Run("service name", func(t *testing.T) {
-		wantRefusal(t, batchJob{service: "web/v2", attempts: 2}.run(t, c), `"web/v2" is not a service name`, "use up to")
+		wantRefusal(t, batchJob{service: "web/v2", attempts: 2}.run(t, n), `"web/v2" is not a service name`, "use up to")
 	})
 	t.Run("missing program", func(t *testing.T) {
-		wantRefusal(t, batchJob{command: `command = "/usr/bin/no-such-program"`, attempts: 2}.run(t, c), "/usr/bin/no-such-program", "command")
+		wantRefusal(t, batchJob{command: `command = "/usr/bin/no-such-program"`, attempts: 2}.run(t, n), "/usr/bin/no-such-program", "command")
 	})
 }
 
 func TestConnectOffIsNamedByTheNodeAndTheTask(t *testing.T) {
-	t.Parallel()
 	const cause, fix = "(Connect) is off", "connect { enabled = true }"
 	c := cluster.Start(t, cluster.Config{})
-	task := batchJob{groupHCL: gate, attempts: 2}.run(t, c)
+	n := firstNode(c)
+	task := batchJob{groupHCL: gate, attempts: 2}.run(t, n)
 	c.ConsulAgent.Config.HCL = "connect { enabled = false }"
 	c.ConsulAgent.Restart(t)
 
 	openGate(t, task)
 
 	wantRefusal(t, task, cause, fix)
-	wantPhrases(t, waitUnhealthy(t, c, cause), fix)
+	wantPhrases(t, waitUnhealthy(t, n, cause), fix)
 
 	// The node takes jobs again by itself.
 	blocked := c.Run(t, `
@@ -115,7 +115,6 @@ job "blocked" {
 }
 
 func TestBadPluginConfigurationStopsTheAgentAndNamesItsKey(t *testing.T) {
-	t.Parallel()
 	c := cluster.New(t)
 	for key, config := range map[string]string{
 		"issuer":        `issuer = "vault"`,

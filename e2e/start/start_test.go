@@ -26,8 +26,8 @@ echo "I am $LEAF_SPIFFE_ID."
 
 func TestCoreFirstActFindsAWholeSet(t *testing.T) {
 	t.Parallel()
-	c := stock.Get(t)
-	task := batchJob{service: "billing", command: shell(firstAct)}.run(t, c)
+	c := shared.Get(t)
+	task := batchJob{service: "billing", command: shell(firstAct)}.run(t, firstNode(c))
 
 	wantSuccess(t, task)
 
@@ -75,10 +75,11 @@ job "checked" {
 func TestSlowConsulDelaysOneStartAndCausesNoCrashLoop(t *testing.T) {
 	t.Parallel()
 	const silence = 20 * time.Second
-	c := cluster.Start(t, cluster.Config{Proxy: true})
+	n, proxy := addNodeBehindProxy(t, "")
+	c := n.cluster
 	c.Build(t, "example/mtls")
-	c.Proxy.Hang()
-	task := c.Run(t, checkedServer).Task(t, "web")
+	proxy.Hang()
+	task := n.run(t, checkedServer).Task(t, "web")
 	silenceEnds := time.After(silence)
 
 	task.WaitEvent(t, "Waiting")
@@ -88,7 +89,7 @@ func TestSlowConsulDelaysOneStartAndCausesNoCrashLoop(t *testing.T) {
 		t.Fatalf("the task is %s before Consul has answered", state.State)
 	}
 	wantNoFiles(t, task)
-	c.Proxy.Restore()
+	proxy.Restore()
 
 	task.WaitRunning(t)
 	cluster.Eventually(t, "the health check to pass", func() error {
@@ -107,19 +108,19 @@ func TestSlowConsulDelaysOneStartAndCausesNoCrashLoop(t *testing.T) {
 
 func TestStartTimeoutIsRecoverableAndNamesTheCause(t *testing.T) {
 	t.Parallel()
-	for name, fault := range map[string]func(*cluster.Proxy){"hanging": (*cluster.Proxy).Hang, "down": (*cluster.Proxy).Down} {
+	n, proxy := addNodeBehindProxy(t, impatient)
+	for name, fault := range map[string]func(){"hanging": proxy.Hang, "down": proxy.Down} {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			c := cluster.Start(t, cluster.Config{Proxy: true, Client: cluster.NomadConfig{Plugin: impatient}})
-			task := batchJob{groupHCL: gate, attempts: 10}.run(t, c)
-			fault(c.Proxy)
+			task := batchJob{groupHCL: gate, attempts: 10}.run(t, n)
+			fault()
+			defer proxy.Restore()
 			openGate(t, task)
 
 			failure := task.WaitEvent(t, "Driver Failure")
 			t.Log(failure.DisplayMessage)
-			wantPhrases(t, failure.DisplayMessage, "start_timeout (3s)", c.Proxy.Addr)
+			wantPhrases(t, failure.DisplayMessage, "start_timeout (3s)", proxy.Addr)
 			task.WaitEvent(t, "Restarting: Task restarting") // never after an error that is not recoverable
-			c.Proxy.Restore()
+			proxy.Restore()
 
 			if state := task.WaitDead(t); state.Failed {
 				t.Fatal("the task failed though Consul came back")
@@ -131,15 +132,15 @@ func TestStartTimeoutIsRecoverableAndNamesTheCause(t *testing.T) {
 
 func TestNoStartWaitsForAnOldWatch(t *testing.T) {
 	t.Parallel()
-	c, agent := startWithFakeConsul(t, "")
+	n, agent := addNodeWithFakeConsul(t, "")
 	agent.SetFaults(consultest.Faults{HangAfterWatch: true})
 	sleeper := batchJob{command: shell("echo ran; exec sleep 600")}
-	first := sleeper.run(t, c)
+	first := sleeper.run(t, n)
 	first.WaitRunning(t)
 	provokeHang(t, agent)
 
 	first.Restart(t)
-	second := sleeper.run(t, c)
+	second := sleeper.run(t, n)
 	second.WaitRunning(t)
 
 	first.WaitLog(t, "ran", 2)

@@ -30,9 +30,9 @@ service {
 // wantOwnServiceOnly runs jobs under default-deny ACLs, with no token in the plugin.
 func wantOwnServiceOnly(t *testing.T, c *cluster.Cluster) {
 	t.Helper()
-	own := batchJob{groupHCL: native}.run(t, c)
-	other := batchJob{groupHCL: native, service: "db", attempts: 2}.run(t, c)
-	tokenless := batchJob{attempts: 2}.run(t, c)
+	own := batchJob{groupHCL: native}.run(t, firstNode(c))
+	other := batchJob{groupHCL: native, service: "db", attempts: 2}.run(t, firstNode(c))
+	tokenless := batchJob{attempts: 2}.run(t, firstNode(c))
 
 	wantSuccess(t, own)
 	if id := own.Certificate(t).Leaf.URIs[0]; path.Base(id.Path) != "web" {
@@ -46,13 +46,11 @@ func wantOwnServiceOnly(t *testing.T, c *cluster.Cluster) {
 }
 
 func TestTaskUsesTheServiceTokenFromNomadsServers(t *testing.T) {
-	t.Parallel()
 	old := cluster.NomadConfig{Binary: cluster.NomadRelease(t, "1.6.3")}
 	wantOwnServiceOnly(t, cluster.Start(t, cluster.Config{ConsulACL: true, Client: old}))
 }
 
 func TestTaskUsesTheTokenFromItsWorkloadIdentity(t *testing.T) {
-	t.Parallel()
 	if version := cluster.VersionOf(t, cluster.NomadBinary(t)); !version.AtLeast(1, 7) {
 		t.Skipf("Nomad %s has no workload identity for Consul", version)
 	}
