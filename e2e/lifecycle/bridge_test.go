@@ -27,9 +27,9 @@ func newHost(t *testing.T) cluster.Host {
 	return host
 }
 
+// This has a cluster of its own, and so comes before any test that starts the shared one.
 func TestBridgeNetworkAndDNS(t *testing.T) {
 	cluster.NeedRoot(t, "to make network namespaces")
-	t.Parallel()
 	host := newHost(t)
 	c := cluster.New(t)
 	consul := c.AddConsul(t, cluster.ConsulConfig{Server: true, Host: host})

@@ -23,7 +23,8 @@ cp /busybox .guest/
 mount --move /exchange .guest/exchange
 
 if [ "$foreign" ]; then
-	chmod 1777 tmp
+	mkdir -p var/tmp
+	chmod 1777 tmp var/tmp
 	cp /busybox bin/
 	chroot . /bin/busybox --install -s /bin
 	ln -s /bin/env usr/bin/env

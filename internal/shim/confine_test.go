@@ -49,7 +49,6 @@ func forEachUser(t *testing.T, script string, test func(t *testing.T, k *task)) 
 // hostDir makes a directory that every user may write, outside the task's private /tmp.
 func hostDir(t *testing.T) string {
 	t.Helper()
-	must(t, os.MkdirAll("/var/tmp", 0o777))
 	dir, err := os.MkdirTemp("/var/tmp", "leaf-shim-")
 	must(t, err)
 	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
