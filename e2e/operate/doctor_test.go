@@ -2,6 +2,7 @@ package operate
 
 import (
 	"fmt"
+	"os/exec"
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
@@ -20,7 +21,6 @@ func TestCoreDoctorPassesAWorkingNode(t *testing.T) {
 func TestDoctorFindsWhatConsulWouldRefuse(t *testing.T) {
 	t.Parallel()
 	c := shared.Get(t)
-	noMesh := cluster.Start(t, cluster.Config{NoNomad: true, ConsulHCL: "connect { enabled = false }"})
 	const rule = `allow { namespace = "*", job = "*", services = ["web", "db"] }`
 	for name, tc := range map[string]struct {
 		config string
@@ -37,13 +37,25 @@ func TestDoctorFindsWhatConsulWouldRefuse(t *testing.T) {
 		"wrong RPC port": {fmt.Sprintf(`issuer = "servers" consul { servers = [%q] }`, c.ConsulAgent.HTTPAddr), 1,
 			[]string{`^FAIL  consul servers +none is reachable`}},
 		"rejoin": {`consul { token_file = "` + c.Dir + `/token" } nomad { rejoin = true }`, 0, []string{`^ok    nomad servers +reached ` + c.Server.RPCAddr}},
-		"Connect off": {fmt.Sprintf("consul { address = %q }", noMesh.ConsulAgent.HTTPAddr), 1,
-			[]string{`^ok    consul `, `^FAIL  connect ca .*\n +Fix: set connect \{ enabled = true \}`, `^ok    token +Consul's ACLs are off`}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			block := c.WriteFile(t, name+".hcl", fmt.Sprintf(
 				`plugin "nomad-driver-leaf" { config { state_dir = %q allow_commands = false %s } }`, steady.StateDir, tc.config))
 			steady.await(t, tc.status, line("doctor", "-config", block), tc.advice...)
 		})
+	}
+}
+
+func TestDoctorFindsConnectOff(t *testing.T) {
+	c := cluster.Start(t, cluster.Config{NoNomad: true, ConsulHCL: "connect { enabled = false }"})
+	block := c.WriteFile(t, "client.hcl", fmt.Sprintf(
+		`plugin "nomad-driver-leaf" { config { state_dir = %q consul { address = %q } nomad { address = "127.0.0.1:%d" } } }`,
+		c.Dir+"/state", c.ConsulAgent.HTTPAddr, cluster.FreePort(t)))
+	doctor := exec.Command(c.PluginBinary(t), "doctor", "-config", block)
+	doctor.Env = []string{}
+	out, _ := doctor.CombinedOutput()
+	err := matches(string(out), `^ok    consul `, `^FAIL  connect ca .*\n +Fix: set connect \{ enabled = true \}`, `^ok    token +Consul's ACLs are off`)
+	if status := doctor.ProcessState.ExitCode(); err != nil || status != 1 {
+		t.Errorf("doctor exited %d, want 1: %v", status, err)
 	}
 }
