@@ -14,7 +14,7 @@ import (
 // TestUnderACLs has a cluster of its own, with ACLs in both products.
 func TestUnderACLs(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{ConsulACL: true, NoNomad: true})
-	f := newFront(t, c)
+	f := newFront(t, c, c.ConsulAgent)
 	c.AddNomad(t, cluster.NomadConfig{Server: true, ACL: true, Consul: f.agent()})
 
 	t.Run("a hidden entry is warned of, and the switch that it blocks is rolled back", func(t *testing.T) { hiddenEntry(t, f) })

@@ -23,9 +23,11 @@ primary_datacenter = "dc1"
 retry_join_wan     = ["127.0.0.1:%d"]
 retry_interval_wan = "200ms"
 ports { serf_wan = %d }`
-	wanPort := cluster.FreePort(t)
+	c, wanPort := cluster.New(t), cluster.FreePort(t)
 	start := func(datacenter string, port int) *front {
-		return newFront(t, cluster.Start(t, cluster.Config{NoNomad: true, ConsulHCL: fmt.Sprintf(federated, datacenter, wanPort, port)}))
+		agent := c.AddConsul(t, cluster.ConsulConfig{Server: true, Expect: 1, HCL: fmt.Sprintf(federated, datacenter, wanPort, port)})
+		agent.WaitReady(t)
+		return newFront(t, c, agent)
 	}
 	primary := start("dc1", wanPort)
 	secondary := start("dc2", cluster.FreePort(t))
@@ -33,7 +35,7 @@ ports { serf_wan = %d }`
 
 	primary.put(t, defaults("a", "http"), defaults("b", "http"), failover)
 	before := primary.entries(t)
-	if _, err := primary.cluster.Consul.Catalog().Register(&consul.CatalogRegistration{
+	if _, err := primary.api.Catalog().Register(&consul.CatalogRegistration{
 		Node: "gateway", Address: "127.0.0.1", Service: &consul.AgentService{Service: "edge"},
 	}, nil); err != nil {
 		t.Fatal(err)

@@ -27,7 +27,7 @@ var (
 	open      = cluster.Shared{
 		Config: cluster.Config{NoNomad: true},
 		Setup: func(t cluster.TB, c *cluster.Cluster) {
-			openFront = newFront(t, c)
+			openFront = newFront(t, c, c.ConsulAgent)
 			c.AddNomad(t, cluster.NomadConfig{Server: true, Consul: openFront.agent()})
 		},
 	}
@@ -45,9 +45,9 @@ type front struct {
 }
 
 // newFront serves until the process ends, as a shared cluster does.
-func newFront(t cluster.TB, c *cluster.Cluster) *front {
+func newFront(t cluster.TB, c *cluster.Cluster, agent *cluster.ConsulAgent) *front {
 	t.Helper()
-	f := &front{cluster: c, standIn: newStandIn(c.ConsulAgent, cluster.VersionOf(t, cluster.ConsulBinary(t)))}
+	f := &front{cluster: c, standIn: newStandIn(agent, cluster.VersionOf(t, cluster.ConsulBinary(t)))}
 	f.Next = f.standIn
 	f.server = httptest.NewServer(f)
 	var err error
