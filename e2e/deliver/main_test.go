@@ -24,9 +24,11 @@ var shared = cluster.Shared{Config: cluster.Config{Client: cluster.NomadConfig{
 
 func sharedCluster(t *testing.T) *cluster.Cluster {
 	t.Helper()
+	t.Parallel()
 	return prepare(t, shared.Get)
 }
 
+// ownCluster is for serial tests, since only one cluster runs at a time.
 func ownCluster(t *testing.T, config cluster.Config) *cluster.Cluster {
 	t.Helper()
 	return prepare(t, func(t cluster.TB) *cluster.Cluster { return cluster.Start(t, config) })
@@ -35,7 +37,6 @@ func ownCluster(t *testing.T, config cluster.Config) *cluster.Cluster {
 func prepare(t *testing.T, get func(cluster.TB) *cluster.Cluster) *cluster.Cluster {
 	t.Helper()
 	cluster.NeedRoot(t, "delivery mounts a tmpfs")
-	t.Parallel()
 	c := get(t)
 	c.Build(t, "e2e/deliver/reader")
 	return c

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/mesh"
@@ -76,12 +77,22 @@ func TestContainerIsDeliveredToAndSignalled(t *testing.T) {
 	})
 }
 
-// startEngine runs only in the guest, which takes the engine with it when it ends.
+// startEngine runs only in the guest, whose end takes whatever the engine started.
 func startEngine(t *testing.T) {
 	t.Helper()
-	engine := cluster.New(t)
-	engine.Spawn(t, "dockerd", cluster.Host{}, "dockerd", "--data-root", "/run/docker-data", "--storage-driver", "vfs",
+	var log bytes.Buffer
+	engine := exec.Command("dockerd", "--data-root", "/run/docker-data", "--storage-driver", "vfs",
 		"--bridge", "none", "--iptables=false", "--ip6tables=false", "--ip-forward=false")
+	engine.Stderr, engine.WaitDelay = &log, time.Second
+	if err := engine.Start(); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		_, _ = engine.Process.Kill(), engine.Wait() // Wait reports the kill
+		if t.Failed() {
+			t.Logf("dockerd's log:\n%s", &log)
+		}
+	})
 	cluster.Eventually(t, "the Docker engine", func() error { return exec.Command("docker", "info").Run() })
 }
 
