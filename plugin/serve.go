@@ -3,6 +3,7 @@ package plugin
 import (
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 
 	"github.com/hashicorp/go-hclog"
@@ -19,6 +20,11 @@ func Serve() {
 	// Once Nomad's client has been killed, stderr is a broken pipe, and the next
 	// log line would end this process. Ignoring the signal would pass to tasks.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+
+	// The heap is small and mostly idle, so collecting sooner costs little.
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50)
+	}
 
 	// Nomad reads JSON lines from stderr, and filters them by its own log level.
 	logger := hclog.New(&hclog.LoggerOptions{Level: hclog.Debug, JSONFormat: true, Output: os.Stderr})

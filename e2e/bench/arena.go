@@ -2,7 +2,10 @@ package main
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
+	"syscall"
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
@@ -45,10 +48,15 @@ func (b *bench) arenaFor(t cluster.TB, contenders ...contender) *arena {
 
 func (a *arena) addClient(t cluster.TB, issuer string, settings cluster.NomadConfig) {
 	a.metrics[issuer] = fmt.Sprint("127.0.0.1:", cluster.FreePort(t))
+	// In memory, as the default under /run is. The cluster unmounts it.
+	stateDir := filepath.Join(a.Dir, "state-"+issuer)
+	check(t, os.Mkdir(stateDir, 0o700))
+	check(t, syscall.Mount("tmpfs", stateDir, "tmpfs", 0, "mode=0700"))
 	settings.Plugin += fmt.Sprintf(`
+		state_dir       = %q
 		issuer          = %q
 		rotation_window = "0s"
-		metrics_address = %q`, issuer, a.metrics[issuer])
+		metrics_address = %q`, stateDir, issuer, a.metrics[issuer])
 	a.clients[issuer] = a.AddNomad(t, settings)
 	a.clients[issuer].WaitReady(t)
 }
