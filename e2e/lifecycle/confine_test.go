@@ -63,7 +63,8 @@ func TestCoreConfinement(t *testing.T) {
 			r.denied(t,
 				"cat "+other.Path("secrets/tls/key.pem"), "cat "+othersSecrets+"/tls/key.pem",
 				"cat "+c.Client.DataDir+"/client/secret-id", "cat "+c.Client.ConfigDir+"/1-base.hcl", "ls "+c.Client.StateDir,
-				fmt.Sprintf("cat /proc/%d/environ", c.Client.PID()), "env | grep "+agentSecret,
+				fmt.Sprintf("cat /proc/%d/environ", c.Client.PID()),
+				"env | grep "+agentSecret[1:], // not whole, since Nomad logs exec commands and another test reads that log
 				`ln -s /etc/passwd "$NOMAD_ALLOC_DIR/logs/web.stdout.1"`, `ln -s /etc/passwd `+othersAlloc+`/logs/web.stdout.1`,
 				`ln -s /etc/passwd `+r.AllocDir+`/alloc/logs/web.stdout.1`, `cd "$NOMAD_ALLOC_DIR" && mv logs old`)
 		})
@@ -163,5 +164,9 @@ func TestPluginsTokenIsInNoLogEventOrHandle(t *testing.T) {
 	must(t, err)
 	equal(t, "whether Nomad's state holds the token", bytes.Contains(state, []byte(agentSecret)), false)
 	seen := r.Stdout() + c.Client.Log() + c.NomadCLI(t, "alloc", "status", "-json", r.AllocID)
-	equal(t, "whether a log or an event holds the token", strings.Contains(seen, agentSecret), false)
+	for line := range strings.Lines(seen) {
+		if strings.Contains(line, agentSecret) {
+			t.Errorf("a log or an event holds the token: %s", line)
+		}
+	}
 }
