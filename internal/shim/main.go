@@ -10,6 +10,7 @@ import (
 	"os/signal"
 	"slices"
 	"strings"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -65,6 +66,7 @@ func newSupervisor(l launch) (*supervisor, error) {
 	// At shutdown these go to every process, and we should outlast the task to
 	// record its result. Caught rather than ignored, or the task would ignore them too.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT, unix.SIGPIPE)
+	stopIgnoringSignals()
 	if err := becomeSupervisor(); err != nil {
 		return nil, err
 	}
@@ -83,6 +85,22 @@ func newSupervisor(l launch) (*supervisor, error) {
 		Files: [3]*os.File{os.Stdin, os.Stdout, os.Stderr}, MakeExecutable: true,
 	}
 	return s, nil
+}
+
+// stopIgnoringSignals undoes what the agent's parent ignored, which the task
+// would inherit. Package signal cannot: it leaves 32 and 33 to the C library,
+// whose posix_spawn ignores them.
+func stopIgnoringSignals() {
+	const lastSignal, maskSize, ignore = 64, 8, 1
+	type action struct{ handler, flags, restorer, mask uint64 }
+	for sig := uintptr(1); sig <= lastSignal; sig++ {
+		var current, byDefault action
+		_, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGACTION, sig, 0, uintptr(unsafe.Pointer(&current)), maskSize, 0, 0)
+		if errno == 0 && current.handler == ignore {
+			// A signal that could be ignored can be reset.
+			_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, sig, uintptr(unsafe.Pointer(&byDefault)), 0, maskSize, 0, 0)
+		}
+	}
 }
 
 func becomeSupervisor() error {
