@@ -113,6 +113,21 @@ func TestRenewalFollowsASuspendAtOnceAndOnce(t *testing.T) {
 	})
 }
 
+func TestSuspendEndsTheWaitOnTheAgentsSchedule(t *testing.T) {
+	inWorld(t, options{agent: true}, func(t *testing.T, w *world) {
+		w.stop()
+		w.node.window = time.Hour
+		w.crash(0, options{})
+		w.pass(47 * time.Hour)
+		before := w.count().issues
+		w.skew.Store(int64(20 * time.Hour))
+		w.pass(clockCheckInterval)
+		if w.count().issues == before {
+			t.Fatal("the agent was not asked after the wall clock jumped")
+		}
+	})
+}
+
 func TestOutagePastExpiryCostsFiveEventsAndNoFiles(t *testing.T) {
 	forEachIssuer(t, func(t *testing.T, w *world) {
 		first := w.disk()

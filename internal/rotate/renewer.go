@@ -60,9 +60,9 @@ func (r *renewer) run(ctx context.Context) {
 			return
 		case <-timer.C:
 		case <-r.wake:
-			if soon := time.Now().Add(pace.Within(r.node.window)); r.node.reportedRoots() != r.tried {
+			if r.trouble.failures == 0 || r.node.reportedRoots() != r.tried {
 				r.notBefore = time.Time{}
-			} else if soon.Before(r.notBefore) {
+			} else if soon := time.Now().Add(pace.Within(r.node.window)); soon.Before(r.notBefore) {
 				r.notBefore = soon
 			}
 		case result := <-r.requests:
@@ -135,7 +135,11 @@ func (r *renewer) untilDue() time.Duration {
 func (r *renewer) followRoots(ctx context.Context) error {
 	current, reported := r.current(), r.node.reportedRoots()
 	r.tried = reported
-	if current == nil || reported == nil || reported == r.followed || reported.Equal(current.Roots()) {
+	if current == nil || reported == nil || reported == r.followed {
+		return nil
+	}
+	// Roots that are like ours are news only if they undo a change that we await.
+	if reported.Equal(current.Roots()) && (r.reissueAt.IsZero() || !current.FromActiveKey()) {
 		return nil
 	}
 	roots, err := r.node.ca.ConfirmRoots(ctx)
@@ -147,6 +151,9 @@ func (r *renewer) followRoots(ctx context.Context) error {
 	set, err := identity.Reopen(current.Leaf(), roots)
 	switch {
 	case roots.Equal(current.Roots()):
+		if current.FromActiveKey() {
+			r.reissueAt = time.Time{}
+		}
 	case err != nil || identity.Decide(current, set, identity.Evidence{RootsConfirmed: true}, now) != identity.Replace:
 		// Our leaf fails against these roots, so they can come only with a new one.
 		r.reissueBy(pace.Within(r.node.window))
@@ -216,6 +223,9 @@ func (r *renewer) awaitAgent() error {
 		return errors.New("the Consul agent has not replaced a certificate that is overdue; check that it reaches its servers")
 	}
 	r.notBefore = time.Now().Add(max(min(lifetime(set)/20, left-agentPatience/2), renewalGap))
+	if !r.reissueAt.IsZero() && r.reissueAt.Before(r.notBefore) {
+		r.notBefore = r.reissueAt
+	}
 	return nil
 }
 

@@ -190,3 +190,32 @@ func TestRotationWhileAwayIsCaughtUp(t *testing.T) {
 		w.wantReloads(1)
 	})
 }
+
+func TestRootChangeIsFollowedWhileWaitingOnTheAgentsSchedule(t *testing.T) {
+	inWorld(t, options{agent: true}, func(t *testing.T, w *world) {
+		w.pass(48 * time.Hour)
+		w.set(func() { w.agentStuck = true }) // for the agent's own jitter
+		w.ca.Rotate(true)
+		w.watch()
+		w.pass(testWindow)
+		w.set(func() { w.agentStuck = false })
+		w.pass(2 * agentPoll)
+		if !w.disk().FromActiveKey() {
+			t.Fatal("still the leaf of the old root")
+		}
+		w.wantReloads(1)
+	})
+}
+
+func TestRollbackThatIsUndoneLeavesNoAlarm(t *testing.T) {
+	rollbacks(t, options{agent: true}, func(t *testing.T, w *world, rollBack func()) {
+		right := w.ca.Snapshot()
+		w.set(func() { w.agentStuck = true })
+		rollBack()
+		w.pass(10 * time.Minute)
+		w.ca.Restore(right)
+		w.watch()
+		w.pass(10 * time.Minute)
+		w.wantEvents("restart the Consul agent", "works again")
+	})
+}

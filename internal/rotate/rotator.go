@@ -159,6 +159,9 @@ func (r *Rotator) Status() record.Status {
 	return r.task.Record.Status
 }
 
+// SaveAgain writes the record as it is, for when its file is missing.
+func (r *Rotator) SaveAgain() { r.note(func(*record.Record) {}) }
+
 // MarkStopped records that the task has ended. Call it after Run has returned.
 func (r *Rotator) MarkStopped() {
 	r.note(func(rec *record.Record) {
