@@ -46,7 +46,7 @@ func (d *Driver) Recover(handle Handle) error {
 			return fmt.Errorf("recover the task's process: %w", err)
 		}
 	}
-	rec := d.recoverRecord(t, origin)
+	rec := t.recoverRecord(origin)
 	if t.Shim == nil && rec.Current == nil && !t.hasFiles() {
 		// Nomad holds the siblings only for a supplier that has to start again.
 		return errors.New("the task's record and files are both gone, as after a reboot")
@@ -65,6 +65,9 @@ func (d *Driver) Recover(handle Handle) error {
 	// The rules in force now decide about renewal, but they stop nothing.
 	grant, forbidden := policy.Authorize(d.config, t.job(), certificateOnly(t.Config))
 	t.rotator = d.newRotator(t, rec, d.newIssuer(grant, rec.ConsulToken), forbidden)
+	if t.origin != nil {
+		t.rotator.SaveAgain()
+	}
 	if err := d.admit(t); err != nil {
 		if t.process != nil {
 			t.process.Detach()
@@ -98,25 +101,21 @@ func (t *task) hasFiles() bool {
 	return err == nil
 }
 
-// recoverRecord finds a task's record, and moves it if state_dir has changed. A
-// task that has lost its record keeps running, and gets a new set.
-func (d *Driver) recoverRecord(t *task, origin record.Slot) *record.Record {
-	if origin != t.slot && record.CheckDir(t.StateDir, os.Geteuid()) == nil {
+// recoverRecord finds a task's record. If state_dir has changed since the start,
+// the record is kept in both places: the handle leads only to the first, however
+// often the setting changes, and the commands read only the second.
+func (t *task) recoverRecord(origin record.Slot) *record.Record {
+	if origin != t.slot {
 		if rec, err := origin.Load(); err == nil {
-			if err = t.slot.Save(rec); err == nil {
-				err = origin.Forget()
-			}
-			if err != nil {
-				t.logger.Warn("cannot move the record to the new state_dir", "error", err)
-			}
+			t.origin = &origin
 			return rec
 		}
 	}
-	if err := record.MakeDir(d.config.StateDir); err != nil {
-		t.logger.Warn("not reading the task's record", "error", err)
-		return emptyRecord()
+	rec := t.loadRecord()
+	if rec.Current == nil {
+		t.event("The driver's record of this task is gone, so the task will get a new certificate; restart it if it has a Consul or Nomad token of its own")
 	}
-	return t.loadRecord()
+	return rec
 }
 
 // certificateOnly leaves out the keys that concern the process, which is

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
@@ -50,6 +51,10 @@ func (t *task) restart(ctx context.Context) error {
 }
 
 func (t *task) runChangeScript(ctx context.Context) error {
+	// A script signals or calls the process, which may not be ready for either.
+	if age := time.Since(t.StartedAt); age >= 0 && age < shim.SettleTime {
+		return shim.ErrNotReady
+	}
 	script := t.Config.ChangeScript
 	limited, cancel := context.WithTimeout(ctx, script.Timeout)
 	defer cancel()

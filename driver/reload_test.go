@@ -68,3 +68,14 @@ func TestScriptIsKilledAtItsTimeout(t *testing.T) {
 	must(t, err)
 	n.waitEvent(spec, "did not finish within its timeout of 1s")
 }
+
+func TestScriptWaitsForAProcessThatHasJustStarted(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, block{"issuer": "servers"})
+	spec := n.spec(script("echo $$ >local/pid; sleep 1; "+listener, block{"change_mode": "script", "change_script": block{
+		"command": "/bin/sh", "args": []any{"-c", "kill -USR1 $(cat local/pid)"},
+	}}))
+	n.start(spec)
+	n.renew(spec)
+	waitFile(t, taskPath(spec, "local/log"), "start\nsignal\n")
+}

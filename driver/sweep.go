@@ -33,10 +33,18 @@ func (d *Driver) sweepOnce(ctx context.Context, known map[record.Slot]string) ma
 	if err != nil {
 		d.logger.Warn("cannot look for old records", "error", err)
 	}
+	listed := map[record.Slot]bool{}
+	for _, slot := range slots {
+		listed[slot] = true
+	}
 	// A task that Nomad waits for is Nomad's to end, whatever became of its directory.
 	inUse := map[record.Slot]bool{}
 	for _, t := range d.tasks.all() {
 		inUse[t.slot] = t.awaited.Load() && !t.ended()
+		// The record has the only copy of the task's tokens that outlives us.
+		if !listed[t.slot] && !t.ended() {
+			t.rotator.SaveAgain()
+		}
 	}
 
 	allocDirs := map[record.Slot]string{}

@@ -29,6 +29,8 @@ type task struct {
 	event  func(message string)
 
 	audience audience
+	// origin is the slot in the state_dir of the start, where that is no longer ours.
+	origin *record.Slot
 
 	// process is nil for a task that only supplies files, which runs until
 	// stopSupply is called.
@@ -81,13 +83,22 @@ func (d *Driver) newRotator(t *task, rec *record.Record, issuer rotate.Issuer, f
 	readers := []rotate.Reader{{Name: t.Name, Publish: own.Publish, Reload: t.reloader(), Splay: t.Config.SplayFor(t.Config.ChangeMode)}}
 	return d.rotation.NewRotator(rotate.Task{
 		Record:    rec,
-		Save:      t.slot.Save,
+		Save:      t.saveRecord,
 		Issuer:    issuer,
 		Readers:   append(readers, t.siblingReaders()...),
 		Forbidden: forbidden,
 		Event:     t.event,
 		Logger:    t.logger,
 	})
+}
+
+func (t *task) saveRecord(rec *record.Record) error {
+	if t.origin != nil {
+		if err := t.origin.Save(rec); err != nil {
+			return err
+		}
+	}
+	return t.slot.Save(rec)
 }
 
 // admit puts a task in the registry and keeps its set fresh until it ends.

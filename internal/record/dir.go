@@ -27,6 +27,10 @@ func MakeDir(stateDir string) error {
 // only the user uid can enter. If it is missing, the error wraps
 // fs.ErrNotExist.
 func CheckDir(stateDir string, uid int) error {
+	return checkDir(stateDir, uid, func(mode fs.FileMode) bool { return mode == privateDir })
+}
+
+func checkDir(stateDir string, uid int, safe func(fs.FileMode) bool) error {
 	stateDir = filepath.Clean(stateDir) // a final slash would follow a link
 	info, err := os.Lstat(stateDir)
 	if err != nil {
@@ -41,7 +45,7 @@ func CheckDir(stateDir string, uid int) error {
 	case int(stat.Uid) != uid:
 		return fmt.Errorf("state_dir %s belongs to uid %d, not to the client's user (uid %d); remove it, or set state_dir to another path",
 			stateDir, stat.Uid, uid)
-	case info.Mode().Perm() != privateDir:
+	case !safe(info.Mode().Perm()):
 		return fmt.Errorf("state_dir %s has mode %04o but holds private keys; run chmod 0700 on it", stateDir, info.Mode().Perm())
 	}
 	return nil

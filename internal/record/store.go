@@ -65,8 +65,14 @@ func List(stateDir string) ([]Status, error) {
 
 func (s Slot) file() string { return filepath.Join(s.dir, recordFile) }
 
-// Load reads the record. If there is none, the error wraps fs.ErrNotExist.
+func (s Slot) stateDir() string { return filepath.Dir(filepath.Dir(s.dir)) }
+
+// Load reads the record. If there is none, the error wraps fs.ErrNotExist. It
+// refuses one that another user could have written.
 func (s Slot) Load() (*Record, error) {
+	if err := checkDir(s.stateDir(), os.Geteuid(), func(mode fs.FileMode) bool { return mode&0o022 == 0 }); err != nil {
+		return nil, err
+	}
 	data, err := os.ReadFile(s.file())
 	if err != nil {
 		return nil, err
@@ -109,7 +115,7 @@ func (s Slot) Save(record *Record) error {
 func (s Slot) replace(data []byte) error {
 	// state_dir is checked each time: if it was removed, another user may have
 	// made one in its place.
-	if err := MakeDir(filepath.Dir(filepath.Dir(s.dir))); err != nil {
+	if err := MakeDir(s.stateDir()); err != nil {
 		return err
 	}
 	if err := os.MkdirAll(s.dir, privateDir); err != nil {
@@ -120,14 +126,6 @@ func (s Slot) replace(data []byte) error {
 		return err
 	}
 	return os.Rename(next, s.file())
-}
-
-// Forget removes the record and leaves the shims' directories.
-func (s Slot) Forget() error {
-	if err := os.Remove(s.file()); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
 }
 
 // Remove removes the slot with all that is in it.

@@ -11,10 +11,10 @@ import (
 )
 
 const (
-	// settleTime is the least age at which a process gets a reload signal. Some
+	// SettleTime is the least age at which a process gets a reload signal. Some
 	// runtimes, Go's and Java's among them, catch every signal from the first
 	// instruction and still die of it until the program asks for it.
-	settleTime = 3 * time.Second
+	SettleTime = 3 * time.Second
 	// handlerTime is the age by which a program has the handlers that it will have.
 	handlerTime = time.Minute
 	// blameTime is how soon after our signal a death by that signal is our doing.
@@ -39,7 +39,7 @@ func (s *supervisor) notify(sig syscall.Signal) error {
 
 func mayNotify(sig syscall.Signal, age time.Duration, prepared bool) error {
 	switch {
-	case age < settleTime:
+	case age < SettleTime:
 		return ErrNotReady
 	case prepared || isHarmless(sig) || sig == unix.SIGKILL:
 		return nil

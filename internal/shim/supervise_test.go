@@ -202,11 +202,11 @@ func TestWhenAReloadSignalMayBeSent(t *testing.T) {
 		want     string
 	}{
 		{unix.SIGHUP, time.Second, true, "not yet ready"},
-		{unix.SIGHUP, settleTime, true, ""},
-		{unix.SIGHUP, settleTime, false, "not yet ready"},
+		{unix.SIGHUP, SettleTime, true, ""},
+		{unix.SIGHUP, SettleTime, false, "not yet ready"},
 		{unix.SIGHUP, handlerTime, false, "change_signal"},
-		{unix.SIGWINCH, settleTime, false, ""},
-		{unix.SIGTERM, settleTime, false, "not yet ready"},
+		{unix.SIGWINCH, SettleTime, false, ""},
+		{unix.SIGTERM, SettleTime, false, "not yet ready"},
 		{unix.SIGTERM, handlerTime, false, ""},
 	} {
 		if err := mayNotify(c.sig, c.age, c.prepared); (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {

@@ -1,0 +1,75 @@
+package driver
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+)
+
+// startWithOwnToken starts a task that can renew only while its record is found.
+func startWithOwnToken(t *testing.T) (*node, TaskSpec, Handle) {
+	n := newNode(t, block{"issuer": "servers"})
+	n.consul.Grant("task", "web")
+	spec := n.spec(nil)
+	spec.Env["CONSUL_HTTP_TOKEN"] = "task"
+	return n, spec, n.start(spec)
+}
+
+func (n *node) renew(spec TaskSpec) {
+	n.t.Helper()
+	_, err := n.Renew(n.t.Context(), spec.AllocID, spec.Name)
+	must(n.t, err)
+}
+
+func TestRecordSurvivesAStateDirThatOthersCouldList(t *testing.T) {
+	t.Parallel()
+	n, spec, handle := startWithOwnToken(t)
+	must(t, os.Chmod(n.config.StateDir, 0o755))
+	n.launch(block{"issuer": "servers"})
+	must(t, n.Recover(handle))
+	must(t, os.Chmod(n.config.StateDir, 0o700))
+	n.renew(spec)
+}
+
+func TestRecordIsNotTakenFromAStateDirThatOthersCouldWrite(t *testing.T) {
+	t.Parallel()
+	n, spec, handle := startWithOwnToken(t)
+	must(t, os.Chmod(n.config.StateDir, 0o777))
+	n.launch(block{"issuer": "servers"})
+	must(t, n.Recover(handle))
+	go n.Wait(t.Context(), spec.ID) //nolint:errcheck // Nomad's wait is what lets events through
+	n.waitEvent(spec, "restart it if it has a Consul or Nomad token of its own")
+}
+
+func TestLatestRecordIsFoundThroughEveryChangeOfStateDir(t *testing.T) {
+	t.Parallel()
+	n, spec, handle := startWithOwnToken(t)
+	for _, name := range []string{"b", "state", "b", "c", "b", "state"} {
+		serial := n.statuses()[0].Serial
+		stateDir := filepath.Join(n.dir, name)
+		n.launch(block{"issuer": "servers", "state_dir": stateDir})
+		must(t, n.Recover(handle))
+		if statuses, err := record.List(stateDir); err != nil || len(statuses) != 1 || statuses[0].Serial != serial {
+			t.Fatalf("in %s the records are %+v (%v), want one with serial %s", name, statuses, err, serial)
+		}
+		n.renew(spec)
+	}
+}
+
+func TestEmptiedStateDirIsFilledAgainByTheRunningPlugin(t *testing.T) {
+	t.Parallel()
+	n, spec, handle := startWithOwnToken(t)
+	must(t, os.RemoveAll(filepath.Join(n.config.StateDir, "tasks")))
+	eventually(t, func() error {
+		if statuses, _ := record.List(n.config.StateDir); len(statuses) != 1 {
+			return fmt.Errorf("%d records", len(statuses))
+		}
+		return nil
+	})
+	n.launch(block{"issuer": "servers"})
+	must(t, n.Recover(handle))
+	n.renew(spec)
+}
