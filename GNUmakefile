@@ -73,7 +73,7 @@ test-e2e: build agents $(call tool,nomad,1.6.3) ## Run the end-to-end suite on r
 
 .PHONY: test-long
 test-long: build agents $(call tool,nomad,1.5.0) ## Run the large and slow end-to-end tests
-	$(E2E) $(E2E_TEST) -tags long -run '^TestLong' -timeout 60m $(E2E_PACKAGES)
+	$(E2E) $(E2E_TEST) -tags long -run '^TestLong' -timeout 60m $(E2E_PACKAGES) ./driver
 
 .PHONY: test-matrix
 test-matrix: $(NOMAD_MATRIX:%=test-nomad-%) ## Run the core of the suite on each supported Nomad

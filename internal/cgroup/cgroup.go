@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const root = "/sys/fs/cgroup"
@@ -164,14 +166,12 @@ func (g Group) Remove() error {
 const patience = 10 * time.Second
 
 // retry calls try until it is done or patience runs out, and returns its last error.
-func retry(try func() (done bool, err error)) error {
-	deadline := time.Now().Add(patience)
-	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
-		if done, err := try(); done || time.Now().After(deadline) {
-			return err
-		}
-		time.Sleep(pause)
-	}
+func retry(try func() (done bool, err error)) (err error) {
+	pace.Poll(patience, func() (done bool) {
+		done, err = try()
+		return done
+	})
+	return err
 }
 
 func exists(path string) bool { return unix.Access(path, unix.F_OK) == nil }

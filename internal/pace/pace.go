@@ -48,6 +48,19 @@ func Backoff(failures int, first, limit time.Duration) time.Duration {
 	return Jitter(min(first, limit))
 }
 
+// Poll reports whether done came true within limit. It suits a short wait for
+// the kernel: the first looks follow each other closely.
+func Poll(limit time.Duration, done func() bool) bool {
+	deadline := time.Now().Add(limit)
+	for pause := 200 * time.Microsecond; !done(); pause = min(pause+pause/2, 100*time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+		time.Sleep(pause)
+	}
+	return true
+}
+
 // Bell wakes the goroutine that receives from it. A ring is never lost and
 // never blocks; rings that come before the goroutine looks count as one.
 type Bell chan struct{}

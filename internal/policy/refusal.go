@@ -3,8 +3,9 @@ package policy
 import (
 	"fmt"
 	"net/netip"
-	"strconv"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
 )
 
 // refusal collects what a job asked for and no rule grants.
@@ -22,8 +23,8 @@ func (r refusal) err() error {
 	var wanted, grants []string
 	add := func(noun, key string, asked, granted []string) {
 		if len(asked) > 0 {
-			wanted = append(wanted, noun+" "+quoteAll(asked))
-			grants = append(grants, fmt.Sprintf("%s = [%s]", key, quoteAll(granted)))
+			wanted = append(wanted, noun+" "+printable.Quoted(asked))
+			grants = append(grants, fmt.Sprintf("%s = [%s]", key, printable.Quoted(granted)))
 		}
 	}
 	if r.service != "" {
@@ -51,12 +52,4 @@ func (r refusal) err() error {
 	}
 	return fmt.Errorf("no allow rule grants this job %s; add to the plugin's config: allow { namespace = %q job = %q %s }",
 		what, r.job.Namespace, r.job.name(), strings.Join(grants, " "))
-}
-
-func quoteAll(texts []string) string {
-	quoted := make([]string, len(texts))
-	for i, text := range texts {
-		quoted[i] = strconv.Quote(text)
-	}
-	return strings.Join(quoted, ", ")
 }

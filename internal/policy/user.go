@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
 )
 
 const (
@@ -69,7 +70,7 @@ func chooseUser(p config.Plugin, requested string, clientUID uint32, runs bool) 
 			`add that range to allow_users in the plugin's config, as in "nomad-70000-79999"`, requested)
 	}
 	return User{}, fmt.Errorf("user %.64q is not allowed on this node; remove user from the task, or set allow_users = [%s] in the plugin's config",
-		requested, quoteAll(append(slices.Clone(p.AllowUsers), requested)))
+		requested, printable.Quoted(append(slices.Clone(p.AllowUsers), requested)))
 }
 
 // clientUser handles a client that is not root, and so cannot switch user.

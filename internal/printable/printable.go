@@ -54,3 +54,12 @@ func JSON(encoded []byte) string {
 	}
 	return b.String()
 }
+
+// Quoted lists texts for a sentence or for HCL, each in quotes.
+func Quoted(texts []string) string {
+	quoted := make([]string, len(texts))
+	for i, text := range texts {
+		quoted[i] = strconv.Quote(text)
+	}
+	return strings.Join(quoted, ", ")
+}

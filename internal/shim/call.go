@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 // exchange is a request that has been sent. Its context's end closes it.
@@ -60,7 +62,7 @@ func (p *Process) open(ctx context.Context, req request, files ...*os.File) (*ex
 // when a service manager empties state_dir.
 func (p *Process) connect(ctx context.Context) (c *conn, token string, err error) {
 	var askedAt time.Time
-	reached := poll(func() bool {
+	reached := pace.Poll(patience, func() bool {
 		if err = p.obstacle(ctx); err != nil {
 			return true
 		}

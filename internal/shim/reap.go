@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 // patience bounds each wait for a shim or for the kernel.
@@ -79,7 +81,7 @@ func (r Ref) kill() error {
 	// A stopped shim starts nothing more, and still adopts the orphans that we make.
 	if signalExactly(r.PID, r.StartTime, unix.SIGSTOP) {
 		_ = r.Cgroup.Kill() // tried again below
-		poll(func() bool { return !r.alive() || killDescendants(r.PID) == 0 })
+		pace.Poll(patience, func() bool { return !r.alive() || killDescendants(r.PID) == 0 })
 		signalExactly(r.PID, r.StartTime, unix.SIGKILL)
 	}
 	if !r.awaitEnd() {
@@ -88,7 +90,7 @@ func (r Ref) kill() error {
 	if r.Cgroup.Enabled() {
 		return r.Cgroup.Kill()
 	}
-	if !poll(func() bool { return r.killMarked() == 0 }) {
+	if !pace.Poll(patience, func() bool { return r.killMarked() == 0 }) {
 		return errors.New("some of the task's processes outlive SIGKILL")
 	}
 	return nil
@@ -96,7 +98,7 @@ func (r Ref) kill() error {
 
 // awaitEnd waits for a shim that is ending, and reaps it if it is our child.
 func (r Ref) awaitEnd() bool {
-	if !poll(func() bool { return !r.alive() }) {
+	if !pace.Poll(patience, func() bool { return !r.alive() }) {
 		return false
 	}
 	if stat, err := readStat(r.PID); err == nil && stat.startTime == r.StartTime && stat.parent == os.Getpid() {
@@ -132,16 +134,4 @@ func (r Ref) killMarked() (killed int) {
 		}
 	}
 	return killed
-}
-
-// poll reports whether done came true before our patience ran out.
-func poll(done func() bool) bool {
-	deadline := time.Now().Add(patience)
-	for pause := 200 * time.Microsecond; !done(); pause = min(pause+pause/2, 100*time.Millisecond) {
-		if time.Now().After(deadline) {
-			return false
-		}
-		time.Sleep(pause)
-	}
-	return true
 }

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 )
 
@@ -189,7 +190,7 @@ func (s *supervisor) sweep() {
 	if s.ref.Cgroup.Kill() != nil {
 		return
 	}
-	poll(func() bool {
+	pace.Poll(patience, func() bool {
 		if !s.reap() {
 			return true
 		}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
 )
 
 // An Explanation says what a service's protocol is, and what holds it there.
@@ -73,7 +75,7 @@ func (e *Entry) demandOn(matches func(service string) bool) string {
 		demands = append(demands, "needs http, http2 or grpc")
 	}
 	if sources := e.l7Sources(); own && len(sources) > 0 {
-		demands = append(demands, fmt.Sprintf("checks each request of %s, which needs http, http2 or grpc", quoted(sources)))
+		demands = append(demands, fmt.Sprintf("checks each request of %s, which needs http, http2 or grpc", printable.Quoted(sources)))
 	}
 	for _, l := range e.spec.Listeners {
 		for _, s := range l.Services {

@@ -1,6 +1,10 @@
 package plan
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
+)
 
 // needsHTTP reports whether a source's access depends on a check of each
 // request. Consul refuses Permissions on tcp. It accepts a JWT requirement
@@ -49,5 +53,5 @@ func (s *switcher) flattenIntentions(e *Entry, action Action) {
 	if action == Allow {
 		outcome = "every connection from there is ALLOWED, with requests that are refused today"
 	}
-	s.losef("%s no longer checks the requests of %s: %s.", e, quoted(names), outcome)
+	s.losef("%s no longer checks the requests of %s: %s.", e, printable.Quoted(names), outcome)
 }

@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
 )
 
 func (l listener) protocol() Protocol { return storedProtocol(l.Protocol) }
@@ -92,7 +94,7 @@ func (s *switcher) switchListeners(gateway *Entry) {
 			}
 		}
 		s.losef("%s no longer serves %s on port %d: %s. Add a %s listener afterwards.",
-			gateway, quoted(names), l.Port, obstacle, to)
+			gateway, printable.Quoted(names), l.Port, obstacle, to)
 		return l.protocol(), moves
 	})
 	if !switched.Equal(gateway) {
@@ -111,7 +113,7 @@ func obstacleTo(p Protocol, l listener, moves []bool) string {
 	case len(l.Services) > 1:
 		return "a tcp listener takes only one service"
 	case len(first.Hosts) > 0:
-		return fmt.Sprintf("a tcp listener cannot be limited to the hosts %s", quoted(first.Hosts))
+		return fmt.Sprintf("a tcp listener cannot be limited to the hosts %s", printable.Quoted(first.Hosts))
 	case first.RequestHeaders != nil || first.ResponseHeaders != nil:
 		return "a tcp listener cannot apply its header rules"
 	}

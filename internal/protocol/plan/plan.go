@@ -97,12 +97,3 @@ func ParseAction(name string) (Action, error) {
 	}
 	return a, nil
 }
-
-// quoted lists names for a sentence.
-func quoted(names []string) string {
-	parts := make([]string, len(names))
-	for i, name := range names {
-		parts[i] = fmt.Sprintf("%q", name)
-	}
-	return strings.Join(parts, ", ")
-}

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
 )
 
 // Usage is what is known of who uses ingress gateways.
@@ -116,7 +118,7 @@ func Prune(mesh Mesh, usage Usage, names []string) (Plan, error) {
 	}
 	if len(names) == 0 && len(usage.Doubts) > 0 {
 		return Plan{}, errors.New(strings.Join([]string{
-			fmt.Sprintf("no user of %s was found, but the search was incomplete:", quoted(candidates)),
+			fmt.Sprintf("no user of %s was found, but the search was incomplete:", printable.Quoted(candidates)),
 			"  " + strings.Join(usage.Doubts, "\n  "),
 			"Fix that, or name the entries that you know to be unused.",
 		}, "\n"))

@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
 )
 
 // A Switch asks for services to speak one protocol.
@@ -91,7 +93,7 @@ func (s *switcher) steps() ([]Step, error) {
 		}
 	}
 	if len(unasked) > 0 {
-		return nil, fmt.Errorf("%s would change too", quoted(slices.Sorted(maps.Keys(unasked))))
+		return nil, fmt.Errorf("%s would change too", printable.Quoted(slices.Sorted(maps.Keys(unasked))))
 	}
 	return m.steps()
 }
@@ -163,7 +165,7 @@ func (s *switcher) incomplete(others []tie) *IncompleteError {
 		for _, t := range others {
 			e.Services = append(e.Services, t.service)
 		}
-		lines = append(lines, fmt.Sprintf("%s cannot move to %s without %s:", quoted(s.Services), s.Protocol, quoted(e.Services)))
+		lines = append(lines, fmt.Sprintf("%s cannot move to %s without %s:", printable.Quoted(s.Services), s.Protocol, printable.Quoted(e.Services)))
 		for _, t := range others {
 			lines = append(lines, "  "+t.reason)
 		}
@@ -174,7 +176,7 @@ func (s *switcher) incomplete(others []tie) *IncompleteError {
 		sources := intentions.l7Sources()
 		if len(sources) > 0 && s.Protocol == TCP && s.Intentions == "" && s.start.effective(fold(name)) != TCP {
 			e.NeedsIntentions = true
-			lines = append(lines, fmt.Sprintf("%s checks each request of %s, which tcp cannot do.", intentions, quoted(sources)))
+			lines = append(lines, fmt.Sprintf("%s checks each request of %s, which tcp cannot do.", intentions, printable.Quoted(sources)))
 		}
 	}
 	if e.NeedsIntentions {

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
 )
 
 // Text returns the plan for an operator to read, in the manner of nomad job plan.
@@ -69,7 +71,7 @@ func (p Plan) interruptions() []string {
 		}
 	}
 	if len(switched) > 0 {
-		lines = append(lines, fmt.Sprintf("The proxies of %s and of their callers are reconfigured. Open connections may close, and requests may fail until every proxy has the change.", quoted(switched)))
+		lines = append(lines, fmt.Sprintf("The proxies of %s and of their callers are reconfigured. Open connections may close, and requests may fail until every proxy has the change.", printable.Quoted(switched)))
 	}
 	return lines
 }
