@@ -10,13 +10,13 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // newDeliveringNode has no Nomad agent to talk to.
 func newDeliveringNode(t *testing.T) *node {
 	t.Helper()
-	taskfstest.NeedRoot(t)
+	testkit.NeedRoot(t, "to mount or to change owners")
 	return newNode(t, block{"nomad": []any{block{"address": "unix://" + filepath.Join(t.TempDir(), "none")}}})
 }
 
@@ -28,7 +28,7 @@ func deliverTo(task string) block {
 func beside(t *testing.T, other TaskSpec, name string, spec TaskSpec) TaskSpec {
 	t.Helper()
 	spec.ID, spec.AllocID, spec.AllocDir, spec.Name = other.AllocID+"/"+name+"/1", other.AllocID, other.AllocDir, name
-	must(t, os.MkdirAll(taskPath(spec, "secrets"), 0o777))
+	testkit.Must(t, os.MkdirAll(taskPath(spec, "secrets"), 0o777))
 	return spec
 }
 
@@ -46,7 +46,7 @@ func TestDeliveryToALeafTaskIsRefusedInEitherOrder(t *testing.T) {
 		if _, err := n.Start(t.Context(), second); err == nil || !strings.Contains(err.Error(), "certificate of its own") {
 			t.Errorf("start of task %s: %v, want a refusal", second.Name, err)
 		}
-		must(t, n.Destroy(first.ID, true))
+		testkit.Must(t, n.Destroy(first.ID, true))
 	}
 }
 
@@ -75,7 +75,7 @@ func TestRecordAndMountGoWithTheAllocationAndNoSooner(t *testing.T) {
 	records := func() int {
 		n.sweepOnce(t.Context(), nil)
 		slots, err := record.Slots(n.config.StateDir)
-		must(t, err)
+		testkit.Must(t, err)
 		return len(slots)
 	}
 	if got := records(); got != 1 {
@@ -101,7 +101,7 @@ func TestATaskWithNoCommandHasNoShimAndEmptyStatistics(t *testing.T) {
 		t.Errorf("shim directories: %q, %v, want none", dirs, err)
 	}
 	samples, err := n.Stats(t.Context(), spec.ID, 0)
-	must(t, err)
+	testkit.Must(t, err)
 	if usage := <-samples; usage.Time.IsZero() || usage.CPU != nil || usage.Memory != nil {
 		t.Errorf("the sample is %+v, want only a time", usage)
 	}

@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestEventsWaitForNomadAndTheOldestGiveWay(t *testing.T) {
@@ -25,11 +27,11 @@ func TestEventsAreHeldWhileNomadDoesNotWaitForTheTask(t *testing.T) {
 	spec, other := n.spec(nil), n.spec(nil)
 	handle := n.start(spec)
 	n.launch(nil)
-	must(t, n.Recover(handle))
+	testkit.Must(t, n.Recover(handle))
 	n.start(other)
 	emit := func(spec TaskSpec, message string) {
 		task, err := n.tasks.get(spec.ID)
-		must(t, err)
+		testkit.Must(t, err)
 		task.event(message)
 	}
 	lostClient, cancel := context.WithCancel(t.Context())

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestHealthFollowsConsulAndStateDir(t *testing.T) {
@@ -38,7 +39,7 @@ func TestHealthFollowsConsulAndStateDir(t *testing.T) {
 	}
 	n.consul.SetFaults(consultest.Faults{})
 	await(true, "Healthy")
-	must(t, os.Chmod(n.config.StateDir, 0o755))
+	testkit.Must(t, os.Chmod(n.config.StateDir, 0o755))
 	await(false, "chmod 0700")
 }
 

@@ -21,6 +21,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const deadline = 60 * time.Second
@@ -59,17 +60,17 @@ func newNodeBeside(t testing.TB, agent *consultest.Agent, settings block) *node 
 	t.Helper()
 	// Not t.TempDir, which a task's user could not enter.
 	dir, err := os.MkdirTemp("", "leaf-driver-")
-	must(t, err)
-	must(t, os.Chmod(dir, 0o755))
+	testkit.Must(t, err)
+	testkit.Must(t, os.Chmod(dir, 0o755))
 	n := &node{t: t, consul: agent, dir: dir}
 	t.Cleanup(func() {
 		n.Close()
 		slots, err := record.Slots(n.config.StateDir)
-		must(t, err)
+		testkit.Must(t, err)
 		for _, slot := range slots {
-			must(t, reap(slot))
+			testkit.Must(t, reap(slot))
 		}
-		must(t, os.RemoveAll(dir))
+		testkit.Must(t, os.RemoveAll(dir))
 	})
 	n.launch(settings)
 	return n
@@ -87,7 +88,7 @@ func (n *node) launch(settings block) {
 	}
 	maps.Copy(raw, settings)
 	plugin, err := config.DecodePlugin(raw, func(name string) string { return map[string]string{"CONSUL_HTTP_ADDR": n.consul.Addr}[name] })
-	must(n.t, err)
+	testkit.Must(n.t, err)
 	n.Driver = New(hclog.NewNullLogger())
 	n.Configure(plugin, 1000)
 
@@ -108,13 +109,13 @@ func (n *node) spec(taskConfig block) TaskSpec {
 	raw := block{"service": "web"}
 	maps.Copy(raw, taskConfig)
 	task, err := config.DecodeTask(raw)
-	must(n.t, err)
+	testkit.Must(n.t, err)
 
 	allocID := strings.ToLower(rand.Text())
 	allocDir := filepath.Join(n.dir, "alloc", allocID)
 	for _, dir := range []string{"alloc/logs", "main/local", "main/secrets", "main/tmp"} {
-		must(n.t, os.MkdirAll(filepath.Join(allocDir, dir), 0o755))
-		must(n.t, os.Chmod(filepath.Join(allocDir, dir), 0o777))
+		testkit.Must(n.t, os.MkdirAll(filepath.Join(allocDir, dir), 0o755))
+		testkit.Must(n.t, os.Chmod(filepath.Join(allocDir, dir), 0o777))
 	}
 	return TaskSpec{
 		ID: allocID + "/main/1", AllocID: allocID, Name: "main", Group: "g", Namespace: "default", JobID: "shop", JobName: "shop",
@@ -133,7 +134,7 @@ func script(text string, more block) block {
 func (n *node) start(spec TaskSpec) Handle {
 	n.t.Helper()
 	handle, err := n.Start(n.t.Context(), spec)
-	must(n.t, err)
+	testkit.Must(n.t, err)
 	return handle
 }
 
@@ -167,9 +168,9 @@ func taskPath(spec TaskSpec, name string) string {
 func leafOnDisk(t testing.TB, spec TaskSpec) identity.Leaf {
 	t.Helper()
 	combined, err := os.ReadFile(taskPath(spec, "secrets/tls/combined.pem"))
-	must(t, err)
+	testkit.Must(t, err)
 	leaf, err := identity.ParseLeaf(combined[strings.Index(string(combined), "-----BEGIN CERT"):], combined)
-	must(t, err)
+	testkit.Must(t, err)
 	return leaf
 }
 
@@ -191,12 +192,5 @@ func eventually(t testing.TB, check func() error) {
 		} else if time.Now().After(end) {
 			t.Fatalf("after %s: %v", deadline, err)
 		}
-	}
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

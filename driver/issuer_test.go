@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func ruleFor(service string) []any {
@@ -85,7 +86,7 @@ func TestRestartTakesTheRecordOnlyForTheSameRequest(t *testing.T) {
 
 	n.consul.SetFaults(consultest.Faults{Silent: true, NoLeader: true})
 	n.launch(block{"issuer": "servers"})
-	must(t, os.RemoveAll(taskPath(spec, "secrets/tls")))
+	testkit.Must(t, os.RemoveAll(taskPath(spec, "secrets/tls")))
 	spec.ID += "b"
 	n.start(spec)
 	if leafOnDisk(t, spec).Fingerprint() != first.Fingerprint() {
@@ -109,12 +110,12 @@ func TestJobThatLostItsGrantRunsOnAndIsToldWhy(t *testing.T) {
 
 	// What concerns only the process has no say in renewal.
 	n.launch(block{"issuer": "servers", "allow_commands": false})
-	must(t, n.Recover(handle))
+	testkit.Must(t, n.Recover(handle))
 	_, err := n.Renew(t.Context(), spec.AllocID, spec.Name)
-	must(t, err)
+	testkit.Must(t, err)
 
 	n.launch(block{"issuer": "servers", "require_rule": true, "allow": ruleFor("api")})
-	must(t, n.Recover(handle))
+	testkit.Must(t, n.Recover(handle))
 	go n.Wait(t.Context(), spec.ID) //nolint:errcheck // Nomad's wait is what lets events through
 	n.waitEvent(spec, "allow {")
 	if _, err := n.Renew(t.Context(), spec.AllocID, spec.Name); err == nil {

@@ -20,6 +20,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // sleeper is a task of two processes, one of them detached. In a guest, and
@@ -137,8 +138,8 @@ func (m *modelTask) race(t *rapid.T, n *node, calls []string) {
 func TestLifecycleUnderConcurrentCalls(t *testing.T) {
 	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "8", "rapid.steps": "20", "rapid.nofailfile": "true"} {
 		if f := flag.Lookup(name); f.Value.String() == f.DefValue {
-			must(t, f.Value.Set(value))
-			defer func() { must(t, f.Value.Set(f.DefValue)) }()
+			testkit.Must(t, f.Value.Set(value))
+			defer func() { testkit.Must(t, f.Value.Set(f.DefValue)) }()
 		}
 	}
 	goroutines, descriptors := goleak.IgnoreCurrent(), openDescriptors()
@@ -150,7 +151,7 @@ func TestLifecycleUnderConcurrentCalls(t *testing.T) {
 			for _, m := range tasks {
 				allocs = append(allocs, m.spec.AllocID)
 				m.race(rt, n, []string{"start"})
-				defer func() { must(t, n.Destroy(m.handle.TaskID, true)) }()
+				defer func() { testkit.Must(t, n.Destroy(m.handle.TaskID, true)) }()
 			}
 			rt.Repeat(lifecycleActions(n, tasks))
 		})

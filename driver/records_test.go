@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // startWithOwnToken starts a task that can renew only while its record is found.
@@ -21,25 +22,25 @@ func startWithOwnToken(t *testing.T) (*node, TaskSpec, Handle) {
 func (n *node) renew(spec TaskSpec) {
 	n.t.Helper()
 	_, err := n.Renew(n.t.Context(), spec.AllocID, spec.Name)
-	must(n.t, err)
+	testkit.Must(n.t, err)
 }
 
 func TestRecordSurvivesAStateDirThatOthersCouldList(t *testing.T) {
 	t.Parallel()
 	n, spec, handle := startWithOwnToken(t)
-	must(t, os.Chmod(n.config.StateDir, 0o755))
+	testkit.Must(t, os.Chmod(n.config.StateDir, 0o755))
 	n.launch(block{"issuer": "servers"})
-	must(t, n.Recover(handle))
-	must(t, os.Chmod(n.config.StateDir, 0o700))
+	testkit.Must(t, n.Recover(handle))
+	testkit.Must(t, os.Chmod(n.config.StateDir, 0o700))
 	n.renew(spec)
 }
 
 func TestRecordIsNotTakenFromAStateDirThatOthersCouldWrite(t *testing.T) {
 	t.Parallel()
 	n, spec, handle := startWithOwnToken(t)
-	must(t, os.Chmod(n.config.StateDir, 0o777))
+	testkit.Must(t, os.Chmod(n.config.StateDir, 0o777))
 	n.launch(block{"issuer": "servers"})
-	must(t, n.Recover(handle))
+	testkit.Must(t, n.Recover(handle))
 	go n.Wait(t.Context(), spec.ID) //nolint:errcheck // Nomad's wait is what lets events through
 	n.waitEvent(spec, "restart it if it has a Consul or Nomad token of its own")
 }
@@ -51,7 +52,7 @@ func TestLatestRecordIsFoundThroughEveryChangeOfStateDir(t *testing.T) {
 		serial := n.statuses()[0].Serial
 		stateDir := filepath.Join(n.dir, name)
 		n.launch(block{"issuer": "servers", "state_dir": stateDir})
-		must(t, n.Recover(handle))
+		testkit.Must(t, n.Recover(handle))
 		if statuses, err := record.List(stateDir); err != nil || len(statuses) != 1 || statuses[0].Serial != serial {
 			t.Fatalf("in %s the records are %+v (%v), want one with serial %s", name, statuses, err, serial)
 		}
@@ -62,7 +63,7 @@ func TestLatestRecordIsFoundThroughEveryChangeOfStateDir(t *testing.T) {
 func TestEmptiedStateDirIsFilledAgainByTheRunningPlugin(t *testing.T) {
 	t.Parallel()
 	n, spec, handle := startWithOwnToken(t)
-	must(t, os.RemoveAll(filepath.Join(n.config.StateDir, "tasks")))
+	testkit.Must(t, os.RemoveAll(filepath.Join(n.config.StateDir, "tasks")))
 	eventually(t, func() error {
 		if statuses, _ := record.List(n.config.StateDir); len(statuses) != 1 {
 			return fmt.Errorf("%d records", len(statuses))
@@ -70,6 +71,6 @@ func TestEmptiedStateDirIsFilledAgainByTheRunningPlugin(t *testing.T) {
 		return nil
 	})
 	n.launch(block{"issuer": "servers"})
-	must(t, n.Recover(handle))
+	testkit.Must(t, n.Recover(handle))
 	n.renew(spec)
 }

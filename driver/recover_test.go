@@ -14,19 +14,20 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // Nomad holds handles of version 1 somewhere, so the fixture never changes.
 func TestHandleOfVersion1IsReadAndWrittenAlike(t *testing.T) {
 	stored, err := os.ReadFile("testdata/handle-v1.json")
-	must(t, err)
+	testkit.Must(t, err)
 	state, err := decodeHandle(Handle{Version: 1, State: stored})
-	must(t, err)
+	testkit.Must(t, err)
 	handle, err := encodeHandle("id", state)
-	must(t, err)
+	testkit.Must(t, err)
 	var want, got block
-	must(t, json.Unmarshal(stored, &want))
-	must(t, json.Unmarshal(handle.State, &got))
+	testkit.Must(t, json.Unmarshal(stored, &want))
+	testkit.Must(t, json.Unmarshal(handle.State, &got))
 	for key := range got {
 		if _, inVersion1 := want[key]; !inVersion1 {
 			delete(got, key) // a field may be added
@@ -76,7 +77,7 @@ func TestHandleOfAnotherBootSignalsNothing(t *testing.T) {
 	if err := n.Recover(handle); err == nil || !strings.Contains(err.Error(), "rebooted") {
 		t.Errorf("got %v, want an error about the reboot", err)
 	}
-	must(t, n.Destroy(handle.TaskID, true))
+	testkit.Must(t, n.Destroy(handle.TaskID, true))
 	if diff := cmp.Diff(before, sleepers(spec)); diff != "" {
 		t.Errorf("processes (-before +after):\n%s", diff)
 	}
@@ -89,7 +90,7 @@ func TestRepeatedStartLeavesOneCopyAndKeepsTheLogs(t *testing.T) {
 	spec := n.sleeper()
 	spec.Config.Args[1] = "echo started; " + spec.Config.Args[1]
 	spec.StdoutPath = filepath.Join(spec.AllocDir, "alloc/logs/.main.stdout.fifo")
-	must(t, syscall.Mkfifo(spec.StdoutPath, 0o600))
+	testkit.Must(t, syscall.Mkfifo(spec.StdoutPath, 0o600))
 	collected := make(chan string, 1)
 	go func() {
 		pipe, _ := os.Open(spec.StdoutPath)
@@ -105,7 +106,7 @@ func TestRepeatedStartLeavesOneCopyAndKeepsTheLogs(t *testing.T) {
 	if second := waitSleepers(t, spec, 2); cmp.Equal(first, second) {
 		t.Errorf("processes %v of the first start are still there", first)
 	}
-	must(t, n.Destroy(spec.ID, true))
+	testkit.Must(t, n.Destroy(spec.ID, true))
 	if got := <-collected; got != "started\nstarted\n" {
 		t.Errorf("the log holds %q, want both starts", got)
 	}
@@ -118,7 +119,7 @@ func TestStartWithoutAProcessLetsTheLogCollectorFinish(t *testing.T) {
 	refused.Mounts = []string{"/data"}
 	for _, spec := range []TaskSpec{n.spec(nil), refused} {
 		spec.StderrPath = filepath.Join(spec.AllocDir, "alloc/logs/.main.stderr.fifo")
-		must(t, syscall.Mkfifo(spec.StderrPath, 0o600))
+		testkit.Must(t, syscall.Mkfifo(spec.StderrPath, 0o600))
 		go func() {
 			_, _ = os.ReadFile(spec.StderrPath)
 			_ = os.WriteFile(taskPath(spec, "collector"), []byte("finished"), 0o600)
@@ -131,23 +132,21 @@ func TestStartWithoutAProcessLetsTheLogCollectorFinish(t *testing.T) {
 }
 
 func TestDynamicUserIsRememberedAndNeverShared(t *testing.T) {
-	if os.Geteuid() != 0 && os.Getenv("CI") != "true" {
-		t.Skip("needs root, to run tasks as other users")
-	}
+	testkit.NeedRoot(t, "to run tasks as other users")
 	t.Parallel()
 	n := newNode(t, nil)
 	forgotten := n.spec(script("id -u >local/uid; exec sleep 1000", nil))
-	must(t, os.Chown(taskPath(forgotten, ""), 80123, 80123))
+	testkit.Must(t, os.Chown(taskPath(forgotten, ""), 80123, 80123))
 	handle := n.start(forgotten)
 	waitFile(t, taskPath(forgotten, "local/uid"), "80123\n")
 	n.launch(nil)
-	must(t, n.Recover(handle))
+	testkit.Must(t, n.Recover(handle))
 
 	rival := n.sleeper()
 	rival.User = "nomad-80123"
 	if _, err := n.Start(t.Context(), rival); err == nil || !strings.Contains(err.Error(), "another task") {
 		t.Fatalf("got %v, want a refusal to share the user", err)
 	}
-	must(t, n.Destroy(forgotten.ID, true))
+	testkit.Must(t, n.Destroy(forgotten.ID, true))
 	n.start(rival)
 }

@@ -6,6 +6,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // listener notes each start and each SIGUSR1 in local/log.
@@ -39,20 +41,20 @@ func TestFailedScriptsOutputGoesToTheLogAndNotToAnEvent(t *testing.T) {
 		"command": "/bin/sh", "args": []any{"-c", "echo password; test -e local/mended"},
 	}}))
 	spec.StderrPath = filepath.Join(spec.AllocDir, "alloc/logs/stderr.fifo")
-	must(t, syscall.Mkfifo(spec.StderrPath, 0o600))
+	testkit.Must(t, syscall.Mkfifo(spec.StderrPath, 0o600))
 	log, err := os.OpenFile(spec.StderrPath, os.O_RDWR, 0)
-	must(t, err)
+	testkit.Must(t, err)
 	defer log.Close()
 	n.start(spec)
 
 	_, err = n.Renew(t.Context(), spec.AllocID, spec.Name)
-	must(t, err)
+	testkit.Must(t, err)
 	n.waitEvent(spec, "exited with code 1; its output is in the task's stderr log")
 	output := make([]byte, len("password"))
 	if _, err := log.Read(output); string(output) != "password" {
 		t.Errorf("the log has %q (%v), want the script's output", output, err)
 	}
-	must(t, os.WriteFile(taskPath(spec, "local/mended"), nil, 0o644))
+	testkit.Must(t, os.WriteFile(taskPath(spec, "local/mended"), nil, 0o644))
 	n.waitEvent(spec, "has its current certificate again")
 	if events := strings.Join(n.messages(spec), "\n"); strings.Contains(events, "password") {
 		t.Errorf("the script's output reached an event:\n%s", events)
@@ -65,7 +67,7 @@ func TestScriptIsKilledAtItsTimeout(t *testing.T) {
 	spec := n.spec(script(listener, block{"change_mode": "script", "change_script": block{"command": "sleep", "args": []any{"1000"}, "timeout": "1s"}}))
 	n.start(spec)
 	_, err := n.Renew(t.Context(), spec.AllocID, spec.Name)
-	must(t, err)
+	testkit.Must(t, err)
 	n.waitEvent(spec, "did not finish within its timeout of 1s")
 }
 

@@ -11,6 +11,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // arena is a Consul server and client agent, a Nomad server, and a Nomad client
@@ -50,8 +51,8 @@ func (a *arena) addClient(t cluster.TB, issuer string, settings cluster.NomadCon
 	a.metrics[issuer] = fmt.Sprint("127.0.0.1:", cluster.FreePort(t))
 	// In memory, as the default under /run is. The cluster unmounts it.
 	stateDir := filepath.Join(a.Dir, "state-"+issuer)
-	check(t, os.Mkdir(stateDir, 0o700))
-	check(t, syscall.Mount("tmpfs", stateDir, "tmpfs", 0, "mode=0700"))
+	testkit.Must(t, os.Mkdir(stateDir, 0o700))
+	testkit.Must(t, syscall.Mount("tmpfs", stateDir, "tmpfs", 0, "mode=0700"))
 	settings.Plugin += fmt.Sprintf(`
 		state_dir       = %q
 		issuer          = %q
@@ -91,7 +92,7 @@ func (a *arena) launch(t cluster.TB, c contender, count int) batch {
 	})
 
 	allocs, _, err := a.Nomad.Jobs().Allocations(job.ID, false, nil)
-	check(t, err)
+	testkit.Must(t, err)
 	var received, started []time.Time
 	for _, alloc := range allocs {
 		received = append(received, latest(t, alloc.TaskStates["t"], nomad.TaskReceived))

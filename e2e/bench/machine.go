@@ -9,6 +9,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // machine is what a reader needs in order to judge the figures.
@@ -27,9 +28,9 @@ type machine struct {
 
 func describeMachine(t cluster.TB) machine {
 	var name unix.Utsname
-	check(t, unix.Uname(&name))
+	testkit.Must(t, unix.Uname(&name))
 	var system unix.Sysinfo_t
-	check(t, unix.Sysinfo(&system))
+	testkit.Must(t, unix.Sysinfo(&system))
 	m := machine{
 		CPU:       runtime.GOARCH,
 		Cores:     runtime.NumCPU(),
@@ -42,7 +43,7 @@ func describeMachine(t cluster.TB) machine {
 		Go:        runtime.Version(),
 	}
 	proc, err := procfs.NewDefaultFS()
-	check(t, err)
+	testkit.Must(t, err)
 	if cpus, err := proc.CPUInfo(); err == nil && len(cpus) > 0 && cpus[0].ModelName != "" {
 		m.CPU = cpus[0].ModelName
 	}

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 type scenario struct {
@@ -71,9 +72,9 @@ func main() {
 			began := time.Now()
 			within(t, func(t cluster.TB) { s.run(b, t) })
 			t.Logf("== %s took %s", s.name, time.Since(began).Round(time.Second))
-			check(t, b.report.save(*out)) // now, so that a later failure loses nothing
+			testkit.Must(t, b.report.save(*out)) // now, so that a later failure loses nothing
 		}
-		check(t, b.report.print(os.Stdout))
+		testkit.Must(t, b.report.print(os.Stdout))
 		fmt.Printf("\nWrote %[1]s/bench.json and %[1]s/bench.svg\n", *out)
 	})
 }
@@ -108,10 +109,4 @@ func within(t cluster.TB, body func(cluster.TB)) {
 		}
 	}()
 	body(s)
-}
-
-func check(t cluster.TB, err error) {
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const (
@@ -40,10 +41,10 @@ func (b *bench) rotation(t cluster.TB) {
 		}
 		began := time.Now()
 		a.RotateCA(t)
-		check(t, group.Wait())
+		testkit.Must(t, group.Wait())
 		for _, pair := range pairs {
 			replied, err := replies.firstSight(pair.leaf)
-			check(t, err)
+			testkit.Must(t, err)
 			b.report.add(t, fromReply, pair.owner.name, milliseconds(pair.changed.Sub(replied)))
 			b.report.add(t, fromRotation, pair.owner.name, pair.changed.Sub(began).Seconds())
 		}
@@ -82,16 +83,16 @@ type pairWatch struct {
 
 func watchPair(t cluster.TB, c contender, task *cluster.Task) *pairWatch {
 	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
-	check(t, err)
+	testkit.Must(t, err)
 	w := &pairWatch{
 		owner: c, certPath: task.Path("secrets/" + c.certFile), keyPath: task.Path("secrets/" + c.keyFile),
 		events: os.NewFile(uintptr(fd), "inotify"),
 	}
 	t.Cleanup(func() { w.events.Close() })
 	_, err = unix.InotifyAddWatch(fd, filepath.Dir(w.certPath), unix.IN_MOVED_TO)
-	check(t, err)
+	testkit.Must(t, err)
 	pair, err := tls.LoadX509KeyPair(w.certPath, w.keyPath)
-	check(t, err)
+	testkit.Must(t, err)
 	w.leaf = pair.Leaf
 	return w
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/footprint"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const (
@@ -108,7 +109,7 @@ func (a *arena) connections(t cluster.TB, c contender) (count float64) {
 		pid = a.clients[c.issuer].PluginPID(t)
 	}
 	ports, _, err := read(t, pid).Descriptors()
-	check(t, err)
+	testkit.Must(t, err)
 	for _, port := range ports {
 		suffix := fmt.Sprint(":", port)
 		if strings.HasSuffix(a.ConsulAgent.HTTPAddr, suffix) || strings.HasSuffix(a.ConsulServers[0].RPCAddr, suffix) {
@@ -120,7 +121,7 @@ func (a *arena) connections(t cluster.TB, c contender) (count float64) {
 
 func read(t cluster.TB, pid int) footprint.Process {
 	p, err := footprint.Read(pid)
-	check(t, err)
+	testkit.Must(t, err)
 	return p
 }
 
@@ -142,7 +143,7 @@ func (a *arena) measureRenewal(t cluster.TB, c contender, tasks []*cluster.Task)
 	for _, task := range tasks {
 		path := task.Path("secrets/" + c.certFile)
 		chain, err := os.ReadFile(path)
-		check(t, err)
+		testkit.Must(t, err)
 		old[path] = chain
 	}
 	began := time.Now()

@@ -11,6 +11,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func (b *bench) start(t cluster.TB) {
@@ -37,13 +38,13 @@ func (b *bench) start(t cluster.TB) {
 // secondsInStarts returns the plugin's own total for its starts so far.
 func (a *arena) secondsInStarts(t cluster.TB, issuer string) (seconds float64) {
 	response, err := http.Get("http://" + a.metrics[issuer] + "/metrics")
-	check(t, err)
+	testkit.Must(t, err)
 	defer response.Body.Close()
 	page, err := io.ReadAll(response.Body)
-	check(t, err)
+	testkit.Must(t, err)
 	_, rest, _ := strings.Cut(string(page), "\nnomad_leaf_start_duration_seconds_sum ")
 	_, err = fmt.Sscan(rest, &seconds)
-	check(t, err)
+	testkit.Must(t, err)
 	return seconds
 }
 

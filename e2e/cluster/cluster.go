@@ -20,6 +20,8 @@ import (
 
 	consul "github.com/hashicorp/consul/api"
 	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // Config describes the usual shapes of cluster. The zero value is one Consul
@@ -100,10 +102,10 @@ func create(t TB) *Cluster {
 	makeRoom(t)
 	// Not under TMPDIR, which may be private or too long for a socket's path.
 	dir, err := os.MkdirTemp("/tmp", "leaf")
-	must(t, err)
+	testkit.Must(t, err)
 	c := &Cluster{Dir: dir, BinDir: filepath.Join(dir, "bin"), ConsulToken: newUUID(), NomadToken: newUUID()}
 	c.keeper, err = startKeeper(dir)
-	must(t, err)
+	testkit.Must(t, err)
 	c.users.Store(1)
 	current.cluster = c
 	catchInterrupts()
@@ -163,7 +165,7 @@ func (c *Cluster) WriteFile(t TB, name, content string) string {
 	t.Helper()
 	path := filepath.Join(c.Dir, name)
 	makeDir(t, filepath.Dir(path))
-	must(t, replaceFile(path, strings.NewReader(content), 0o644))
+	testkit.Must(t, replaceFile(path, strings.NewReader(content), 0o644))
 	return path
 }
 

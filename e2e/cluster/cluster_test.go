@@ -5,6 +5,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const detachingJob = `
@@ -39,7 +41,7 @@ func TestClusterLeavesNothingBehind(t *testing.T) {
 		t.Error("the task has no mounts, so their removal would go untested")
 	}
 
-	must(t, c.close())
+	testkit.Must(t, c.close())
 
 	for _, pid := range pids {
 		if syscall.Kill(pid, 0) == nil {

@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 
 	consul "github.com/hashicorp/consul/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // ConsulConfig describes one Consul agent, in datacenter dc1 with Connect on.
@@ -56,7 +58,7 @@ func (c *Cluster) AddConsul(t TB, cfg ConsulConfig) *ConsulAgent {
 	a.API, err = consul.NewClient(&consul.Config{
 		Address: a.HTTPAddr, Scheme: "http", Token: c.ConsulToken, HttpClient: cfg.Host.httpClient(),
 	})
-	must(t, err)
+	testkit.Must(t, err)
 	a.Launch(t)
 
 	if cfg.Server {
@@ -180,7 +182,7 @@ func (a *ConsulAgent) env() []string {
 func (c *Cluster) Roots(t TB) *consul.CARootList {
 	t.Helper()
 	roots, _, err := c.Consul.Connect().CARoots(&consul.QueryOptions{RequireConsistent: true})
-	must(t, err)
+	testkit.Must(t, err)
 	return roots
 }
 
@@ -188,9 +190,9 @@ func (c *Cluster) Roots(t TB) *consul.CARootList {
 func (c *Cluster) RotateCA(t TB) {
 	t.Helper()
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	must(t, err)
+	testkit.Must(t, err)
 	der, err := x509.MarshalECPrivateKey(key)
-	must(t, err)
+	testkit.Must(t, err)
 	before := c.Roots(t).ActiveRootID
 	c.ConfigureCA(t, map[string]any{
 		"PrivateKey": string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der})),
@@ -205,10 +207,10 @@ func (c *Cluster) RotateCA(t TB) {
 func (c *Cluster) ConfigureCA(t TB, settings map[string]any) {
 	t.Helper()
 	config, _, err := c.Consul.Connect().CAGetConfig(nil)
-	must(t, err)
+	testkit.Must(t, err)
 	maps.Copy(config.Config, settings)
 	_, err = c.Consul.Connect().CASetConfig(config, nil)
-	must(t, err)
+	testkit.Must(t, err)
 }
 
 // ServiceToken creates a Consul token with these service identities.
@@ -219,7 +221,7 @@ func (c *Cluster) ServiceToken(t TB, services ...string) *consul.ACLToken {
 		token.ServiceIdentities = append(token.ServiceIdentities, &consul.ACLServiceIdentity{ServiceName: service})
 	}
 	token, _, err := c.Consul.ACL().TokenCreate(token, nil)
-	must(t, err)
+	testkit.Must(t, err)
 	return token
 }
 
@@ -227,8 +229,8 @@ func (c *Cluster) ServiceToken(t TB, services ...string) *consul.ACLToken {
 func (c *Cluster) PolicyToken(t TB, rules string) *consul.ACLToken {
 	t.Helper()
 	policy, _, err := c.Consul.ACL().PolicyCreate(&consul.ACLPolicy{Name: "p" + newUUID(), Rules: rules}, nil)
-	must(t, err)
+	testkit.Must(t, err)
 	token, _, err := c.Consul.ACL().TokenCreate(&consul.ACLToken{Policies: []*consul.ACLLink{{ID: policy.ID}}}, nil)
-	must(t, err)
+	testkit.Must(t, err)
 	return token
 }

@@ -13,6 +13,8 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const loopback = "127.0.0.1"
@@ -90,7 +92,7 @@ func FreePort(t TB) int {
 			return port
 		}
 	}
-	must(t, fmt.Errorf("no free port from %d to %d", firstPort, firstPort+portCount))
+	testkit.Must(t, fmt.Errorf("no free port from %d to %d", firstPort, firstPort+portCount))
 	return 0
 }
 

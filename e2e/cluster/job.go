@@ -10,6 +10,8 @@ import (
 	"slices"
 
 	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // Job is a registered job. It is purged when the test that ran it ends, after
@@ -30,7 +32,7 @@ func (c *Cluster) Run(t TB, hcl string, vars ...string) *Job {
 func (c *Cluster) RunFile(t TB, path string, vars ...string) *Job {
 	t.Helper()
 	hcl, err := os.ReadFile(path)
-	must(t, err)
+	testkit.Must(t, err)
 	return c.Run(t, string(hcl), vars...)
 }
 
@@ -52,7 +54,7 @@ func (c *Cluster) Parse(t TB, hcl string, vars ...string) *nomad.Job {
 	}
 	out := c.NomadCLI(t, append(args, c.WriteFile(t, "jobs/"+newUUID()+".hcl", hcl))...)
 	var parsed struct{ Job *nomad.Job }
-	must(t, json.Unmarshal([]byte(out), &parsed))
+	testkit.Must(t, json.Unmarshal([]byte(out), &parsed))
 	return parsed.Job
 }
 
@@ -156,7 +158,7 @@ func (j *Job) task(alloc *nomad.AllocationListStub, name string) *Task {
 func (j *Job) Stop(t TB) {
 	t.Helper()
 	_, _, err := j.cluster.Nomad.Jobs().Deregister(j.ID, false, j.writeOptions())
-	must(t, err)
+	testkit.Must(t, err)
 	Eventually(t, "job "+j.ID+" to stop", func() error {
 		allocs, err := j.allocations()
 		for _, alloc := range allocs {

@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // NomadAgent is a running Nomad server or client.
@@ -69,7 +71,7 @@ func (c *Cluster) AddNomad(t TB, cfg NomadConfig) *NomadAgent {
 	}
 	var err error
 	a.API, err = nomad.NewClient(apiConfig)
-	must(t, err)
+	testkit.Must(t, err)
 	a.Launch(t)
 
 	if cfg.Server {
@@ -149,7 +151,7 @@ func (a *NomadAgent) clientReady() error {
 func (a *NomadAgent) Node(t TB) *nomad.Node {
 	t.Helper()
 	node, err := a.node()
-	must(t, err)
+	testkit.Must(t, err)
 	return node
 }
 
@@ -202,7 +204,7 @@ func (a *NomadAgent) PluginPID(t TB) (pid int) {
 func (a *NomadAgent) KillPlugin(t TB) {
 	t.Helper()
 	pid := a.PluginPID(t)
-	must(t, syscall.Kill(pid, syscall.SIGKILL))
+	testkit.Must(t, syscall.Kill(pid, syscall.SIGKILL))
 	Eventually(t, "the plugin to die", func() error {
 		if syscall.Kill(pid, 0) == nil {
 			return errors.New("it is still there")

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // NomadConfig describes one Nomad agent, in region global and datacenter dc1.
@@ -151,7 +153,7 @@ func (a *NomadAgent) pluginHCL(t TB) string {
 	if binary == "" {
 		binary = a.cluster.PluginBinary(t)
 	}
-	must(t, copyProgram(binary, filepath.Join(a.PluginDir, pluginName)))
+	testkit.Must(t, copyProgram(binary, filepath.Join(a.PluginDir, pluginName)))
 
 	body := a.Config.Plugin + "\n"
 	setDefault := func(key, value string) {
@@ -165,7 +167,7 @@ func (a *NomadAgent) pluginHCL(t TB) string {
 	}
 	if os.Geteuid() != 0 {
 		self, err := user.Current()
-		must(t, err)
+		testkit.Must(t, err)
 		setDefault("allow_users", quoteList([]string{self.Username}))
 	}
 	return fmt.Sprintf("plugin %q {\nconfig {\n%s}\n}\n", pluginName, body)

@@ -13,6 +13,8 @@ import (
 	"syscall"
 
 	"github.com/prometheus/procfs"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // Process is an agent, or another program that ends with the cluster.
@@ -51,7 +53,7 @@ func (p *Process) Launch(t TB) {
 	}
 	args := p.Host.wrap(p.args)
 	path, err := exec.LookPath(args[0])
-	must(t, err)
+	testkit.Must(t, err)
 	pid, err := p.cluster.keeper.spawn(spawnRequest{Path: path, Args: args, Env: environ(p.Env), Log: p.logPath()})
 	if err != nil {
 		t.Fatalf("start %s: %v", p.Name, err)
@@ -78,7 +80,7 @@ func (p *Process) Signal(t TB, sig syscall.Signal) {
 	if !p.Running() {
 		t.Fatalf("cannot send %v to %s: it is not running", sig, p.Name)
 	}
-	must(t, syscall.Kill(p.PID(), sig))
+	testkit.Must(t, syscall.Kill(p.PID(), sig))
 }
 
 // Stop ends the process cleanly. An agent does not leave its cluster.
@@ -151,7 +153,7 @@ func environ(extra []string) []string {
 func (c *Cluster) Processes(t TB) []int {
 	t.Helper()
 	all, err := descendants(c.keeper.cmd.Process.Pid)
-	must(t, err)
+	testkit.Must(t, err)
 	pids := make([]int, len(all))
 	for i, proc := range all {
 		pids[i] = proc.PID

@@ -13,6 +13,8 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const (
@@ -38,7 +40,7 @@ func NomadRelease(t TB, version string) string {
 	t.Helper()
 	tools := cmp.Or(os.Getenv("LEAF_E2E_TOOLS"), "../../.tools") // tests run in their package's directory
 	found, err := filepath.Abs(filepath.Join(tools, "nomad-"+version, "bin", "nomad"))
-	must(t, err)
+	testkit.Must(t, err)
 	if _, err := os.Stat(found); err != nil {
 		t.Fatalf("find Nomad %s (make .tools/nomad-%[1]s/bin/nomad installs it): %v", version, err)
 	}
@@ -52,7 +54,7 @@ func agentBinary(t TB, name, variable string) string {
 		t.Fatalf("find %s (set %s, or run the tests through make, which installs it): %v", name, variable, err)
 	}
 	found, err = filepath.Abs(found)
-	must(t, err)
+	testkit.Must(t, err)
 	return found
 }
 
@@ -93,7 +95,7 @@ func VersionOf(t TB, binary string) Version {
 func (c *Cluster) Install(t TB, program string) string {
 	t.Helper()
 	target := filepath.Join(c.BinDir, filepath.Base(program))
-	must(t, copyProgram(program, target))
+	testkit.Must(t, copyProgram(program, target))
 	return target
 }
 
@@ -114,7 +116,7 @@ func (c *Cluster) Build(t TB, pkg string) string {
 	if out, err := cmd.CombinedOutput(); err != nil {
 		t.Fatalf("build %s: %v\n%s", pkg, err, out)
 	}
-	must(t, os.Chmod(target, 0o755))
+	testkit.Must(t, os.Chmod(target, 0o755))
 	return target
 }
 
@@ -156,8 +158,8 @@ func replaceFile(name string, content io.Reader, mode fs.FileMode) error {
 // makeDir makes a directory that tasks can search, whatever the umask.
 func makeDir(t TB, dir string) {
 	t.Helper()
-	must(t, os.MkdirAll(dir, 0o755))
-	must(t, os.Chmod(dir, 0o755))
+	testkit.Must(t, os.MkdirAll(dir, 0o755))
+	testkit.Must(t, os.Chmod(dir, 0o755))
 }
 
 func quoteList(items []string) string {

@@ -11,6 +11,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // Proxy forwards HTTP on loopback, with faults that can be switched. A TCP relay
@@ -49,7 +51,7 @@ func NewHTTPProxy(t TB, target string) *Proxy {
 func startProxy(t TB, target string) *Proxy {
 	t.Helper()
 	listener, err := net.Listen("tcp", hostPort(loopback, 0))
-	must(t, err)
+	testkit.Must(t, err)
 	p := &Proxy{
 		Addr: listener.Addr().String(), target: target, listener: listener,
 		changed: make(chan struct{}), conns: map[net.Conn]struct{}{},

@@ -86,26 +86,3 @@ func (p *program) nextCleanup() func() {
 	p.cleanups = p.cleanups[:len(p.cleanups)-1]
 	return f
 }
-
-// NeedRoot skips the test for other users, or fails it under CI=true.
-func NeedRoot(t interface {
-	TB
-	Skipf(format string, args ...any)
-}, why string,
-) {
-	t.Helper()
-	switch {
-	case os.Geteuid() == 0:
-	case os.Getenv("CI") == "true":
-		t.Fatalf("this test needs root (%s), and CI may not skip it", why)
-	default:
-		t.Skipf("needs root: %s", why)
-	}
-}
-
-func must(t TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
-}

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // current is the latest cluster. A process runs one at a time, since two would
@@ -26,7 +28,7 @@ func makeRoom(t TB) {
 	if c.users.Load() > 0 {
 		t.Fatalf("another cluster is in use: a test that starts its own must not call t.Parallel, and parallel tests must share one")
 	}
-	must(t, c.close())
+	testkit.Must(t, c.close())
 }
 
 func closeCurrent() (status int) {

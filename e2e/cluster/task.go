@@ -10,6 +10,8 @@ import (
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // Task is one task in one allocation.
@@ -26,7 +28,7 @@ type Task struct {
 func (k *Task) Alloc(t TB) *nomad.Allocation {
 	t.Helper()
 	alloc, _, err := k.job.cluster.Nomad.Allocations().Info(k.AllocID, k.job.queryOptions())
-	must(t, err)
+	testkit.Must(t, err)
 	return alloc
 }
 
@@ -154,7 +156,7 @@ func (k *Task) Certificate(t TB) tls.Certificate {
 	t.Helper()
 	combined := []byte(k.ReadFile(t, "secrets/tls/combined.pem"))
 	pair, err := tls.X509KeyPair(combined, combined)
-	must(t, err)
+	testkit.Must(t, err)
 	return pair
 }
 
@@ -186,7 +188,7 @@ func (k *Task) Addr(t TB, label string) string {
 func (k *Task) Restart(t TB) {
 	t.Helper()
 	before := k.State(t).StartedAt
-	must(t, k.job.cluster.Nomad.Allocations().Restart(&nomad.Allocation{ID: k.AllocID}, k.Name, k.job.queryOptions()))
+	testkit.Must(t, k.job.cluster.Nomad.Allocations().Restart(&nomad.Allocation{ID: k.AllocID}, k.Name, k.job.queryOptions()))
 	k.WaitState(t, "to start again", func(s *nomad.TaskState) bool {
 		return s.State == "running" && s.StartedAt.After(before)
 	})

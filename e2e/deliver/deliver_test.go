@@ -12,6 +12,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // Delivery rests on a marker file and on the wording of errors, neither of
@@ -30,7 +31,7 @@ func TestCoreSiblingsStartWithTheirFilesAndReloadOnce(t *testing.T) {
 		wantOurMount(t, task)
 		wantNothingBeneathMount(t, task)
 		key, err := os.Stat(task.Path("secrets/tls/key.pem"))
-		must(t, err)
+		testkit.Must(t, err)
 		if uid := key.Sys().(*syscall.Stat_t).Uid; uid != nobody || key.Mode() != 0o600 {
 			t.Errorf("the key of task %s has uid %d and mode %v, want %d and 0600", task.Name, uid, key.Mode(), nobody)
 		}
@@ -142,7 +143,7 @@ func TestFilesAreWrittenAgainIfNomadMountsOverThem(t *testing.T) {
 	certs, app := job.Task(t, "certs"), job.Task(t, "app")
 	certs.WaitRunning(t)
 
-	must(t, os.Remove(app.Path("secrets/.nomad-mount")))
+	testkit.Must(t, os.Remove(app.Path("secrets/.nomad-mount")))
 	open(t, job)
 	certs.WaitEvent(t, "mounted over")
 	waitLoaded(t, app, "start", certs)

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestMain(m *testing.M) { cluster.Main(m) }
@@ -36,7 +37,7 @@ func ownCluster(t *testing.T, config cluster.Config) *cluster.Cluster {
 
 func prepare(t *testing.T, get func(cluster.TB) *cluster.Cluster) *cluster.Cluster {
 	t.Helper()
-	cluster.NeedRoot(t, "delivery mounts a tmpfs")
+	testkit.NeedRoot(t, "delivery mounts a tmpfs")
 	c := get(t)
 	c.Build(t, "e2e/deliver/reader")
 	return c
@@ -109,7 +110,7 @@ func open(t *testing.T, job *cluster.Job) {
 	t.Helper()
 	gate := job.Task(t, "gate")
 	gate.WaitRunning(t)
-	must(t, os.WriteFile(gate.Path("local/open"), nil, 0o644))
+	testkit.Must(t, os.WriteFile(gate.Path("local/open"), nil, 0o644))
 }
 
 // renew has the supplier take a new certificate, and returns once it is on disk.
@@ -145,12 +146,5 @@ func wantNoDriverEvents(t *testing.T, task *cluster.Task) {
 		if !strings.Contains(event.DisplayMessage, "Waiting") {
 			t.Errorf("task %s has the event %q, want none from the driver", task.Name, event.DisplayMessage)
 		}
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestDeliveryOutlastsPluginClientAndHost(t *testing.T) {
@@ -62,10 +63,10 @@ func reboot(t *testing.T, c *cluster.Cluster) {
 	for _, mount := range slices.Backward(mountsUnder(t, c.Dir+"/"+c.Client.Name)) {
 		// Shared mounts take their peers along.
 		if err := syscall.Unmount(mount.MountPoint, syscall.MNT_DETACH); !errors.Is(err, syscall.EINVAL) && !errors.Is(err, syscall.ENOENT) {
-			must(t, err)
+			testkit.Must(t, err)
 		}
 	}
-	must(t, os.RemoveAll(c.Client.StateDir))
+	testkit.Must(t, os.RemoveAll(c.Client.StateDir))
 	c.Client.Start(t)
 }
 
@@ -75,12 +76,12 @@ func TestReloadsUnderNomadACLs(t *testing.T) {
 	}})
 	giveToken := func(t *testing.T, policy string) {
 		token, _, err := c.Nomad.ACLTokens().Create(&nomad.ACLToken{Type: "client", Policies: []string{policy}}, nil)
-		must(t, err)
+		testkit.Must(t, err)
 		c.WriteFile(t, "nomad.token", token.SecretID+"\n")
 	}
 	grant := func(t *testing.T, policy *nomad.ACLPolicy) {
 		_, err := c.Nomad.ACLPolicies().Upsert(policy, nil)
-		must(t, err)
+		testkit.Must(t, err)
 	}
 	grant(t, &nomad.ACLPolicy{Name: "useless", Rules: `node { policy = "read" }`})
 	grant(t, &nomad.ACLPolicy{Name: "least", Rules: `namespace "default" { capabilities = ["alloc-lifecycle"] }`})

@@ -17,12 +17,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func mountsUnder(t *testing.T, dir string) []*procfs.MountInfo {
 	t.Helper()
 	mounts, err := procfs.GetMounts()
-	must(t, err)
+	testkit.Must(t, err)
 	return slices.DeleteFunc(mounts, func(m *procfs.MountInfo) bool { return !strings.HasPrefix(m.MountPoint+"/", dir+"/") })
 }
 
@@ -54,8 +55,8 @@ func keyText(t *testing.T, task *cluster.Task) []byte {
 func withoutMounts(t *testing.T, task *cluster.Task) fs.FS {
 	t.Helper()
 	bare, err := unix.OpenTree(unix.AT_FDCWD, task.AllocDir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	must(t, err)
-	t.Cleanup(func() { must(t, unix.Close(bare)) })
+	testkit.Must(t, err)
+	t.Cleanup(func() { testkit.Must(t, unix.Close(bare)) })
 	return os.DirFS(fmt.Sprintf("/proc/self/fd/%d", bare))
 }
 
@@ -69,7 +70,7 @@ func wantNothingBeneathMount(t *testing.T, task *cluster.Task) {
 func wantNoKeyOnDisk(t *testing.T, task *cluster.Task) {
 	t.Helper()
 	key, disk := keyText(t, task), withoutMounts(t, task)
-	must(t, fs.WalkDir(disk, ".", func(name string, entry fs.DirEntry, err error) error {
+	testkit.Must(t, fs.WalkDir(disk, ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || !entry.Type().IsRegular() {
 			return err
 		}
@@ -101,7 +102,7 @@ func wantKeyHiddenFromAPI(t *testing.T, c *cluster.Cluster, task *cluster.Task) 
 	readable := 0
 	for dirs := []string{"/"}; len(dirs) > 0; dirs = dirs[1:] {
 		entries, _, err := files.List(alloc, dirs[0], nil)
-		must(t, err)
+		testkit.Must(t, err)
 		for _, entry := range entries {
 			name := path.Join(dirs[0], entry.Name)
 			switch {
@@ -147,7 +148,7 @@ func collect(t *testing.T, c *cluster.Cluster, job *cluster.Job, task *cluster.T
 func recordsOf(t *testing.T, task *cluster.Task) (found []string) {
 	t.Helper()
 	// Other tests' records come and go during the walk.
-	must(t, filepath.WalkDir(task.Client.StateDir, func(name string, entry fs.DirEntry, err error) error {
+	testkit.Must(t, filepath.WalkDir(task.Client.StateDir, func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() {
 			if content, _ := os.ReadFile(name); bytes.Contains(content, []byte(task.AllocID)) {
 				found = append(found, name)

@@ -17,10 +17,11 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestContainerIsDeliveredToAndSignalled(t *testing.T) {
-	cluster.NeedRoot(t, "delivery mounts a tmpfs")
+	testkit.NeedRoot(t, "delivery mounts a tmpfs")
 	if vm.Inside() {
 		startEngine(t)
 	}

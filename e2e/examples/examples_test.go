@@ -12,6 +12,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // stage is what a recipe's test works with.
@@ -29,7 +30,7 @@ type stage struct {
 // share one. They are goroutines rather than parallel tests, of which only so
 // many run at once.
 func TestExamples(t *testing.T) {
-	cluster.NeedRoot(t, "the examples switch users and bind port 443")
+	testkit.NeedRoot(t, "the examples switch users and bind port 443")
 	c := cluster.Start(t, cluster.Config{Client: cluster.NomadConfig{
 		Plugin: `
 			issuer          = "servers"
@@ -74,7 +75,7 @@ func smallChroot(t *testing.T) string {
 	var entries strings.Builder
 	for _, file := range mesh.NginxFiles(t) {
 		target, err := filepath.EvalSymlinks(file)
-		must(t, err)
+		testkit.Must(t, err)
 		fmt.Fprintf(&entries, "%q = %q\n", target, file)
 	}
 	return "client {\nchroot_env {\n" + entries.String() + "}\n}"
@@ -83,7 +84,7 @@ func smallChroot(t *testing.T) string {
 func (s stage) source(t *testing.T, name string) string {
 	t.Helper()
 	hcl, err := os.ReadFile("../../example/" + name + ".nomad.hcl")
-	must(t, err)
+	testkit.Must(t, err)
 	return string(hcl)
 }
 
@@ -110,12 +111,5 @@ func wantNoRestart(t *testing.T, task *cluster.Task) {
 	t.Helper()
 	if restarts := task.State(t).Restarts; restarts > 0 {
 		t.Errorf("Nomad restarted task %s %d times", task.Name, restarts)
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

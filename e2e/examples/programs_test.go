@@ -14,6 +14,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func testJava(t *testing.T, s stage) {
@@ -52,7 +53,7 @@ func listedByJava(t *testing.T, store string) (listed []string) {
 		t.Fatalf("keytool: %v: %s", err, out)
 	}
 	certs, err := identity.ParseCertificates(out)
-	must(t, err)
+	testkit.Must(t, err)
 	for _, cert := range certs {
 		listed = append(listed, strings.TrimSpace(string(identity.EncodeCertificates(cert))))
 	}
@@ -65,7 +66,7 @@ func testNative(t *testing.T, s stage) {
 		_, _, err := s.Consul.Connect().IntentionCreate(&consul.Intention{
 			SourceName: source, DestinationName: "greeter", SourceType: consul.IntentionSourceConsul, Action: action,
 		}, nil)
-		must(t, err)
+		testkit.Must(t, err)
 	}
 	backend := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "welcome") }))
 	defer backend.Close()

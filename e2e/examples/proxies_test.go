@@ -15,6 +15,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func testHAProxy(t *testing.T, s stage) {
@@ -40,18 +41,18 @@ func testHAProxy(t *testing.T, s stage) {
 func strangerHoldingCallersID(t *testing.T, s stage) *tls.Certificate {
 	t.Helper()
 	settings, _, err := s.Consul.Connect().CAGetConfig(nil)
-	must(t, err)
+	testkit.Must(t, err)
 	keyPEM, _ := settings.Config["PrivateKey"].(string)
 	caKey, err := identity.ParseKey([]byte(keyPEM))
-	must(t, err)
+	testkit.Must(t, err)
 
 	pair := s.stranger.Task.Certificate(t)
 	issuer, err := x509.ParseCertificate(pair.Certificate[1])
-	must(t, err)
+	testkit.Must(t, err)
 	id := s.caller.Task.Certificate(t).Leaf.URIs[0].String()
 	pair.Leaf.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{2, 999}, Value: append([]byte{0x86, byte(len(id))}, id...)}}
 	pair.Certificate[0], err = x509.CreateCertificate(rand.Reader, pair.Leaf, issuer, pair.Leaf.PublicKey, caKey)
-	must(t, err)
+	testkit.Must(t, err)
 	return &pair
 }
 

@@ -14,6 +14,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const (
@@ -104,14 +105,14 @@ func dpkg(t *testing.T, root, action, subject string) {
 func TestRemovingTheDebLeavesNomadsDataInPlace(t *testing.T) {
 	archive, _ := released(t, runtime.GOARCH, "deb")
 	root, disk := t.TempDir(), t.TempDir()
-	must(t, os.MkdirAll(root+"/opt/nomad", 0o755))
-	must(t, os.Symlink(disk, root+"/opt/nomad/data"))
+	testkit.Must(t, os.MkdirAll(root+"/opt/nomad", 0o755))
+	testkit.Must(t, os.Symlink(disk, root+"/opt/nomad/data"))
 	link := filepath.Join(root, usualPluginDir, name)
 
 	dpkg(t, root, "--install", archive)
 	dpkg(t, root, "--install", archive) // as an upgrade
 	_, err := os.Lstat(link)
-	must(t, err)
+	testkit.Must(t, err)
 
 	dpkg(t, root, "--remove", name)
 	if _, err := os.Lstat(link); err == nil {
@@ -123,7 +124,7 @@ func TestRemovingTheDebLeavesNomadsDataInPlace(t *testing.T) {
 }
 
 func fromRPM(t *testing.T, root string) installation {
-	cluster.NeedRoot(t, "rpm --root changes its root directory")
+	testkit.NeedRoot(t, "rpm --root changes its root directory")
 	archive, version := released(t, runtime.GOARCH, "rpm")
 	run(t, nil, "rpm", "--root", root, "--dbpath", "/var/lib/rpm", "--install", archive)
 	return packaged(t, root, "/usr", version)
@@ -131,15 +132,15 @@ func fromRPM(t *testing.T, root string) installation {
 
 func fromClone(t *testing.T, root string) installation {
 	source, err := filepath.Abs(checkout)
-	must(t, err)
+	testkit.Must(t, err)
 	clone := t.TempDir()
 	run(t, nil, "git", "clone", "--quiet", "file://"+source, clone)
 	// Nomad's data directory is private, and must stay so.
 	data := filepath.Dir(filepath.Join(root, usualPluginDir))
-	must(t, os.MkdirAll(data, 0o700))
+	testkit.Must(t, os.MkdirAll(data, 0o700))
 	run(t, []string{"MAKEFLAGS="}, "make", "-C", clone, "install", "DESTDIR="+root, "PREFIX=/usr/local", "VERSION="+sourceVersion)
 	wantIn(t, run(t, nil, "stat", "-c", "mode %a", data), "mode 700")
-	must(t, os.RemoveAll(clone))
+	testkit.Must(t, os.RemoveAll(clone))
 	return packaged(t, root, "/usr/local", sourceVersion)
 }
 
@@ -149,10 +150,10 @@ func fromModule(t *testing.T, root string) installation {
 	const tag = "v" + sourceVersion
 	proxy := t.TempDir()
 	versions := filepath.Join(proxy, module, "@v")
-	must(t, os.MkdirAll(versions, 0o755))
-	must(t, os.WriteFile(versions+"/list", []byte(tag+"\n"), 0o644))
-	must(t, os.WriteFile(versions+"/"+tag+".info", []byte(`{"Version": "`+tag+`"}`), 0o644))
-	must(t, os.WriteFile(versions+"/"+tag+".mod", []byte(run(t, nil, "git", "-C", checkout, "show", "HEAD:go.mod")), 0o644))
+	testkit.Must(t, os.MkdirAll(versions, 0o755))
+	testkit.Must(t, os.WriteFile(versions+"/list", []byte(tag+"\n"), 0o644))
+	testkit.Must(t, os.WriteFile(versions+"/"+tag+".info", []byte(`{"Version": "`+tag+`"}`), 0o644))
+	testkit.Must(t, os.WriteFile(versions+"/"+tag+".mod", []byte(run(t, nil, "git", "-C", checkout, "show", "HEAD:go.mod")), 0o644))
 	run(t, nil, "git", "-C", checkout, "archive", "--prefix", module+"@"+tag+"/", "--output", versions+"/"+tag+".zip", "HEAD")
 
 	run(t, nil, "go", "mod", "download")
@@ -174,8 +175,8 @@ func packaged(t *testing.T, root, prefix, version string) installation {
 	if err != nil || target != prefix+"/bin/"+name {
 		t.Fatalf("the link in the plugin directory leads to %q, %v", target, err)
 	}
-	must(t, os.Remove(link))
-	must(t, os.Symlink(root+target, link))
+	testkit.Must(t, os.Remove(link))
+	testkit.Must(t, os.Symlink(root+target, link))
 	return installation{filepath.Dir(link), root + target, version}
 }
 
@@ -193,7 +194,7 @@ func run(t *testing.T, env []string, args ...string) string {
 func readFile(t *testing.T, path string) string {
 	t.Helper()
 	text, err := os.ReadFile(path)
-	must(t, err)
+	testkit.Must(t, err)
 	return string(text)
 }
 
@@ -201,12 +202,5 @@ func wantIn(t *testing.T, text, want string) {
 	t.Helper()
 	if !strings.Contains(text, want) {
 		t.Errorf("no %q in:\n%s", want, text)
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

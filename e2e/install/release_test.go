@@ -14,6 +14,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // fromMake returns a variable that make test-install sets.
@@ -50,7 +51,7 @@ func TestReleaseIsWholeForBothArchitectures(t *testing.T) {
 		}
 		binary := run(t, nil, "unzip", "-p", files["zip"], name)
 		program, err := elf.NewFile(strings.NewReader(binary))
-		must(t, err)
+		testkit.Must(t, err)
 		if program.Machine != want.machine || program.Section(".interp") != nil {
 			t.Errorf("%s holds a binary for %v, or one that is not static", files["zip"], program.Machine)
 		}

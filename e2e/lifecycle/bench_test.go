@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // BenchmarkIdleShim measures the private memory of a real shim, when new and
@@ -37,10 +39,10 @@ func sumOf(b *testing.B, pattern, label string) (sum float64) {
 	}
 	for _, path := range paths {
 		status, err := os.ReadFile(path)
-		must(b, err)
+		testkit.Must(b, err)
 		_, rest, _ := strings.Cut(string(status), "\n"+label)
 		value, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
-		must(b, err)
+		testkit.Must(b, err)
 		sum += value
 	}
 	return sum

@@ -11,6 +11,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // newHost returns a network namespace, so that Nomad's bridge and firewall
@@ -18,7 +19,7 @@ import (
 func newHost(t *testing.T) cluster.Host {
 	holder := exec.CommandContext(t.Context(), "sleep", "3600")
 	holder.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
-	must(t, holder.Start())
+	testkit.Must(t, holder.Start())
 	t.Cleanup(func() { _ = holder.Wait() })
 	host := cluster.Host{NetNS: fmt.Sprintf("/proc/%d/ns/net", holder.Process.Pid), IP: "127.0.0.1"}
 	if output, err := exec.CommandContext(t.Context(), "nsenter", "--net="+host.NetNS, "ip", "link", "set", "lo", "up").CombinedOutput(); err != nil {
@@ -29,7 +30,7 @@ func newHost(t *testing.T) cluster.Host {
 
 // This has a cluster of its own, and so comes before any test that starts the shared one.
 func TestBridgeNetworkAndDNS(t *testing.T) {
-	cluster.NeedRoot(t, "to make network namespaces")
+	testkit.NeedRoot(t, "to make network namespaces")
 	host := newHost(t)
 	c := cluster.New(t)
 	consul := c.AddConsul(t, cluster.ConsulConfig{Server: true, Host: host})
@@ -50,7 +51,7 @@ func TestBridgeNetworkAndDNS(t *testing.T) {
 	lines := strings.Split(r.Stdout(), "\n")
 	namespace, address := lines[0], strings.TrimSpace(lines[1])
 	hosts, err := os.Readlink(host.NetNS)
-	must(t, err)
+	testkit.Must(t, err)
 	equal(t, "whether the task is in the client's namespace", namespace == hosts, false)
 	equal(t, "resolv.conf", strings.Join(lines[2:5], "; "), "nameserver 127.0.0.9; search example.test; options ndots:2")
 	if !strings.HasPrefix(address, "172.26.") {
@@ -64,7 +65,7 @@ func TestBridgeNetworkAndDNS(t *testing.T) {
 		return conn.Close()
 	})
 	output, err := client.Command(t, client.Config.Binary, "alloc", "exec", r.AllocID, "readlink", "/proc/self/ns/net").Output()
-	must(t, err)
+	testkit.Must(t, err)
 	equal(t, "an exec session's namespace", strings.TrimSpace(string(output)), namespace)
 
 	r.job.Stop(t)

@@ -12,7 +12,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func (r run) allowed(t *testing.T, scripts ...string) {
@@ -72,7 +72,7 @@ func TestCoreConfinement(t *testing.T) {
 }
 
 func TestCoreDefaultUser(t *testing.T) {
-	cluster.NeedRoot(t, "to run tasks as other users")
+	testkit.NeedRoot(t, "to run tasks as other users")
 	t.Parallel()
 	c := shared.Get(t)
 	j := newJob("leaf", `test -r "$LEAF_KEY_FILE" && id -u; `+serving)
@@ -93,7 +93,7 @@ func TestRefusalsNameTheirFix(t *testing.T) {
 	t.Parallel()
 	c := shared.Get(t)
 	tool := c.WriteFile(t, "tools/hello", "#!/bin/sh\necho hello\n")
-	must(t, os.Chmod(tool, 0o755))
+	testkit.Must(t, os.Chmod(tool, 0o755))
 	for want, change := range map[string]func(job){
 		"unveil_paths": func(j job) { j.task.Config["command"] = tool },
 		"work_dir":     func(j job) { j.task.Config["work_dir"] = "/no/such/dir" },
@@ -147,7 +147,7 @@ func TestHostileTaskDirectoriesLeadNowhere(t *testing.T) {
 // describeTree changes when anything beneath dir is made, written, moved or given away.
 func describeTree(t *testing.T, dir string) string {
 	var description strings.Builder
-	must(t, filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+	testkit.Must(t, filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
 		var st unix.Stat_t
 		err := unix.Lstat(path, &st)
 		fmt.Fprintln(&description, path, st.Mode, st.Uid, st.Gid, st.Size, st.Ctim)
@@ -161,7 +161,7 @@ func TestPluginsTokenIsInNoLogEventOrHandle(t *testing.T) {
 	c := shared.Get(t)
 	r := newJob("leaf", "env; "+serving).start(t, c)
 	state, err := os.ReadFile(filepath.Join(c.Client.DataDir, "client", "state.db"))
-	must(t, err)
+	testkit.Must(t, err)
 	equal(t, "whether Nomad's state holds the token", bytes.Contains(state, []byte(agentSecret)), false)
 	seen := r.Stdout() + c.Client.Log() + c.NomadCLI(t, "alloc", "status", "-json", r.AllocID)
 	for line := range strings.Lines(seen) {

@@ -9,6 +9,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // holding returns a command that fills so many MiB of memory and then exits.
@@ -17,7 +18,7 @@ func holding(mib int) string {
 }
 
 func limitedCluster(t *testing.T) *cluster.Cluster {
-	cluster.NeedRoot(t, "to use cgroups")
+	testkit.NeedRoot(t, "to use cgroups")
 	t.Parallel()
 	return shared.Get(t)
 }
@@ -55,7 +56,7 @@ func TestLimitOnCPUIsAWeight(t *testing.T) {
 
 // Not parallel, since it takes a core from every other task.
 func TestLimitToReservedCores(t *testing.T) {
-	cluster.NeedRoot(t, "to use cgroups")
+	testkit.NeedRoot(t, "to use cgroups")
 	j := newJob("leaf", `grep Cpus_allowed_list /proc/self/status | cut -f2; echo "$NOMAD_CPU_CORES"`)
 	j.task.Resources.CPU, j.task.Resources.Cores = nil, new(1)
 	r := j.submit(t, shared.Get(t))
@@ -76,7 +77,7 @@ func TestCoreStopEndsEveryProcessAndNoOther(t *testing.T) {
 	r.Restart(t)
 	r.WaitLog(t, "ready", 2)
 	membership, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", r.waitProcesses(t, "sleep", 3)[0]))
-	must(t, err)
+	testkit.Must(t, err)
 
 	r.job.Stop(t)
 	equal(t, "the number of processes left", len(r.processes()), 0)
@@ -84,8 +85,8 @@ func TestCoreStopEndsEveryProcessAndNoOther(t *testing.T) {
 
 	// The API's own call for this fails on the empty reply.
 	reply, err := c.Nomad.Raw().Response("/v1/client/allocation/"+r.AllocID+"/gc", nil)
-	must(t, err)
-	must(t, reply.Close())
+	testkit.Must(t, err)
+	testkit.Must(t, reply.Close())
 	waitUntil(t, "Nomad to collect the allocation, although the neighbour's namespace has copies of its mounts", func() bool {
 		mounts, _ := os.ReadFile("/proc/self/mountinfo")
 		_, err := os.Stat(r.AllocDir)

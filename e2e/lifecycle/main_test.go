@@ -21,6 +21,7 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestMain(m *testing.M) { cluster.Main(m) }
@@ -49,7 +50,7 @@ var shared = cluster.Shared{
 		},
 	},
 	// As Nomad makes it where nobody has made it first.
-	Setup: func(t cluster.TB, c *cluster.Cluster) { must(t, os.Chmod(c.Client.DataDir, 0o700)) },
+	Setup: func(t cluster.TB, c *cluster.Cluster) { testkit.Must(t, os.Chmod(c.Client.DataDir, 0o700)) },
 }
 
 func pluginSettings() string {
@@ -112,7 +113,7 @@ func (j job) start(t testing.TB, c *cluster.Cluster) run {
 
 func (r run) signal(t testing.TB, name string) {
 	t.Helper()
-	must(t, r.c.Nomad.Allocations().Signal(&nomad.Allocation{ID: r.AllocID}, nil, r.Name, name))
+	testkit.Must(t, r.c.Nomad.Allocations().Signal(&nomad.Allocation{ID: r.AllocID}, nil, r.Name, name))
 }
 
 // exec runs a script as nomad alloc exec does.
@@ -121,7 +122,7 @@ func (r run) exec(t testing.TB, script string) (output string, code int) {
 	var stdout, stderr bytes.Buffer
 	code, err := r.c.Nomad.Allocations().Exec(t.Context(), r.Alloc(t), r.Name, false, []string{"/bin/sh", "-c", script},
 		strings.NewReader(""), &stdout, &stderr, nil, nil)
-	must(t, err)
+	testkit.Must(t, err)
 	return strings.TrimSpace(stdout.String() + stderr.String()), code
 }
 
@@ -173,9 +174,9 @@ func (r run) waitProcesses(t testing.TB, program string, n int) (pids []int) {
 func (r run) shim(t testing.TB) int {
 	t.Helper()
 	shell, err := procfs.NewProc(r.waitProcesses(t, "sh", 1)[0])
-	must(t, err)
+	testkit.Must(t, err)
 	stat, err := shell.Stat()
-	must(t, err)
+	testkit.Must(t, err)
 	return stat.PPID
 }
 
@@ -187,13 +188,6 @@ func waitUntil(t testing.TB, what string, done func() bool) {
 		}
 		return nil
 	})
-}
-
-func must(t cluster.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
 }
 
 func equal[T comparable](t testing.TB, what string, got, want T) {

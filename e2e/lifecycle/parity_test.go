@@ -13,6 +13,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // parityCase is one job, and what its user does and sees. Both drivers must
@@ -143,7 +144,7 @@ func runningCases() []parityCase {
 				cmd := r.c.NomadCommand(t, "alloc", "exec", "-t=false", r.AllocID, "tr", "a-z", "A-Z")
 				cmd.Stdin = strings.NewReader("from stdin")
 				output, err := cmd.Output()
-				must(t, err)
+				testkit.Must(t, err)
 				return string(output) + r.c.NomadCLI(t, "alloc", "logs", r.AllocID)
 			},
 		},
@@ -166,7 +167,7 @@ func runningCases() []parityCase {
 			act: func(t *testing.T, r run) (seen string) {
 				waitUntil(t, "the check's result", func() bool {
 					checks, _, err := r.c.Consul.Health().Checks(strings.ReplaceAll(r.job.ID, "_", "-"), nil)
-					must(t, err)
+					testkit.Must(t, err)
 					if len(checks) == 1 && strings.Contains(checks[0].Output, "checked") {
 						seen = fmt.Sprintf("%s %q", checks[0].Status, checks[0].Output)
 					}
@@ -189,7 +190,7 @@ func runningCases() []parityCase {
 			},
 			act: func(t *testing.T, r run) string {
 				_, err := r.c.Consul.KV().Put(&consul.KVPair{Key: r.job.ID, Value: []byte("second")}, nil)
-				must(t, err)
+				testkit.Must(t, err)
 				r.WaitEvent(t, "successfully ran script")
 				return r.ReadFile(t, "local/seen")
 			},
@@ -207,7 +208,7 @@ func compareDrivers(t *testing.T, cases []parityCase) {
 				t.Skipf("Nomad has this from 1.%d on", pc.since)
 			}
 			if pc.root {
-				cluster.NeedRoot(t, "to run a task as another user")
+				testkit.NeedRoot(t, "to run a task as another user")
 			}
 			raw, leaf := pc.observe(t, c, "raw_exec"), pc.observe(t, c, "leaf")
 			if leaf != raw {

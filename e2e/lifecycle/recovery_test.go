@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const responsive = `trap 'echo pong' USR1; trap 'exit 23' USR2; trap 'exit 0' INT; ` + serving
@@ -81,7 +82,7 @@ func TestCoreRecovery(t *testing.T) {
 		name       string
 		begin, end func(cluster.TB)
 	}{
-		{"plugin crash", func(t cluster.TB) { must(t, syscall.Kill(client.PluginPID(t), syscall.SIGSTOP)) }, client.KillPlugin},
+		{"plugin crash", func(t cluster.TB) { testkit.Must(t, syscall.Kill(client.PluginPID(t), syscall.SIGSTOP)) }, client.KillPlugin},
 		{"clean restart", client.Stop, client.Launch},
 		{"killed client", client.Kill, client.Launch},
 	}
@@ -102,7 +103,7 @@ func TestCoreRecovery(t *testing.T) {
 			leaver := leavers[i]
 			pid := leaver.mainProcess(t)
 			absence.begin(t)
-			must(t, syscall.Kill(pid, syscall.SIGUSR2))
+			testkit.Must(t, syscall.Kill(pid, syscall.SIGUSR2))
 			leaver.waitProcesses(t, "sleep", 0)
 			absence.end(t)
 
@@ -158,7 +159,7 @@ func TestRecoveryUnderChangedSettings(t *testing.T) {
 	refused.WaitEvent(t, "allow_commands")
 
 	c.Client.Stop(t)
-	must(t, os.RemoveAll(c.Client.StateDir))
+	testkit.Must(t, os.RemoveAll(c.Client.StateDir))
 	c.Client.Config.Plugin = pluginSettings()
 	c.Client.Start(t)
 	s.requireIntact(t)
@@ -195,7 +196,7 @@ func TestRecoveryFromAKilledShim(t *testing.T) {
 	t.Parallel()
 	r := newJob("leaf", detached+serving).start(t, shared.Get(t))
 	r.waitProcesses(t, "sleep", 3)
-	must(t, syscall.Kill(r.shim(t), syscall.SIGKILL))
+	testkit.Must(t, syscall.Kill(r.shim(t), syscall.SIGKILL))
 
 	equal(t, "whether the task failed", r.WaitDead(t).Failed, true)
 	r.WaitEvent(t, "unknown")
@@ -211,7 +212,7 @@ func TestRecoveryAfterAReboot(t *testing.T) {
 
 	reboot(t, c)
 	equal(t, "the number of processes left", len(r.processes()), 0)
-	must(t, os.RemoveAll(r.Path("secrets/tls")))
+	testkit.Must(t, os.RemoveAll(r.Path("secrets/tls")))
 	c.Client.Start(t)
 
 	r.WaitLog(t, "ready", 2)
@@ -234,22 +235,22 @@ func reboot(t *testing.T, c *cluster.Cluster) {
 		return !slices.ContainsFunc(c.Processes(t), func(pid int) bool { return slices.Contains(doomed, pid) })
 	})
 	mounts, err := procfs.GetMounts()
-	must(t, err)
+	testkit.Must(t, err)
 	for _, mount := range slices.Backward(mounts) {
 		if strings.HasPrefix(mount.MountPoint, filepath.Dir(c.Client.DataDir)+"/") {
 			_ = syscall.Unmount(mount.MountPoint, syscall.MNT_DETACH) // it may have gone with a peer
 		}
 	}
-	must(t, os.RemoveAll(c.Client.StateDir))
+	testkit.Must(t, os.RemoveAll(c.Client.StateDir))
 
 	bootID, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	must(t, err)
+	testkit.Must(t, err)
 	bootID = bytes.TrimSpace(bootID)
 	path := filepath.Join(c.Client.DataDir, "client", "state.db")
 	state, err := os.ReadFile(path)
-	must(t, err)
+	testkit.Must(t, err)
 	if !bytes.Contains(state, bootID) {
 		t.Fatal("no handle in Nomad's state holds the boot ID")
 	}
-	must(t, os.WriteFile(path, bytes.ReplaceAll(state, bootID, bytes.Repeat([]byte("0"), len(bootID))), 0o600))
+	testkit.Must(t, os.WriteFile(path, bytes.ReplaceAll(state, bootID, bytes.Repeat([]byte("0"), len(bootID))), 0o600))
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // consulTLS returns the settings of an agent that demands client certificates
@@ -115,10 +116,10 @@ ports { https = %d }`, httpAddresses, httpsPort)})
 func watchFollowsARestore(t *testing.T, c *cluster.Cluster) {
 	const wellBeforeTheWaitEnds = 15 * time.Second
 	snapshot, _, err := c.Consul.Snapshot().Save(nil)
-	must(t, err)
+	testkit.Must(t, err)
 	defer snapshot.Close()
 	saved, err := io.ReadAll(snapshot)
-	must(t, err)
+	testkit.Must(t, err)
 	c.RotateCA(t)
 
 	var blocked atomic.Bool
@@ -140,7 +141,7 @@ func watchFollowsARestore(t *testing.T, c *cluster.Cluster) {
 		return nil
 	})
 
-	must(t, c.Consul.Snapshot().Restore(nil, bytes.NewReader(saved)))
+	testkit.Must(t, c.Consul.Snapshot().Restore(nil, bytes.NewReader(saved)))
 	cluster.Within(t, wellBeforeTheWaitEnds, "the watch to report the restored roots", func() error {
 		roots, err := client.Roots(ctx)
 		if err == nil && len(roots.Certificates()) != 1 {

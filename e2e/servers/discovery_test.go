@@ -8,6 +8,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestJobsServiceIsNeverTakenForAServer(t *testing.T) {
@@ -94,7 +95,7 @@ tls {
 	}
 	check()
 	_, err := global.API.Agent().Join(eu.SerfAddr)
-	must(t, err)
+	testkit.Must(t, err)
 	cluster.Eventually(t, "the regions to federate", func() error {
 		if regions, err := global.API.Regions().List(); len(regions) != 2 {
 			return fmt.Errorf("they are %v (%w)", regions, err)

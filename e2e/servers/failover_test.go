@@ -12,6 +12,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const quickPromotion = `autopilot { server_stabilization_time = "1s" }` + "\n"
@@ -52,7 +53,7 @@ consul {
 func replaceEveryServer(t *testing.T, c *cluster.Cluster, token string) {
 	old, _ := job{id: "old", service: "web", token: token}.start(t, c)
 	leader, err := c.Consul.Status().Leader()
-	must(t, err)
+	testkit.Must(t, err)
 	originals := slices.Clone(c.ConsulServers)
 	i := slices.IndexFunc(originals, func(a *cluster.ConsulAgent) bool { return a.RPCAddr == leader })
 	originals[0], originals[i] = originals[i], originals[0]

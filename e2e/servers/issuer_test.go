@@ -15,6 +15,7 @@ import (
 	consul "github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestCoreEachTaskHasItsOwnKey(t *testing.T) {
@@ -78,7 +79,7 @@ func TestConsulsProxyDialsOurCertificate(t *testing.T) {
 	c := share(t)
 	port, upstream := cluster.FreePort(t), cluster.FreePort(t)
 	job{id: "native", service: "native", token: c.ServiceToken(t, "native").SecretID, config: mtls(t, c, "-listen", port, "front")}.start(t, c)
-	must(t, c.Consul.Agent().ServiceRegister(&consul.AgentServiceRegistration{
+	testkit.Must(t, c.Consul.Agent().ServiceRegister(&consul.AgentServiceRegistration{
 		Name: "native", Address: "127.0.0.1", Port: port, Connect: &consul.AgentServiceConnect{Native: true},
 	}))
 	c.Spawn(t, "proxy-out", cluster.Host{}, cluster.ConsulBinary(t), "connect", "proxy",

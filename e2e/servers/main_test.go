@@ -166,10 +166,3 @@ func portOf(address string) string {
 	_, port, _ := net.SplitHostPort(address)
 	return port
 }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}

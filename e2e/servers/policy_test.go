@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestRuleGrantsAServiceAndItsNames(t *testing.T) {
@@ -83,7 +84,7 @@ func TestPluginsTokenFileMayChange(t *testing.T) {
 	task, _ := job{id: "ruled-new-token", client: ruledClient(c), service: "ruled"}.start(t, c)
 	c.WriteFile(t, "plugin-token", second.SecretID+"\r\n")
 	_, err := c.Consul.ACL().TokenDelete(first.AccessorID, nil)
-	must(t, err)
+	testkit.Must(t, err)
 	renew(t, c, task)
 }
 

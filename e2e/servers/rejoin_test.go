@@ -11,6 +11,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/hosts"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const rejoinOn = "nomad { rejoin = true }\n"
@@ -22,7 +23,7 @@ type site struct {
 }
 
 func newSite(t *testing.T) site {
-	cluster.NeedRoot(t, "it makes network namespaces")
+	testkit.NeedRoot(t, "it makes network namespaces")
 	network := hosts.New(t)
 	return site{cluster.New(t), network}
 }

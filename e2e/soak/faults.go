@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // A fault breaks one thing, and returns once that is mended.
@@ -155,7 +156,7 @@ func (w *world) fillSecrets(t cluster.TB) {
 	}
 	w.rotateCA(t)
 	w.pause(3, 8)
-	check(t, os.Remove(filler))
+	testkit.Must(t, os.Remove(filler))
 }
 
 func (w *world) changeVisitors(t cluster.TB) {

@@ -13,6 +13,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/footprint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const (
@@ -77,7 +78,7 @@ func (w *world) checkLeftovers(t cluster.TB) {
 	w.countLasting(leakedProcess, func() []string { return w.strayProcesses(t) })
 	w.countLasting(leakedMount, func() (leaks []string) {
 		mounts, err := procfs.GetMounts()
-		check(t, err)
+		testkit.Must(t, err)
 		for _, mount := range mounts {
 			if w.namesAnAllocation(mount.MountPoint) {
 				leaks = append(leaks, mount.MountPoint)
@@ -89,7 +90,7 @@ func (w *world) checkLeftovers(t cluster.TB) {
 	w.countLasting(leakedRecord, func() (leaks []string) {
 		for _, n := range w.nodes {
 			slots, err := record.Slots(n.nomad.StateDir)
-			check(t, err)
+			testkit.Must(t, err)
 			for _, slot := range slots {
 				leaks = append(leaks, fmt.Sprint(slot))
 			}

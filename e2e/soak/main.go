@@ -67,9 +67,3 @@ func soak(t cluster.TB, seed uint64, duration time.Duration) {
 		t.Errorf("%v; repeat these faults with -seed %d", err, seed)
 	}
 }
-
-func check(t cluster.TB, err error) {
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
-}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/hosts"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // world is the cluster under test, with a host for each Consul server, for the
@@ -43,7 +44,7 @@ func newWorld(t cluster.TB, seed uint64) *world {
 	}
 	w.Build(t, "e2e/soak/peer")
 	w.shared = filepath.Join(w.Dir, "peers")
-	check(t, errors.Join(os.Mkdir(w.shared, 0o700), os.Chmod(w.shared, os.ModeSticky|0o777)))
+	testkit.Must(t, errors.Join(os.Mkdir(w.shared, 0o700), os.Chmod(w.shared, os.ModeSticky|0o777)))
 
 	for range 3 {
 		host := network.AddClient(t)

@@ -18,7 +18,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func rotations(t testing.TB, count int) (sets []*identity.Set) {
@@ -33,8 +33,8 @@ func rotations(t testing.TB, count int) (sets []*identity.Set) {
 // inMemory makes secrets/ the tmpfs of 1 MiB that it is under Nomad.
 func (k task) inMemory(t testing.TB) {
 	t.Helper()
-	must(t, unix.Mount("tmpfs", k.path(".."), "tmpfs", 0, "size=1m"))
-	t.Cleanup(func() { must(t, unix.Unmount(k.path(".."), 0)) }) // fails if a descriptor leaked
+	testkit.Must(t, unix.Mount("tmpfs", k.path(".."), "tmpfs", 0, "size=1m"))
+	t.Cleanup(func() { testkit.Must(t, unix.Unmount(k.path(".."), 0)) }) // fails if a descriptor leaked
 }
 
 func TestAReaderInATightLoopSeesOnlyWholeSets(t *testing.T) {
@@ -116,7 +116,7 @@ func publishUntil(dir *Dir, set *identity.Set, step int) (finished bool, err err
 func TestACrashAtAnyStepLeavesTheOldSetOrTheNew(t *testing.T) {
 	sets, k := rotations(t, 4), newTask(t)
 	rapid.Check(t, func(rt *rapid.T) {
-		must(t, os.RemoveAll(k.path(".")))
+		testkit.Must(t, os.RemoveAll(k.path(".")))
 		dir := k.dir()
 		var current *identity.Set
 		for range rapid.IntRange(1, 6).Draw(rt, "publishes") {
@@ -152,7 +152,7 @@ func TestACrashAtAnyStepLeavesTheOldSetOrTheNew(t *testing.T) {
 func (k task) fill(t *testing.T) {
 	t.Helper()
 	hog, err := os.OpenFile(k.path("../hog"), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
-	must(t, err)
+	testkit.Must(t, err)
 	defer hog.Close()
 	if _, err := hog.Write(make([]byte, 2<<20)); !errors.Is(err, unix.ENOSPC) {
 		t.Fatalf("fill secrets/: %v", err)
@@ -160,7 +160,7 @@ func (k task) fill(t *testing.T) {
 }
 
 func TestRenewalsGoOnWhileTheTaskKeepsSecretsFull(t *testing.T) {
-	taskfstest.NeedRoot(t)
+	testkit.NeedRoot(t, "to mount or to change owners")
 	synctest.Test(t, func(t *testing.T) {
 		k := newTask(t)
 		k.inMemory(t)
@@ -178,12 +178,12 @@ func TestRenewalsGoOnWhileTheTaskKeepsSecretsFull(t *testing.T) {
 }
 
 func TestWithNoRoomAtAllTheOldSetStays(t *testing.T) {
-	taskfstest.NeedRoot(t)
+	testkit.NeedRoot(t, "to mount or to change owners")
 	k, sets := newTask(t), rotations(t, 2)
 	k.inMemory(t)
 	dir := k.dir()
 	k.publish(t, dir, sets[0], true)
-	must(t, os.Remove(k.path(reserveFile)))
+	testkit.Must(t, os.Remove(k.path(reserveFile)))
 	k.fill(t)
 
 	written, err := dir.Publish(sets[1])
@@ -193,7 +193,7 @@ func TestWithNoRoomAtAllTheOldSetStays(t *testing.T) {
 	if !k.holds(sets[0]) || len(k.sets()) != 1 {
 		t.Errorf("the old set is not alone and whole: %q", k.sets())
 	}
-	must(t, os.Remove(k.path("../hog")))
+	testkit.Must(t, os.Remove(k.path("../hog")))
 	k.publish(t, dir, sets[1], true)
 }
 
@@ -208,7 +208,7 @@ func BenchmarkPublish(b *testing.B) {
 			dir := k.dir()
 			for i := 0; b.Loop(); i++ {
 				_, err := dir.Publish(sets[i%period])
-				must(b, err)
+				testkit.Must(b, err)
 			}
 		})
 	}

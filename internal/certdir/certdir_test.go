@@ -18,9 +18,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
-
-var must = taskfstest.Must
 
 // task is a task's directory as Nomad leaves it.
 type task struct {
@@ -34,7 +33,7 @@ func newTask(t testing.TB) task {
 	if os.Geteuid() == 0 {
 		k.options.UID, k.options.GID = 81234, 81235
 	}
-	must(t, os.MkdirAll(k.path(".."), 0o777))
+	testkit.Must(t, os.MkdirAll(k.path(".."), 0o777))
 	return k
 }
 
@@ -60,7 +59,7 @@ func (k task) sets() []string {
 func (k task) publish(t testing.TB, dir *Dir, set *identity.Set, wantWritten bool) {
 	t.Helper()
 	written, err := dir.Publish(set)
-	must(t, err)
+	testkit.Must(t, err)
 	if written != wantWritten || !k.holds(set) {
 		t.Fatalf("Publish: written %t, want %t; the files hold the set: %t", written, wantWritten, k.holds(set))
 	}
@@ -78,7 +77,7 @@ func TestLayoutOwnersAndModes(t *testing.T) {
 			".": fs.ModeDir | 0o755, "..data": fs.ModeDir | 0o755,
 		} {
 			info, err := os.Stat(k.path(name))
-			must(t, err)
+			testkit.Must(t, err)
 			if stat := info.Sys().(*syscall.Stat_t); info.Mode() != mode || int(stat.Uid) != k.options.UID || int(stat.Gid) != k.options.GID {
 				t.Errorf("%s is %v %d:%d, want %v and the task's", name, info.Mode(), stat.Uid, stat.Gid, mode)
 			}
@@ -115,14 +114,14 @@ func TestStoresHoldTheKeyChainAndEveryRoot(t *testing.T) {
 	k.publish(t, k.dir(), set, true)
 
 	key, cert, rest, err := pkcs12.DecodeChain(k.read(keystoreFile), "changeit")
-	must(t, err)
+	testkit.Must(t, err)
 	stored, err := identity.Reopen(identity.Leaf{Key: key.(crypto.Signer), Chain: append([]*x509.Certificate{cert}, rest...)}, set.Roots())
-	must(t, err)
+	testkit.Must(t, err)
 	if stored.Fingerprint() != set.Fingerprint() {
 		t.Error("the keystore holds another chain")
 	}
 	roots, err := pkcs12.DecodeTrustStore(k.read(truststoreFile), "changeit")
-	must(t, err)
+	testkit.Must(t, err)
 	if len(roots) != 3 || !slices.EqualFunc(roots, set.Roots().Certificates(), (*x509.Certificate).Equal) {
 		t.Errorf("the truststore holds %d roots, want the set's 3", len(roots))
 	}
@@ -157,8 +156,8 @@ func TestAnyDamageIsRepairedAndSteersNothing(t *testing.T) {
 				if name == "the set" {
 					path = k.sets()[0]
 				}
-				must(t, os.RemoveAll(path))
-				must(t, leave(path))
+				testkit.Must(t, os.RemoveAll(path))
+				testkit.Must(t, leave(path))
 
 				k.publish(t, dir, set, name != reserveFile)
 				k.publish(t, dir, set, false)
@@ -182,7 +181,7 @@ func TestSubtleDamageIsRepaired(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			k := newTask(t)
 			k.publish(t, k.dir(), set, true)
-			must(t, harm(k))
+			testkit.Must(t, harm(k))
 			k.publish(t, k.dir(), set, true)
 			k.publish(t, k.dir(), set, false)
 		})
@@ -191,8 +190,8 @@ func TestSubtleDamageIsRepaired(t *testing.T) {
 
 func TestALinkInPlaceOfSecretsIsRefused(t *testing.T) {
 	k := newTask(t)
-	must(t, os.Remove(k.path("..")))
-	must(t, os.Symlink(taskfstest.NewOutside(t).Dir, k.path("..")))
+	testkit.Must(t, os.Remove(k.path("..")))
+	testkit.Must(t, os.Symlink(taskfstest.NewOutside(t).Dir, k.path("..")))
 	if _, err := k.dir().Publish(consultest.NewCA(t).Set("web")); err == nil {
 		t.Error("Publish succeeded")
 	}
@@ -200,8 +199,8 @@ func TestALinkInPlaceOfSecretsIsRefused(t *testing.T) {
 
 func TestATemplatesFileInTheSameDirectoryStays(t *testing.T) {
 	k, ca := newTask(t), consultest.NewCA(t)
-	must(t, os.Mkdir(k.path("."), 0o755))
-	must(t, os.WriteFile(k.path("dhparam.pem"), []byte("mine"), 0o644))
+	testkit.Must(t, os.Mkdir(k.path("."), 0o755))
+	testkit.Must(t, os.WriteFile(k.path("dhparam.pem"), []byte("mine"), 0o644))
 	dir := k.dir()
 	k.publish(t, dir, ca.Set("web"), true)
 	k.publish(t, dir, ca.Set("web"), true)
@@ -211,10 +210,10 @@ func TestATemplatesFileInTheSameDirectoryStays(t *testing.T) {
 }
 
 func TestRootsPrivateDirectoryIsNotOpenedUpByRenamingItToTLS(t *testing.T) {
-	taskfstest.NeedRoot(t)
+	testkit.NeedRoot(t, "to mount or to change owners")
 	k := newTask(t)
-	must(t, os.Mkdir(k.path("."), 0o700))
-	must(t, os.WriteFile(k.path("token"), nil, 0o644))
+	testkit.Must(t, os.Mkdir(k.path("."), 0o700))
+	testkit.Must(t, os.WriteFile(k.path("token"), nil, 0o644))
 	k.publish(t, k.dir(), consultest.NewCA(t).Set("web"), true)
 
 	kept, _ := filepath.Glob(k.path("../*/token"))
@@ -222,7 +221,7 @@ func TestRootsPrivateDirectoryIsNotOpenedUpByRenamingItToTLS(t *testing.T) {
 		t.Fatalf("root's file is at %q, want it kept", kept)
 	}
 	info, err := os.Stat(filepath.Dir(kept[0]))
-	must(t, err)
+	testkit.Must(t, err)
 	if info.Mode().Perm() != 0o700 || info.Sys().(*syscall.Stat_t).Uid != 0 {
 		t.Errorf("root's directory became %v", info.Mode())
 	}

@@ -18,6 +18,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
 )
 
@@ -192,9 +193,7 @@ func TestVersion1StaysAsItIs(t *testing.T) {
 }
 
 func TestOtherUsersAreRefused(t *testing.T) {
-	if os.Geteuid() != 0 {
-		t.Skip("needs root, to act as another user")
-	}
+	testkit.NeedRoot(t, "to act as another user")
 	dir := t.TempDir()
 	serve(t, dir, answering("ok"))
 	loosen := func(path string) {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // A fault is one thing broken, and the advice that its check should give.
@@ -207,7 +208,7 @@ func hostFaults() []fault {
 		{"damaged record", "state_dir", Warn, "read record", "restart", file("state/tasks/1/record.json", "{")},
 
 		{"no account", "users", Fail, "no-such-user", "create it", func(n *node) {
-			n.needRoot()
+			testkit.NeedRoot(n.t, "only a root client chooses among users")
 			n.plugin(`allow_users = ["nomad-70000-79999", "no-such-user"]`)
 		}},
 		{"client not listed", "users", Fail, "not root", "allow_users", func(n *node) {
@@ -217,7 +218,7 @@ func hostFaults() []fault {
 			n.plugin(`allow_users = []`)
 		}},
 		{"root", "users", Warn, "as root", `remove "0"`, func(n *node) {
-			n.needRoot()
+			testkit.NeedRoot(n.t, "only a root client chooses among users")
 			n.plugin(`allow_users = ["0"]`)
 		}},
 

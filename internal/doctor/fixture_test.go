@@ -142,12 +142,6 @@ func (n *node) shiftClock(by time.Duration) {
 	n.host.Now = func() time.Time { return time.Now().Add(by) }
 }
 
-func (n *node) needRoot() {
-	if os.Geteuid() != 0 {
-		n.t.Skip("only a root client chooses among users")
-	}
-}
-
 func (n *node) run() []Result {
 	if !n.pluginDown {
 		n.startPlugin()

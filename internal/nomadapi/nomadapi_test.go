@@ -13,10 +13,8 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
-
-var must = taskfstest.Must
 
 // echo answers with all that could identify the caller.
 func echo(w http.ResponseWriter, r *http.Request) {
@@ -26,7 +24,7 @@ func echo(w http.ResponseWriter, r *http.Request) {
 func newClient(t *testing.T, endpoint config.Endpoint) *api.Client {
 	t.Helper()
 	client, err := New(endpoint)
-	must(t, err)
+	testkit.Must(t, err)
 	return client
 }
 
@@ -57,7 +55,7 @@ func TestTheTokenFileIsReadForEachRequest(t *testing.T) {
 	client := newClient(t, config.Endpoint{Address: agent.URL, TokenFile: file})
 	wantSent(t, client, &api.QueryOptions{AuthToken: "own"}, "own")
 	for _, token := range []string{"first", "second"} {
-		must(t, os.WriteFile(file, []byte(token+"\r\n"), 0o600))
+		testkit.Must(t, os.WriteFile(file, []byte(token+"\r\n"), 0o600))
 		wantSent(t, client, nil, token)
 	}
 }
@@ -66,7 +64,7 @@ func TestTLSAndUnixSockets(t *testing.T) {
 	secure := httptest.NewTLSServer(http.HandlerFunc(echo))
 	defer secure.Close()
 	caFile := filepath.Join(t.TempDir(), "ca.pem")
-	must(t, os.WriteFile(caFile, identity.EncodeCertificates(secure.Certificate()), 0o600))
+	testkit.Must(t, os.WriteFile(caFile, identity.EncodeCertificates(secure.Certificate()), 0o600))
 	wantSent(t, newClient(t, config.Endpoint{Address: secure.URL, Token: "t", TLS: config.TLS{CAFile: caFile}}), nil, "t")
 	if _, err := newClient(t, config.Endpoint{Address: secure.URL}).Status().Leader(); err == nil {
 		t.Error("an agent with an unknown CA was trusted")
@@ -74,7 +72,7 @@ func TestTLSAndUnixSockets(t *testing.T) {
 
 	socket := filepath.Join(t.TempDir(), "s")
 	listener, err := net.Listen("unix", socket)
-	must(t, err)
+	testkit.Must(t, err)
 	local := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(echo)}}
 	local.Start()
 	defer local.Close()

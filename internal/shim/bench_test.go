@@ -5,6 +5,8 @@ import (
 	"os/exec"
 	"testing"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // BenchmarkStart times Start, and gives it as a multiple of starting this binary
@@ -15,7 +17,7 @@ func BenchmarkStart(b *testing.B) {
 	var start, destroy, floor time.Duration
 	timed := func(total *time.Duration, f func() error) {
 		began := time.Now()
-		must(b, f())
+		testkit.Must(b, f())
 		*total += time.Since(began)
 	}
 	for b.Loop() {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func allowed(t *testing.T, p *Process, scripts ...string) {
@@ -50,9 +51,9 @@ func forEachUser(t *testing.T, script string, test func(t *testing.T, k *task)) 
 func hostDir(t *testing.T) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("/var/tmp", "leaf-shim-")
-	must(t, err)
-	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
-	must(t, os.Chmod(dir, 0o777))
+	testkit.Must(t, err)
+	t.Cleanup(func() { testkit.Must(t, os.RemoveAll(dir)) })
+	testkit.Must(t, os.Chmod(dir, 0o777))
 	return dir
 }
 
@@ -117,7 +118,7 @@ func TestTaskReachesNothingElse(t *testing.T) {
 }
 
 func TestRootClientHidesProcessesTokensAndTemporaryFiles(t *testing.T) {
-	needRoot(t)
+	testkit.NeedRoot(t, "to confine a task")
 	forEachUser(t, idle, func(t *testing.T, k *task) {
 		writeFile(t, k.path("private/vault_token"), "secret", 0o666)
 		p := k.start()
@@ -160,7 +161,7 @@ func TestTaskCannotPlantLinksAmongTheLogs(t *testing.T) {
 }
 
 func TestLogsAreReadOnlyWithoutLandlockToo(t *testing.T) {
-	needRoot(t)
+	testkit.NeedRoot(t, "to confine a task")
 	forEachUser(t, idle, func(t *testing.T, k *task) {
 		k.spec.Landlock = false
 		p := k.start()
@@ -175,7 +176,7 @@ func TestUnveilOpensWhatItSaysAndNoMore(t *testing.T) {
 		for _, base := range bases {
 			for _, name := range []string{"r", "r/rwc", "rx", "closed"} {
 				writeFile(t, filepath.Join(base, name, "file"), "#!/bin/sh\n", 0o777)
-				must(t, os.Chmod(filepath.Join(base, name), 0o777))
+				testkit.Must(t, os.Chmod(filepath.Join(base, name), 0o777))
 			}
 			k.spec.Unveil = append(k.spec.Unveil,
 				config.Unveil{Path: base + "/r/rwc", Read: true, Write: true, Create: true},
@@ -196,8 +197,8 @@ func TestLinksThatTheOperatorMadeAreFollowed(t *testing.T) {
 	forEachUser(t, idle, func(t *testing.T, k *task) {
 		links := hostDir(t)
 		writeFile(t, k.base+"/release-2/file", "text", 0o644)
-		must(t, os.Symlink(k.base+"/release-2", links+"/current"))
-		must(t, os.Symlink(k.base+"/data", links+"/data"))
+		testkit.Must(t, os.Symlink(k.base+"/release-2", links+"/current"))
+		testkit.Must(t, os.Symlink(k.base+"/data", links+"/data"))
 		k.spec.Unveil = []config.Unveil{{Path: links + "/current", Read: true}}
 		k.spec.AllocDir = filepath.Join(links, "data/alloc", k.spec.AllocID)
 		allowed(t, k.start(), "cat "+links+"/current/file", "touch "+k.path("local/a")+" "+k.spec.AllocDir+"/alloc/a")
@@ -209,16 +210,16 @@ func TestLinksThatATaskLeftDoNotWidenItsNextStart(t *testing.T) {
 		outside := hostDir(t)
 		writeFile(t, outside+"/file", "secret", 0o666)
 		for _, dir := range []string{"local", "secrets", "private", "tmp", "../alloc/data"} {
-			must(t, os.Remove(k.path(dir)))
-			must(t, os.Symlink(outside, k.path(dir)))
+			testkit.Must(t, os.Remove(k.path(dir)))
+			testkit.Must(t, os.Symlink(outside, k.path(dir)))
 		}
 		k.spec.Unveil = append(k.spec.Unveil, config.Unveil{Path: k.path("local"), Read: true})
 		p := k.start()
 		denied(t, p, "cat "+outside+"/file", "cat local/file", `cat "$SHARED/data/file"`, "touch secrets/new")
-		must(t, p.Destroy())
+		testkit.Must(t, p.Destroy())
 
 		volume := hostDir(t)
-		must(t, os.Symlink(outside, volume+"/bin"))
+		testkit.Must(t, os.Symlink(outside, volume+"/bin"))
 		k.spec.Unveil = []config.Unveil{{Path: volume + "/bin", Read: true}, {Path: volume, Read: true, Write: true, Create: true}}
 		k.requireRefusal(volume+"/bin", "symbolic link")
 	})
@@ -258,8 +259,8 @@ func TestOwnProgramIsMadeExecutableButNoOtherFile(t *testing.T) {
 	k := newTask(t, "")
 	outside := k.base + "/outside"
 	writeFile(t, outside, "#!/bin/sh\n", 0o600)
-	must(t, os.Symlink(outside, k.path("local/soft")))
-	must(t, os.Link(outside, k.path("local/hard")))
+	testkit.Must(t, os.Symlink(outside, k.path("local/soft")))
+	testkit.Must(t, os.Link(outside, k.path("local/hard")))
 	k.spec.Landlock = false
 	for _, k.spec.Command = range []string{"soft", "hard"} {
 		k.requireRefusal("execute permission")
@@ -271,27 +272,27 @@ func TestOwnProgramIsMadeExecutableButNoOtherFile(t *testing.T) {
 }
 
 func TestNetworkNamespaceDNSAndLowPorts(t *testing.T) {
-	needRoot(t)
+	testkit.NeedRoot(t, "to confine a task")
 	forEachUser(t, idle, func(t *testing.T, k *task) {
 		holder := exec.CommandContext(t.Context(), "sleep", "1000")
 		holder.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
-		must(t, holder.Start())
+		testkit.Must(t, holder.Start())
 		t.Cleanup(func() { _ = holder.Wait() })
 		k.spec.NetworkNamespace = "/proc/" + strconv.Itoa(holder.Process.Pid) + "/ns/net"
 		namespace, err := os.Readlink(k.spec.NetworkNamespace)
-		must(t, err)
+		testkit.Must(t, err)
 		hostConf, err := os.ReadFile("/etc/resolv.conf")
-		must(t, err)
+		testkit.Must(t, err)
 		k.spec.DNS = &sandbox.DNS{Servers: []string{"127.0.0.9"}, Searches: []string{"example.test"}, Options: []string{"ndots:2"}}
 
 		p := k.start()
 		out, _ := inside(t, p, "readlink /proc/self/ns/net; cat /etc/resolv.conf")
 		equal(t, "network and resolver", out, namespace+"\nnameserver 127.0.0.9\nsearch example.test\noptions ndots:2")
 		after, err := os.ReadFile("/etc/resolv.conf")
-		must(t, err)
+		testkit.Must(t, err)
 		equal(t, "the host's resolv.conf", string(after), string(hostConf))
 		denied(t, p, `"$SELF" probe listen :443`, "echo x >>/etc/resolv.conf")
-		must(t, p.Destroy())
+		testkit.Must(t, p.Destroy())
 
 		k.spec.LowPorts = true
 		allowed(t, k.start(), `"$SELF" probe listen :443`, `grep -E '^CapEff:.0+400$' /proc/self/status`)
@@ -317,19 +318,19 @@ func TestWhatNeedsRootIsRefusedWithout(t *testing.T) {
 
 // As after a reboot: Nomad's mount point is there, and nothing is mounted on it.
 func TestTaskGetsItsDirectoriesWhereNomadSaysTheyAre(t *testing.T) {
-	needRoot(t)
+	testkit.NeedRoot(t, "to confine a task")
 	forEachUser(t, idle, func(t *testing.T, k *task) {
 		name := k.spec.AllocID + "-web"
 		point, forged := filepath.Join(k.base, "mounts", name), filepath.Join(hostDir(t), name)
 		for _, dir := range []string{point, forged, k.path("alloc")} {
-			must(t, os.MkdirAll(dir, 0o755))
+			testkit.Must(t, os.MkdirAll(dir, 0o755))
 		}
 		writeFile(t, k.path("secrets/key.pem"), "key", 0o644)
 		k.spec.Env["NOMAD_TASK_DIR"] = point + "/local"
 		p := k.start()
 		allowed(t, p, `cd "$NOMAD_TASK_DIR/.." && grep key secrets/key.pem && touch alloc/new && ls "$SHARED/new"`)
 		denied(t, p, `ln -s / "$NOMAD_TASK_DIR/../alloc/logs/link"`)
-		must(t, p.Destroy())
+		testkit.Must(t, p.Destroy())
 
 		k.spec.Env["NOMAD_TASK_DIR"] = forged + "/local"
 		denied(t, k.start(), `cd "$NOMAD_TASK_DIR"`)

@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestExecPassesInputOutputAndExitCode(t *testing.T) {
@@ -19,7 +21,7 @@ func TestExecPassesInputOutputAndExitCode(t *testing.T) {
 		Command: []string{"sh", "-c", "cat /dev/stdin; echo problem >/dev/stderr; exit 9"},
 		Stdin:   strings.NewReader(input), Stdout: &stdout, Stderr: &stderr,
 	})
-	must(t, err)
+	testkit.Must(t, err)
 	equal(t, "exit code", exit.Code, 9)
 	equal(t, "whether all output arrived", stdout.String() == input, true)
 	equal(t, "error output", stderr.String(), "problem\n")
@@ -77,7 +79,7 @@ func TestEndOfInputEndsATerminalsReader(t *testing.T) {
 	exit, err := newTask(t, idle).start().Exec(bounded(t), Session{
 		Command: []string{"wc", "-c"}, TTY: true, Stdin: strings.NewReader("no newline"), Stdout: &screen,
 	})
-	must(t, err)
+	testkit.Must(t, err)
 	equal(t, "exit code", exit.Code, 0)
 	screen.await(t, "10", 1)
 }
@@ -116,7 +118,7 @@ func TestStopEndsSessions(t *testing.T) {
 		ended <- exit
 	}()
 	k.awaitSleepers(2)
-	must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
 	equal(t, "the session's signal", (<-ended).Signal, 9)
 	_, err := p.Exec(bounded(t), Session{Command: []string{"true"}})
 	equal(t, "the error after the end", err, ErrNotRunning)
@@ -129,7 +131,7 @@ func (brokenWriter) Write([]byte) (int, error) { return 0, errors.New("the user 
 func TestExecEndsWhenNobodyTakesItsOutput(t *testing.T) {
 	t.Parallel()
 	exit, err := newTask(t, idle).start().Exec(bounded(t), Session{Command: []string{"yes"}, Stdout: brokenWriter{}})
-	must(t, err)
+	testkit.Must(t, err)
 	equal(t, "signal", exit.Signal, int(unix.SIGPIPE))
 }
 

@@ -21,6 +21,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const (
@@ -45,9 +46,9 @@ type task struct {
 func newTask(t testing.TB, script string) *task {
 	t.Helper()
 	base, err := os.MkdirTemp("", "leaf shim-")
-	must(t, err)
-	t.Cleanup(func() { must(t, os.RemoveAll(base)) })
-	must(t, os.Chmod(base, 0o755))
+	testkit.Must(t, err)
+	t.Cleanup(func() { testkit.Must(t, os.RemoveAll(base)) })
+	testkit.Must(t, os.Chmod(base, 0o755))
 	return newTaskIn(t, base, script)
 }
 
@@ -56,14 +57,14 @@ func newTaskIn(t testing.TB, base, script string) *task {
 	id := strings.ToLower(rand.Text())
 	k := &task{t: t, base: base, dir: filepath.Join(base, "state", id)}
 	allocDir := filepath.Join(base, "data", "alloc", id)
-	must(t, os.MkdirAll(filepath.Join(base, "data"), 0o700))
-	must(t, os.MkdirAll(allocDir, 0o755))
+	testkit.Must(t, os.MkdirAll(filepath.Join(base, "data"), 0o700))
+	testkit.Must(t, os.MkdirAll(allocDir, 0o755))
 	for _, dir := range []string{"alloc", "alloc/logs", "alloc/data", "web", "web/local", "web/secrets", "web/private", "web/tmp"} {
-		must(t, os.Mkdir(filepath.Join(allocDir, dir), 0o777))
-		must(t, os.Chmod(filepath.Join(allocDir, dir), 0o777))
+		testkit.Must(t, os.Mkdir(filepath.Join(allocDir, dir), 0o777))
+		testkit.Must(t, os.Chmod(filepath.Join(allocDir, dir), 0o777))
 	}
 	self, err := os.Executable()
-	must(t, err)
+	testkit.Must(t, err)
 	k.spec = Spec{
 		AllocID: id, Task: "web", AllocDir: allocDir, Command: "/bin/sh", Args: []string{"-c", script},
 		Env:      map[string]string{"PATH": "/usr/bin:/bin", "TEST_TASK": id, "SHARED": filepath.Join(allocDir, "alloc"), "SELF": self},
@@ -81,7 +82,7 @@ func newTaskIn(t testing.TB, base, script string) *task {
 	}
 	k.collectLogs()
 	t.Cleanup(func() {
-		must(t, Reap(k.dir))
+		testkit.Must(t, Reap(k.dir))
 		k.requireNothingRuns()
 		if t.Failed() {
 			t.Logf("stdout:\n%s\nstderr:\n%s", k.stdout, k.stderr)
@@ -101,8 +102,8 @@ func (k *task) collectLogs() {
 func (k *task) start() *Process {
 	k.t.Helper()
 	p, err := Start(bounded(k.t), k.dir, k.spec)
-	must(k.t, err)
-	k.t.Cleanup(func() { must(k.t, p.Destroy()) })
+	testkit.Must(k.t, err)
+	k.t.Cleanup(func() { testkit.Must(k.t, p.Destroy()) })
 	return p
 }
 
@@ -117,7 +118,7 @@ func (k *task) startReady() *Process {
 func (k *task) attach(ref Ref) *Process {
 	k.t.Helper()
 	p, err := Attach(k.dir, ref)
-	must(k.t, err)
+	testkit.Must(k.t, err)
 	k.t.Cleanup(p.Detach)
 	return p
 }
@@ -129,7 +130,7 @@ func (k *task) run() string {
 	if exit := wait(k.t, p); exit.Code != 0 {
 		k.t.Fatalf("task ended with %+v", exit)
 	}
-	must(k.t, p.Destroy())
+	testkit.Must(k.t, p.Destroy())
 	<-k.stdout.closed
 	return k.stdout.String()
 }
@@ -189,12 +190,12 @@ type log struct {
 }
 
 func collect(t testing.TB, path string) *log {
-	must(t, unix.Mkfifo(path, 0o600))
+	testkit.Must(t, unix.Mkfifo(path, 0o600))
 	pipe, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
-	must(t, err)
+	testkit.Must(t, err)
 	t.Cleanup(func() { _ = pipe.Close() })
 	raw, err := pipe.SyscallConn()
-	must(t, err)
+	testkit.Must(t, err)
 	l := &log{closed: make(chan struct{})}
 	go func() {
 		defer close(l.closed)
@@ -243,7 +244,7 @@ func bounded(t testing.TB) context.Context {
 func wait(t testing.TB, p *Process) Exit {
 	t.Helper()
 	exit, err := p.Wait(bounded(t))
-	must(t, err)
+	testkit.Must(t, err)
 	return exit
 }
 
@@ -252,15 +253,8 @@ func inside(t testing.TB, p *Process, script string) (string, int) {
 	t.Helper()
 	var out log
 	exit, err := p.Exec(bounded(t), Session{Command: []string{"sh", "-c", script}, Stdout: &out, Stderr: &out})
-	must(t, err)
+	testkit.Must(t, err)
 	return strings.TrimSpace(out.String()), exit.Code
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func equal[T comparable](t testing.TB, what string, got, want T) {
@@ -272,23 +266,12 @@ func equal[T comparable](t testing.TB, what string, got, want T) {
 
 func writeFile(t testing.TB, path, text string, mode os.FileMode) {
 	t.Helper()
-	must(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	testkit.Must(t, os.MkdirAll(filepath.Dir(path), 0o755))
 	// A concurrent fork must not inherit a script that is open for writing.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
-	must(t, os.WriteFile(path, []byte(text), mode))
-	must(t, os.Chmod(path, mode))
-}
-
-func needRoot(t testing.TB) {
-	t.Helper()
-	switch {
-	case os.Geteuid() == 0:
-	case os.Getenv("CI") == "true":
-		t.Fatal("this test needs root")
-	default:
-		t.Skip("this test needs root")
-	}
+	testkit.Must(t, os.WriteFile(path, []byte(text), mode))
+	testkit.Must(t, os.Chmod(path, mode))
 }
 
 func needGuest(t testing.TB) {

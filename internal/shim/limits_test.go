@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestLimitsAreSet(t *testing.T) {
@@ -35,7 +36,7 @@ func TestLimitsAreSet(t *testing.T) {
 	}
 	allowed(t, p, `grep -E '^Cpus_allowed_list:.1$' /proc/self/status`)
 
-	must(t, p.Destroy())
+	testkit.Must(t, p.Destroy())
 	for _, dir := range []string{g.Unified, g.Freezer, g.Memory, g.CPU, g.CPUSet} {
 		if _, err := os.Stat(dir); err == nil {
 			t.Errorf("cgroup %s is left", dir)
@@ -46,8 +47,8 @@ func TestLimitsAreSet(t *testing.T) {
 func TestOOMKillIsReportedAndSparesTheShim(t *testing.T) {
 	needGuest(t)
 	// As under Nomad's own service unit.
-	must(t, os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0))
-	defer func() { must(t, os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0)) }()
+	testkit.Must(t, os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0))
+	defer func() { testkit.Must(t, os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0)) }()
 	for _, script := range []string{`exec "$SELF" probe allocate 128`, `"$SELF" probe allocate 128; exit $?`} {
 		k := newTask(t, script)
 		k.spec.Resources.MemoryMB = 32
@@ -64,7 +65,7 @@ func TestEarlierOOMKillIsNotBlamedForAStop(t *testing.T) {
 	k.spec.Resources.MemoryMB = 32
 	p := k.start()
 	k.stdout.await(t, "survived", 1)
-	must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
 	equal(t, "OOMKilled", wait(t, p).OOMKilled, false)
 }
 
@@ -74,7 +75,7 @@ func TestMemoryMaxLetsATaskPassItsReservation(t *testing.T) {
 	for _, limit := range []int64{128, -1} {
 		k := newTask(t, `exec "$SELF" probe allocate 64`)
 		k.spec.Resources.MemoryMB, k.spec.Resources.MemoryMaxMB = 16, limit
-		must(t, k.startReady().Destroy())
+		testkit.Must(t, k.startReady().Destroy())
 	}
 }
 
@@ -83,7 +84,7 @@ func TestShimStaysOutsideTheTasksCgroups(t *testing.T) {
 	t.Parallel()
 	k := newTask(t, idle)
 	p := k.start()
-	must(t, p.Restart(bounded(t), unix.SIGKILL, time.Second))
+	testkit.Must(t, p.Restart(bounded(t), unix.SIGKILL, time.Second))
 	allowed(t, p, "grep $TEST_TASK /proc/self/cgroup")
 	threads, _ := filepath.Glob("/proc/" + strconv.Itoa(p.Ref().PID) + "/task/*/cgroup")
 	for _, path := range threads {
@@ -100,19 +101,19 @@ func TestNomadsCgroupsAreClearedOfLeftoversAndKept(t *testing.T) {
 	t.Parallel()
 	k := newTask(t, detached+idle)
 	nomads, err := cgroup.Locate(k.spec.AllocID, "web", k.spec.Resources)
-	must(t, err)
-	must(t, nomads.Prepare(cgroup.Resources{}))
+	testkit.Must(t, err)
+	testkit.Must(t, nomads.Prepare(cgroup.Resources{}))
 	first := k.start()
 	k.awaitSleepers(3)
 	first.Detach()
-	must(t, unix.Kill(first.Ref().PID, unix.SIGKILL))
-	must(t, os.RemoveAll(k.dir))
+	testkit.Must(t, unix.Kill(first.Ref().PID, unix.SIGKILL))
+	testkit.Must(t, os.RemoveAll(k.dir))
 
 	k.spec.Args[1] = idle
 	p := k.start()
 	k.awaitSleepers(1)
-	must(t, p.Destroy())
+	testkit.Must(t, p.Destroy())
 	for _, dir := range nomads.Ours {
-		must(t, os.Remove(dir))
+		testkit.Must(t, os.Remove(dir))
 	}
 }

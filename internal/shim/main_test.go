@@ -15,6 +15,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // TestMain lets the test binary be a shim, and the programs that a shell cannot be.
@@ -94,11 +96,11 @@ func TestSuitePassesWithoutRoot(t *testing.T) {
 	}
 	t.Parallel()
 	dir, err := os.MkdirTemp("", "leaf-shim-")
-	must(t, err)
-	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
-	must(t, os.Chmod(dir, 0o755))
+	testkit.Must(t, err)
+	t.Cleanup(func() { testkit.Must(t, os.RemoveAll(dir)) })
+	testkit.Must(t, os.Chmod(dir, 0o755))
 	self, err := os.ReadFile("/proc/self/exe")
-	must(t, err)
+	testkit.Must(t, err)
 	writeFile(t, filepath.Join(dir, "shim.test"), string(self), 0o755)
 
 	cmd := exec.CommandContext(t.Context(), filepath.Join(dir, "shim.test"), "-test.v", "-test.parallel=4")

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // Shims of version 1 are running somewhere, so these files never change. Line n
@@ -26,7 +27,7 @@ var version1 embed.FS
 func fixture(t *testing.T, name string) []string {
 	t.Helper()
 	data, err := version1.ReadFile("testdata/v1/" + name)
-	must(t, err)
+	testkit.Must(t, err)
 	return strings.Split(strings.TrimSpace(string(data)), "\n")
 }
 
@@ -34,15 +35,15 @@ func fixture(t *testing.T, name string) []string {
 func sendRaw(t *testing.T, k *task, line string, fds ...int) *bufio.Scanner {
 	t.Helper()
 	c, token, err := directory(k.dir).dial()
-	must(t, err)
+	testkit.Must(t, err)
 	t.Cleanup(func() { _ = c.Close() })
-	must(t, c.SetDeadline(time.Now().Add(deadline)))
+	testkit.Must(t, c.SetDeadline(time.Now().Add(deadline)))
 	var rights []byte
 	if len(fds) > 0 {
 		rights = unix.UnixRights(fds...)
 	}
 	_, _, err = c.WriteMsgUnix([]byte(strings.Replace(line, "TOKEN", token, 1)+"\n"), rights, nil)
-	must(t, err)
+	testkit.Must(t, err)
 	t.Cleanup(func() { closeAll(c.takeFiles()...) })
 	return bufio.NewScanner(keepingFiles{c})
 }
@@ -72,7 +73,7 @@ func TestShimAnswersAVersion1Plugin(t *testing.T) {
 		answers := waiting
 		if i != last {
 			r, w, err := os.Pipe()
-			must(t, err)
+			testkit.Must(t, err)
 			answers = sendRaw(t, k, line, int(r.Fd()), int(w.Fd()), int(w.Fd()))
 			closeAll(r, w)
 		}
@@ -90,10 +91,10 @@ func TestPluginDrivesAVersion1Shim(t *testing.T) {
 	dir := directory(t.TempDir())
 	writeFile(t, string(dir)+"/token", "TOKEN", 0o600)
 	listener, err := dir.listen()
-	must(t, err)
+	testkit.Must(t, err)
 	defer listener.Close()
 	_, err = os.Stat(string(dir) + "/shim.sock")
-	must(t, err)
+	testkit.Must(t, err)
 	answers := map[string]string{}
 	for i, line := range fixture(t, "requests.jsonl") {
 		answers[line] = strings.ReplaceAll(fixture(t, "replies.jsonl")[i], "} {", "}\n{") + "\n"
@@ -133,16 +134,16 @@ func TestPluginDrivesAVersion1Shim(t *testing.T) {
 	defer p.Detach()
 	ctx := bounded(t)
 	equal(t, "Notify's error", p.Notify(ctx, unix.SIGHUP), ErrNotReady)
-	must(t, p.Signal(ctx, unix.SIGWINCH))
+	testkit.Must(t, p.Signal(ctx, unix.SIGWINCH))
 	exit, err := p.Exec(ctx, Session{Command: []string{"sh", "-c", "exit 6"}})
-	must(t, err)
+	testkit.Must(t, err)
 	equal(t, "the session's exit code", exit.Code, 6)
 	size := make(chan TerminalSize, 1)
 	size <- TerminalSize{Height: 24, Width: 80}
 	_, err = p.Exec(ctx, Session{Command: []string{"sh", "-c", "stty size | grep -q '24 80'"}, TTY: true, Resize: size})
-	must(t, err)
-	must(t, p.Restart(ctx, unix.SIGTERM, 10*time.Second))
-	must(t, p.Stop(ctx, unix.SIGKILL, 5*time.Second))
+	testkit.Must(t, err)
+	testkit.Must(t, p.Restart(ctx, unix.SIGTERM, 10*time.Second))
+	testkit.Must(t, p.Stop(ctx, unix.SIGKILL, 5*time.Second))
 	equal(t, "signal", wait(t, p).Signal, 9)
 }
 
@@ -155,7 +156,7 @@ func TestStoredFormatsOfVersion1(t *testing.T) {
 		exitFile: &storedExit{1, &Exit{137, 9, true, time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC), "why"}},
 	} {
 		written, err := json.Marshal(want)
-		must(t, err)
+		testkit.Must(t, err)
 		if diff := cmp.Diff(fixture(t, name)[0], string(written)); diff != "" {
 			t.Errorf("%s (-version 1 +now):\n%s", name, diff)
 		}

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 const exitsOnUSR1 = `trap 'exit 23' USR1; echo $$ >local/pid; echo ready; ` + idle
@@ -21,10 +23,10 @@ func endBehindOurBack(t *testing.T, k *task, p *Process) {
 	t.Helper()
 	p.Detach()
 	text, err := os.ReadFile(k.path("local/pid"))
-	must(t, err)
+	testkit.Must(t, err)
 	var pid int
-	must(t, json.Unmarshal(text, &pid))
-	must(t, unix.Kill(pid, unix.SIGUSR1))
+	testkit.Must(t, json.Unmarshal(text, &pid))
+	testkit.Must(t, unix.Kill(pid, unix.SIGUSR1))
 	k.requireNothingRuns()
 }
 
@@ -37,7 +39,7 @@ func TestAttachTakesOverARunningTask(t *testing.T) {
 	equal(t, "Wait's error after Detach", err, ErrDetached)
 
 	p := k.attach(first.Ref())
-	must(t, p.Signal(bounded(t), unix.SIGUSR1))
+	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
 	equal(t, "exit code", wait(t, p).Code, 23)
 }
 
@@ -67,13 +69,13 @@ func TestEmptiedStateDirLosesNothing(t *testing.T) {
 	k := newTask(t, exitsOnUSR1)
 	first := k.startReady()
 	first.Detach()
-	must(t, os.RemoveAll(filepath.Dir(k.dir)))
+	testkit.Must(t, os.RemoveAll(filepath.Dir(k.dir)))
 	p := k.attach(first.Ref())
 	out, _ := inside(t, p, "echo reached")
 	equal(t, "output", out, "reached")
 
 	p.Detach()
-	must(t, os.RemoveAll(filepath.Dir(k.dir)))
+	testkit.Must(t, os.RemoveAll(filepath.Dir(k.dir)))
 	endBehindOurBack(t, k, p)
 	equal(t, "exit code", wait(t, k.attach(p.Ref())).Code, 23)
 }
@@ -87,7 +89,7 @@ func TestKilledShimFailsTheTaskAndLeavesNoOrphan(t *testing.T) {
 		if !attached {
 			p.Detach()
 		}
-		must(t, unix.Kill(p.Ref().PID, unix.SIGKILL))
+		testkit.Must(t, unix.Kill(p.Ref().PID, unix.SIGKILL))
 		if !attached {
 			p = k.attach(p.Ref())
 		}
@@ -102,9 +104,9 @@ func TestShimOutlastsTheSignalsOfAShutdown(t *testing.T) {
 	t.Parallel()
 	p := newTask(t, exitsOnUSR1).startReady()
 	for _, sig := range []unix.Signal{unix.SIGTERM, unix.SIGHUP, unix.SIGINT, unix.SIGPIPE} {
-		must(t, unix.Kill(p.Ref().PID, sig))
+		testkit.Must(t, unix.Kill(p.Ref().PID, sig))
 	}
-	must(t, p.Signal(bounded(t), unix.SIGUSR1))
+	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
 	equal(t, "exit code", wait(t, p).Code, 23)
 }
 
@@ -113,8 +115,8 @@ func TestStopDoesWithoutAShimThatHangs(t *testing.T) {
 	k := newTask(t, detached+idle)
 	p := k.start()
 	k.awaitSleepers(3)
-	must(t, unix.Kill(p.Ref().PID, unix.SIGSTOP))
-	must(t, p.Stop(bounded(t), unix.SIGTERM, 0))
+	testkit.Must(t, unix.Kill(p.Ref().PID, unix.SIGSTOP))
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGTERM, 0))
 	equal(t, "signal", wait(t, p).Signal, 9)
 	equal(t, "number of processes left", len(k.processes()), 0)
 }
@@ -135,13 +137,13 @@ func TestReusedNumberIsNeverSignalled(t *testing.T) {
 	if exit := wait(t, p); exit.Failure == "" {
 		t.Errorf("exit is %+v, want a failure", exit)
 	}
-	must(t, p.Destroy())
+	testkit.Must(t, p.Destroy())
 	for _, ref := range []Ref{otherBoot, otherStart} {
-		must(t, directory(k.dir).writeJSON(refFile, ref))
-		must(t, Reap(k.dir))
+		testkit.Must(t, directory(k.dir).writeJSON(refFile, ref))
+		testkit.Must(t, Reap(k.dir))
 	}
 
-	must(t, holder.Signal(bounded(t), unix.SIGUSR1))
+	testkit.Must(t, holder.Signal(bounded(t), unix.SIGUSR1))
 	equal(t, "the holder's exit code", wait(t, holder).Code, 23)
 }
 
@@ -158,7 +160,7 @@ func TestStartReplacesWhatRunsFromItsDirectory(t *testing.T) {
 	t.Parallel()
 	k := newTask(t, detached+idle)
 	p, err := Start(bounded(t), k.dir, k.spec)
-	must(t, err)
+	testkit.Must(t, err)
 	k.awaitSleepers(3)
 	p.Detach()
 	k.collectLogs()
@@ -174,14 +176,14 @@ func TestCrashDuringAStartLeavesNoOrphan(t *testing.T) {
 	k := newTask(t, detached+idle)
 	k.spec.StdoutPath, k.spec.StderrPath = os.DevNull, os.DevNull
 	spec, err := json.Marshal(k.spec)
-	must(t, err)
+	testkit.Must(t, err)
 	var whole time.Duration
 	for moment := moments; moment >= 0; moment-- {
 		plugin := exec.CommandContext(t.Context(), "/proc/self/exe", "probe", "start", k.dir)
 		plugin.Stdin = bytes.NewReader(spec)
 		out, err := plugin.StdoutPipe()
-		must(t, err)
-		must(t, plugin.Start())
+		testkit.Must(t, err)
+		testkit.Must(t, plugin.Start())
 		lines := bufio.NewScanner(out)
 		lines.Scan()
 		if began := time.Now(); moment == moments {
@@ -191,10 +193,10 @@ func TestCrashDuringAStartLeavesNoOrphan(t *testing.T) {
 		} else {
 			time.Sleep(whole * time.Duration(moment*moment) / (moments * moments))
 		}
-		must(t, plugin.Process.Kill())
+		testkit.Must(t, plugin.Process.Kill())
 		_ = plugin.Wait()
 
-		must(t, Reap(k.dir))
+		testkit.Must(t, Reap(k.dir))
 		k.requireNothingRuns()
 		if _, err := os.Lstat(k.dir); err == nil {
 			t.Fatal("the directory is still there")

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestExitIsReported(t *testing.T) {
@@ -52,9 +54,9 @@ func TestTaskInheritsNothingOfTheShims(t *testing.T) {
 func TestStopSendsItsSignalAndKeepsTheExitCode(t *testing.T) {
 	t.Parallel()
 	p := newTask(t, `trap 'exit 7' USR2; echo ready; `+idle).startReady()
-	must(t, p.Stop(bounded(t), unix.SIGUSR2, time.Hour))
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGUSR2, time.Hour))
 	equal(t, "exit code", wait(t, p).Code, 7)
-	must(t, p.Stop(bounded(t), unix.SIGUSR2, time.Hour))
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGUSR2, time.Hour))
 	equal(t, "a late signal's error", p.Signal(bounded(t), unix.SIGHUP), ErrNotRunning)
 }
 
@@ -76,7 +78,7 @@ func TestStopKillsAtTheEarliestDeadlineEvenIfTheCallerLeaves(t *testing.T) {
 func TestStopEndsEveryDescendantAndNoOther(t *testing.T) {
 	t.Parallel()
 	bystander := exec.CommandContext(t.Context(), "sleep", "1000")
-	must(t, bystander.Start())
+	testkit.Must(t, bystander.Start())
 	t.Cleanup(func() { _ = bystander.Wait() })
 	neighbour := newTask(t, detached+idle)
 	neighbour.start()
@@ -84,7 +86,7 @@ func TestStopEndsEveryDescendantAndNoOther(t *testing.T) {
 	p := k.start()
 	k.awaitSleepers(3)
 
-	must(t, p.Stop(bounded(t), unix.SIGTERM, time.Hour))
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGTERM, time.Hour))
 	for _, pid := range k.processes() {
 		equal(t, "a process that outlived Stop", pid, p.Ref().PID)
 	}
@@ -97,7 +99,7 @@ func TestStopEndsEveryDescendantAndNoOther(t *testing.T) {
 func TestStopOutrunsProcessesThatKeepForking(t *testing.T) {
 	t.Parallel()
 	k := newTask(t, `hop() { [ $1 -lt 900 ] || exec sleep 1000; hop $(($1 + 1)) & exit; }; (hop 0) & echo ready; `+idle)
-	must(t, k.startReady().Stop(bounded(t), unix.SIGTERM, time.Hour))
+	testkit.Must(t, k.startReady().Stop(bounded(t), unix.SIGTERM, time.Hour))
 	k.requireNothingRuns()
 }
 
@@ -106,7 +108,7 @@ func TestExitEndsWhatTheTaskLeftBehind(t *testing.T) {
 	k := newTask(t, `trap 'exit 0' USR1; `+detached+idle)
 	p := k.start()
 	k.awaitSleepers(3)
-	must(t, p.Signal(bounded(t), unix.SIGUSR1))
+	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
 	equal(t, "exit code", wait(t, p).Code, 0)
 	k.requireNothingRuns()
 }
@@ -116,7 +118,7 @@ func TestRestartKeepsTheLogsAndLeavesOneCopy(t *testing.T) {
 	k := newTask(t, `trap 'echo leaving; exit 3' TERM; `+detached+`echo ready; `+idle)
 	p := k.startReady()
 	for run := 2; run <= 4; run++ {
-		must(t, p.Restart(bounded(t), unix.SIGTERM, time.Hour))
+		testkit.Must(t, p.Restart(bounded(t), unix.SIGTERM, time.Hour))
 		k.stdout.await(t, "ready", run)
 		k.awaitSleepers(3)
 	}
@@ -127,7 +129,7 @@ func TestRestartKeepsTheLogsAndLeavesOneCopy(t *testing.T) {
 func TestRestartKillsAProcessThatWillNotLeave(t *testing.T) {
 	t.Parallel()
 	k := newTask(t, `trap '' TERM; echo ready; `+idle)
-	must(t, k.startReady().Restart(bounded(t), unix.SIGTERM, 50*time.Millisecond))
+	testkit.Must(t, k.startReady().Restart(bounded(t), unix.SIGTERM, 50*time.Millisecond))
 	k.stdout.await(t, "ready", 2)
 }
 
@@ -140,7 +142,7 @@ func TestStopDuringARestartWins(t *testing.T) {
 	k.stdout.await(t, "draining", 1)
 	equal(t, "Notify's error", p.Notify(bounded(t), unix.SIGHUP), ErrNotReady)
 
-	must(t, p.Stop(bounded(t), unix.SIGUSR1, time.Hour))
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGUSR1, time.Hour))
 	equal(t, "Restart's error", <-restarted, ErrNotRunning)
 	equal(t, "exit code", wait(t, p).Code, 5)
 	equal(t, "number of starts", strings.Count(k.stdout.String(), "ready"), 1)
@@ -152,7 +154,7 @@ func TestFailedRestartEndsTheTaskWithTheReason(t *testing.T) {
 	k.spec.Command, k.spec.Args = "run.sh", nil
 	writeFile(t, k.path("local/run.sh"), "#!/bin/sh\ntrap 'exit 0' TERM; echo ready; "+idle, 0o755)
 	p := k.startReady()
-	must(t, os.Remove(k.path("local/run.sh")))
+	testkit.Must(t, os.Remove(k.path("local/run.sh")))
 	if err := p.Restart(bounded(t), unix.SIGTERM, time.Hour); err == nil || errors.Is(err, ErrNotRunning) {
 		t.Errorf("Restart returned %v, want the reason", err)
 	}
@@ -167,9 +169,9 @@ func TestNotifyWaitsForAHandler(t *testing.T) {
 	p := k.startReady()
 	eventually(t, "the process to settle", func() bool { return p.Notify(bounded(t), unix.SIGUSR2) == nil })
 	equal(t, "the error without a handler", p.Notify(bounded(t), unix.SIGHUP), ErrNotReady)
-	must(t, p.Signal(bounded(t), unix.SIGUSR1))
+	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
 	k.stdout.await(t, "armed", 1)
-	must(t, p.Notify(bounded(t), unix.SIGHUP))
+	testkit.Must(t, p.Notify(bounded(t), unix.SIGHUP))
 	k.stdout.await(t, "reloaded", 1)
 }
 
@@ -182,7 +184,7 @@ func TestProcessThatDiesOfNotifyIsStartedAgain(t *testing.T) {
 	k.stdout.await(t, "ready", 2)
 	k.stderr.await(t, "SIGHUP killed the process", 1)
 
-	must(t, p.Signal(bounded(t), unix.SIGHUP))
+	testkit.Must(t, p.Signal(bounded(t), unix.SIGHUP))
 	equal(t, "death by the user's own signal", wait(t, p).Signal, 1)
 }
 
@@ -221,11 +223,11 @@ func TestUsageCountsDescendants(t *testing.T) {
 	p := k.startReady()
 	k.stdout.await(t, "counted", 1)
 	u, err := p.Usage()
-	must(t, err)
+	testkit.Must(t, err)
 	if u.RSS < 48<<20 || u.Total < u.RSS || u.RSS > 200<<20 || u.User+u.System <= 0 {
 		t.Errorf("usage is %+v, want some CPU time and a little over 48 MiB", u)
 	}
-	must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
 	_, err = p.Usage()
 	equal(t, "the error after the end", err, ErrNotRunning)
 }

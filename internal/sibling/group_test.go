@@ -17,9 +17,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
-
-var must = taskfstest.Must
 
 // allocation is a directory as Nomad has it when prestart tasks start.
 type allocation struct {
@@ -31,12 +30,12 @@ type allocation struct {
 
 func newAllocation(t *testing.T) *allocation {
 	t.Helper()
-	taskfstest.NeedRoot(t)
+	testkit.NeedRoot(t, "to mount or to change owners")
 	a := &allocation{dir: filepath.Join(t.TempDir(), "id")}
-	must(t, os.MkdirAll(a.path(sharedDir), 0o777))
+	testkit.Must(t, os.MkdirAll(a.path(sharedDir), 0o777))
 	t.Cleanup(func() {
 		for _, mount := range a.mounts(t) {
-			must(t, unix.Unmount(mount, 0))
+			testkit.Must(t, unix.Unmount(mount, 0))
 		}
 	})
 	return a
@@ -47,7 +46,7 @@ func (a *allocation) path(name string) string { return filepath.Join(a.dir, name
 func (a *allocation) mounts(t *testing.T) (points []string) {
 	t.Helper()
 	table, err := os.ReadFile("/proc/self/mounts")
-	must(t, err)
+	testkit.Must(t, err)
 	return slices.DeleteFunc(strings.Fields(string(table)), func(word string) bool { return !strings.HasPrefix(word, a.dir+"/") })
 }
 
@@ -84,13 +83,13 @@ func (a *allocation) wantEvents(t *testing.T, want ...string) {
 // startTask does to a task's directory what Nomad does before it starts one.
 func (a *allocation) startTask(t *testing.T, name string) {
 	t.Helper()
-	must(t, os.MkdirAll(a.path(name+"/local"), 0o777))
+	testkit.Must(t, os.MkdirAll(a.path(name+"/local"), 0o777))
 }
 
 func supply(t *testing.T, s Supplier) *Group {
 	t.Helper()
 	group, err := Open(s)
-	must(t, err)
+	testkit.Must(t, err)
 	publish(t, group)
 	return group
 }
@@ -99,7 +98,7 @@ func publish(t *testing.T, group *Group) {
 	t.Helper()
 	for _, sibling := range group.Siblings() {
 		_, err := sibling.Publish(consultest.NewCA(t).Set("db"))
-		must(t, err)
+		testkit.Must(t, err)
 	}
 }
 
@@ -122,8 +121,8 @@ func TestNothingThatAnEarlierTaskLeftSteersTheMount(t *testing.T) {
 		for _, name := range []string{"app", "app/secrets", "app/secrets/tls", "app/secrets/" + mountMarker, claimsDir} {
 			t.Run(kind+" for "+name, func(t *testing.T) {
 				a := newAllocation(t)
-				must(t, os.MkdirAll(filepath.Dir(a.path(name)), 0o777))
-				must(t, leave(a.path(name)))
+				testkit.Must(t, os.MkdirAll(filepath.Dir(a.path(name)), 0o777))
+				testkit.Must(t, leave(a.path(name)))
 				supply(t, a.supplier("certs", "app"))
 
 				if got := a.mounts(t); !slices.Equal(got, []string{a.path("app/secrets")}) {
@@ -131,7 +130,7 @@ func TestNothingThatAnEarlierTaskLeftSteersTheMount(t *testing.T) {
 				}
 				for _, file := range []string{"tls/key.pem", mountMarker} {
 					_, err := os.Stat(a.path("app/secrets/" + file))
-					must(t, err)
+					testkit.Must(t, err)
 				}
 			})
 		}
@@ -142,22 +141,22 @@ func TestARestartedSupplierKeepsTheMountInUse(t *testing.T) {
 	a := newAllocation(t)
 	first := supply(t, a.supplier("certs", "app"))
 	a.startTask(t, "app")
-	must(t, os.WriteFile(a.path("app/secrets/token"), nil, 0o600))
+	testkit.Must(t, os.WriteFile(a.path("app/secrets/token"), nil, 0o600))
 	first.Close()
 
 	supply(t, a.supplier("certs", "app"))
 	a.wantMounts(t, 1)
 	_, err := os.Stat(a.path("app/secrets/token"))
-	must(t, err)
+	testkit.Must(t, err)
 	a.wantEvents(t)
 }
 
 func TestNoKeyGoesToDiskOnceTheMountIsGone(t *testing.T) {
 	a := newAllocation(t)
 	group := supply(t, a.supplier("certs", "app"))
-	must(t, unix.Unmount(a.path("app/secrets"), 0))
+	testkit.Must(t, unix.Unmount(a.path("app/secrets"), 0))
 	publish(t, group)
-	must(t, unix.Unmount(a.path("app/secrets"), 0))
+	testkit.Must(t, unix.Unmount(a.path("app/secrets"), 0))
 	if beneath, err := os.ReadDir(a.path("app/secrets")); err != nil || len(beneath) > 0 {
 		t.Errorf("on disk: %v, %v", beneath, err)
 	}
@@ -194,9 +193,9 @@ func TestOnlyOneOfManySuppliersGetsASibling(t *testing.T) {
 
 func TestClaimsOfThisVersionAreKeptAndLaterOnesRefused(t *testing.T) {
 	a := newAllocation(t)
-	must(t, os.Mkdir(a.path(".leaf-suppliers"), 0o700))
-	must(t, os.Symlink("v1:certs", a.path(".leaf-suppliers/app")))
-	must(t, os.Symlink("v2:certs", a.path(".leaf-suppliers/next")))
+	testkit.Must(t, os.Mkdir(a.path(".leaf-suppliers"), 0o700))
+	testkit.Must(t, os.Symlink("v1:certs", a.path(".leaf-suppliers/app")))
+	testkit.Must(t, os.Symlink("v2:certs", a.path(".leaf-suppliers/next")))
 	supply(t, a.supplier("certs", "app"))
 	_, err := Open(a.supplier("certs", "next"))
 	wantError(t, err, "newer version")
@@ -230,17 +229,17 @@ func TestCloseRemovesOnlyWhatNoTaskTook(t *testing.T) {
 func TestSweepActsOnlyOnACollectedAllocation(t *testing.T) {
 	a := newAllocation(t)
 	supply(t, a.supplier("certs", "typo"))
-	must(t, Sweep(a.dir))
+	testkit.Must(t, Sweep(a.dir))
 	a.wantMounts(t, 1)
 
 	if err := os.RemoveAll(a.dir); !errors.Is(err, unix.EBUSY) {
 		t.Fatalf("removal as Nomad does it: %v, want it held up by the mount", err)
 	}
-	must(t, Sweep(a.dir))
+	testkit.Must(t, Sweep(a.dir))
 	if _, err := os.Stat(a.dir); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("the allocation's directory: %v", err)
 	}
-	must(t, Sweep(a.dir))
+	testkit.Must(t, Sweep(a.dir))
 }
 
 func TestOwners(t *testing.T) {

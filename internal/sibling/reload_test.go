@@ -18,6 +18,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // fakeAgent answers in memory, so that time can be simulated. e2e/deliver holds
@@ -85,7 +86,7 @@ func simulate(t *testing.T, mode config.ChangeMode, story func(*testing.T, reloa
 		r.group = supply(t, supplier)
 		r.app = r.group.Siblings()[0]
 		client, err := api.NewClient(&api.Config{Address: "http://fake.invalid", HttpClient: &http.Client{Transport: r.agent}})
-		must(t, err)
+		testkit.Must(t, err)
 		r.group.agent.allocations = client.Allocations()
 		story(t, r)
 	})

@@ -12,19 +12,20 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func logPath(t *testing.T) string {
 	t.Helper()
 	logs := filepath.Join(t.TempDir(), "alloc", "logs")
-	must(t, os.MkdirAll(logs, 0o777))
+	testkit.Must(t, os.MkdirAll(logs, 0o777))
 	return filepath.Join(logs, ".web.stdout.fifo")
 }
 
 func collect(t *testing.T, path string) *os.File {
 	t.Helper()
 	collector, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
-	must(t, err)
+	testkit.Must(t, err)
 	t.Cleanup(func() { _ = collector.Close() })
 	return collector
 }
@@ -32,22 +33,22 @@ func collect(t *testing.T, path string) *os.File {
 func TestOpenLogWaitsForALateCollector(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		path := logPath(t)
-		must(t, unix.Mkfifo(path, 0o600))
+		testkit.Must(t, unix.Mkfifo(path, 0o600))
 		collector := make(chan *os.File, 1)
 		time.AfterFunc(time.Second, func() { collector <- collect(t, path) })
 
 		log, err := OpenLog(path)
-		must(t, err)
+		testkit.Must(t, err)
 		raw, err := log.SyscallConn()
-		must(t, err)
-		must(t, raw.Control(func(fd uintptr) {
+		testkit.Must(t, err)
+		testkit.Must(t, raw.Control(func(fd uintptr) {
 			if flags, _ := unix.FcntlInt(fd, unix.F_GETFL, 0); flags&(unix.O_NONBLOCK|unix.O_ACCMODE) != unix.O_WRONLY {
 				t.Errorf("the pipe's flags are %#o, want blocking and write-only", flags)
 			}
 		}))
 		_, err = log.WriteString("output")
-		must(t, err)
-		must(t, log.Close())
+		testkit.Must(t, err)
+		testkit.Must(t, log.Close())
 		if got, err := io.ReadAll(<-collector); string(got) != "output" {
 			t.Errorf("the collector read %q, %v", got, err)
 		}
@@ -56,13 +57,13 @@ func TestOpenLogWaitsForALateCollector(t *testing.T) {
 
 func TestOpenLogTakesTheNullDevice(t *testing.T) {
 	log, err := OpenLog(os.DevNull)
-	must(t, err)
-	must(t, log.Close())
+	testkit.Must(t, err)
+	testkit.Must(t, log.Close())
 }
 
 func TestOpenLogRefusesAllButAPipeThatIsRead(t *testing.T) {
 	elsewhere := logPath(t)
-	must(t, unix.Mkfifo(elsewhere, 0o600))
+	testkit.Must(t, unix.Mkfifo(elsewhere, 0o600))
 	collect(t, elsewhere)
 	replace := func(dir, target string) error {
 		if err := os.RemoveAll(dir); err != nil {
@@ -84,7 +85,7 @@ func TestOpenLogRefusesAllButAPipeThatIsRead(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				path := logPath(t)
-				must(t, leave(path))
+				testkit.Must(t, leave(path))
 				if _, err := OpenLog(path); err == nil || !strings.Contains(err.Error(), "log pipe") {
 					t.Errorf("OpenLog: %v, want a refusal", err)
 				}

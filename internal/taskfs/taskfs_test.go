@@ -13,14 +13,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
-
-var must = taskfstest.Must
 
 func tempDir(t *testing.T) *Dir {
 	t.Helper()
 	dir, err := OpenDir(t.TempDir())
-	must(t, err)
+	testkit.Must(t, err)
 	t.Cleanup(dir.Close)
 	return dir
 }
@@ -37,7 +36,7 @@ func TestNoLeftoverIsFollowedOrOpened(t *testing.T) {
 	for kind, leave := range taskfstest.NewOutside(t).Leftovers() {
 		t.Run(kind, func(t *testing.T) {
 			dir := tempDir(t)
-			must(t, leave(dir.join("x")))
+			testkit.Must(t, leave(dir.join("x")))
 
 			if _, err := OpenDir(dir.path, "x"); !errors.Is(err, ErrWrongType) {
 				t.Errorf("OpenDir: %v, want ErrWrongType", err)
@@ -51,14 +50,14 @@ func TestNoLeftoverIsFollowedOrOpened(t *testing.T) {
 			if _, err := dir.MakeDir("x", someoneElse(), 0o755); !errors.Is(err, fs.ErrExist) {
 				t.Errorf("MakeDir: %v, want ErrExist", err)
 			}
-			must(t, dir.Link("x", "target"))
+			testkit.Must(t, dir.Link("x", "target"))
 			if target, err := dir.Readlink("x"); target != "target" {
 				t.Errorf("after Link, Readlink = %q, %v", target, err)
 			}
 
-			must(t, os.Mkdir(dir.join("tree"), 0o755))
-			must(t, leave(dir.join("tree/x")))
-			must(t, dir.Discard("tree", os.Geteuid()))
+			testkit.Must(t, os.Mkdir(dir.join("tree"), 0o755))
+			testkit.Must(t, leave(dir.join("tree/x")))
+			testkit.Must(t, dir.Discard("tree", os.Geteuid()))
 			if names, _ := dir.Names(); len(names) != 1 {
 				t.Errorf("after Discard the directory holds %q, want only x", names)
 			}
@@ -68,7 +67,7 @@ func TestNoLeftoverIsFollowedOrOpened(t *testing.T) {
 
 func TestOnlyPlainNamesAreTaken(t *testing.T) {
 	dir := tempDir(t)
-	must(t, os.MkdirAll(dir.join("a/b"), 0o755))
+	testkit.Must(t, os.MkdirAll(dir.join("a/b"), 0o755))
 	for _, name := range []string{"", ".", "..", "a/b", "/etc", "a\x00"} {
 		_, openErr := dir.Dir(name)
 		_, statErr := dir.Stat(name)
@@ -82,10 +81,10 @@ func TestOnlyPlainNamesAreTaken(t *testing.T) {
 
 func TestTheOperatorsOwnLinksAreFollowed(t *testing.T) {
 	dir := tempDir(t)
-	must(t, os.MkdirAll(dir.join("disk/task"), 0o755))
-	must(t, os.Symlink("disk", dir.join("data")))
+	testkit.Must(t, os.MkdirAll(dir.join("disk/task"), 0o755))
+	testkit.Must(t, os.Symlink("disk", dir.join("data")))
 	task, err := OpenDir(dir.join("data"), "task")
-	must(t, err)
+	testkit.Must(t, err)
 	task.Close()
 }
 
@@ -93,9 +92,9 @@ func TestOwnerAndModeHoldWhateverTheUmask(t *testing.T) {
 	parent := tempDir(t)
 	defer unix.Umask(unix.Umask(0o077))
 	dir, err := parent.MakeDir("dir", someoneElse(), 0o755)
-	must(t, err)
+	testkit.Must(t, err)
 	defer dir.Close()
-	must(t, dir.Create("file", []byte("content"), someoneElse(), 0o644))
+	testkit.Must(t, dir.Create("file", []byte("content"), someoneElse(), 0o644))
 
 	if info, _ := parent.Stat("dir"); info.Owner != someoneElse() || info.Perm != 0o755 {
 		t.Errorf("the directory is %+v", info)
@@ -108,22 +107,22 @@ func TestOwnerAndModeHoldWhateverTheUmask(t *testing.T) {
 func TestAnOpenDirectoryIgnoresRenames(t *testing.T) {
 	parent := tempDir(t)
 	dir, err := parent.MakeDir("dir", Self(), 0o755)
-	must(t, err)
+	testkit.Must(t, err)
 	defer dir.Close()
-	must(t, os.Rename(parent.join("dir"), parent.join("moved")))
-	must(t, os.Symlink(taskfstest.NewOutside(t).Dir, parent.join("dir")))
+	testkit.Must(t, os.Rename(parent.join("dir"), parent.join("moved")))
+	testkit.Must(t, os.Symlink(taskfstest.NewOutside(t).Dir, parent.join("dir")))
 
-	must(t, dir.Create("key", nil, someoneElse(), 0o600))
-	must(t, dir.SetAccess(someoneElse(), 0o711))
+	testkit.Must(t, dir.Create("key", nil, someoneElse(), 0o600))
+	testkit.Must(t, dir.SetAccess(someoneElse(), 0o711))
 	_, err = os.Stat(parent.join("moved/key"))
-	must(t, err)
+	testkit.Must(t, err)
 }
 
 func TestMakeDirGivesAwayNoDirectorySwappedIn(t *testing.T) {
 	dir := tempDir(t)
-	must(t, os.MkdirAll(dir.join("private/content"), 0o700))
+	testkit.Must(t, os.MkdirAll(dir.join("private/content"), 0o700))
 	private, err := os.Open(dir.join("private"))
-	must(t, err)
+	testkit.Must(t, err)
 	defer private.Close()
 
 	stop := make(chan struct{})
@@ -155,10 +154,10 @@ func TestMakeDirGivesAwayNoDirectorySwappedIn(t *testing.T) {
 func TestALeaseDelaysNoRead(t *testing.T) {
 	dir := tempDir(t)
 	holder, err := os.Create(dir.join("leased"))
-	must(t, err)
+	testkit.Must(t, err)
 	defer holder.Close()
 	_, err = unix.FcntlInt(holder.Fd(), unix.F_SETLEASE, unix.F_WRLCK)
-	must(t, err)
+	testkit.Must(t, err)
 	if _, _, err := dir.Read("leased", 1); !errors.Is(err, unix.EWOULDBLOCK) {
 		t.Errorf("Read: %v, want EWOULDBLOCK", err)
 	}
@@ -166,8 +165,8 @@ func TestALeaseDelaysNoRead(t *testing.T) {
 
 func TestLinkReplacesADirectory(t *testing.T) {
 	dir := tempDir(t)
-	must(t, os.MkdirAll(dir.join("x/content"), 0o755))
-	must(t, dir.Link("x", "target"))
+	testkit.Must(t, os.MkdirAll(dir.join("x/content"), 0o755))
+	testkit.Must(t, dir.Link("x", "target"))
 	if target, err := dir.Readlink("x"); target != "target" {
 		t.Errorf("Readlink = %q, %v", target, err)
 	}
@@ -189,9 +188,9 @@ func TestDiscardSetsAsideWhatItMustNotDelete(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := tempDir(t)
-			must(t, os.Mkdir(dir.join("tree"), 0o755))
-			must(t, test.fill(dir.join("tree")))
-			must(t, dir.Discard("tree", test.uid))
+			testkit.Must(t, os.Mkdir(dir.join("tree"), 0o755))
+			testkit.Must(t, test.fill(dir.join("tree")))
+			testkit.Must(t, dir.Discard("tree", test.uid))
 
 			if _, err := dir.Stat("tree"); !errors.Is(err, fs.ErrNotExist) {
 				t.Errorf("the name is not free: %v", err)
@@ -204,29 +203,29 @@ func TestDiscardSetsAsideWhatItMustNotDelete(t *testing.T) {
 }
 
 func TestMountFollowsTheDescriptorAndNotTheName(t *testing.T) {
-	taskfstest.NeedRoot(t)
+	testkit.NeedRoot(t, "to mount or to change owners")
 	parent, outside := tempDir(t), taskfstest.NewOutside(t)
 	dir, err := parent.MakeDir("secrets", Self(), 0o777)
-	must(t, err)
+	testkit.Must(t, err)
 	defer dir.Close()
-	must(t, os.Rename(parent.join("secrets"), parent.join("moved")))
-	must(t, os.Symlink(outside.Dir, parent.join("secrets")))
+	testkit.Must(t, os.Rename(parent.join("secrets"), parent.join("moved")))
+	testkit.Must(t, os.Symlink(outside.Dir, parent.join("secrets")))
 
 	isMounted := func() bool {
 		moved, err := parent.Dir("moved")
-		must(t, err)
+		testkit.Must(t, err)
 		defer moved.Close()
 		return moved.IsTmpfsOn(parent)
 	}
-	t.Cleanup(func() { must(t, parent.Unmount("moved")) })
-	must(t, dir.MountTmpfs(1))
+	t.Cleanup(func() { testkit.Must(t, parent.Unmount("moved")) })
+	testkit.Must(t, dir.MountTmpfs(1))
 	if !isMounted() {
 		t.Fatal("the directory that was opened is not mounted on")
 	}
 
-	must(t, os.Symlink("moved", parent.join("link")))
-	must(t, parent.Unmount("link"))
-	must(t, os.WriteFile(parent.join("moved/file"), nil, 0o600))
+	testkit.Must(t, os.Symlink("moved", parent.join("link")))
+	testkit.Must(t, parent.Unmount("link"))
+	testkit.Must(t, os.WriteFile(parent.join("moved/file"), nil, 0o600))
 	if err := parent.Discard("moved", os.Geteuid()); err == nil {
 		t.Error("Discard of a mount point succeeded")
 	}
@@ -234,8 +233,8 @@ func TestMountFollowsTheDescriptorAndNotTheName(t *testing.T) {
 		t.Errorf("Unmount followed a link, or Discard entered a mount: %v", err)
 	}
 
-	must(t, dir.MountTmpfs(1))
-	must(t, parent.Unmount("moved"))
+	testkit.Must(t, dir.MountTmpfs(1))
+	testkit.Must(t, parent.Unmount("moved"))
 	if isMounted() {
 		t.Error("Unmount left one of two stacked mounts")
 	}

@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 // Outside is a directory that no code under test has reason to touch.
@@ -27,7 +29,7 @@ func NewOutside(t *testing.T) Outside {
 	t.Helper()
 	dir := t.TempDir()
 	outside := Outside{Dir: dir, File: filepath.Join(dir, "file"), Content: "not the task's"}
-	Must(t, os.WriteFile(outside.File, []byte(outside.Content), 0o640))
+	testkit.Must(t, os.WriteFile(outside.File, []byte(outside.Content), 0o640))
 	before := describe(t, dir)
 	t.Cleanup(func() {
 		if after := describe(t, dir); after != before {
@@ -40,7 +42,7 @@ func NewOutside(t *testing.T) Outside {
 func describe(t *testing.T, dir string) string {
 	t.Helper()
 	var text strings.Builder
-	Must(t, filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
+	testkit.Must(t, filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
 		if err != nil {
 			return err
 		}
@@ -62,25 +64,5 @@ func (o Outside) Leftovers() map[string]func(path string) error {
 		"hard link":           func(path string) error { return os.Link(o.File, path) },
 		"pipe":                func(path string) error { return unix.Mkfifo(path, 0o666) },
 		"socket":              func(path string) error { return unix.Mknod(path, unix.S_IFSOCK|0o666, 0) },
-	}
-}
-
-// NeedRoot skips a test for other users, or fails it under CI=true.
-func NeedRoot(t *testing.T) {
-	t.Helper()
-	switch {
-	case os.Geteuid() == 0:
-	case os.Getenv("CI") == "true":
-		t.Fatal("this test needs root, to mount or to change owners")
-	default:
-		t.Skip("this test needs root, to mount or to change owners")
-	}
-}
-
-// Must fails the test on an error.
-func Must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }
