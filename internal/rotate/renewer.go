@@ -14,9 +14,6 @@ import (
 const (
 	firstRetry   = 500 * time.Millisecond
 	longestRetry = time.Minute
-	// shortestGrace is how long renewal may fail before anyone is told: more
-	// than a leader election takes.
-	shortestGrace = 10 * time.Second
 	// renewalGap is the least time between two renewals that nobody asked for.
 	renewalGap = time.Second
 
@@ -24,10 +21,6 @@ const (
 	agentPatience = 40 * time.Second
 	agentPoll     = 500 * time.Millisecond
 )
-
-// expiryWarnings are the parts of a leaf's life at which a failing renewal is
-// announced again.
-var expiryWarnings = [...]float64{0.95, 0.99, 1}
 
 // renewer decides which set is current. Only the goroutine in run touches it.
 type renewer struct {
@@ -38,6 +31,8 @@ type renewer struct {
 	followed, tried *identity.Roots
 	// reissueAt is when a change of signing key makes a new leaf due.
 	reissueAt time.Time
+	// learnedBy is when peers will have loaded a root that they need for it.
+	learnedBy time.Time
 	// notBefore holds back the next attempt.
 	notBefore time.Time
 
@@ -123,64 +118,16 @@ func (r *renewer) untilDue() time.Duration {
 	if set == nil {
 		return 0
 	}
-	wait := renewalTime(set, r.task.Issuer.Mints(), r.Status().LastRenewal).Sub(r.node.now())
+	due := renewalTime(set, r.task.Issuer.Mints(), r.Status().LastRenewal)
+	wait := due.Sub(r.node.now())
+	if learning := time.Until(r.learnedBy); learning > max(wait, 0) {
+		// Peers may have a quarter of the margin, however many changes come.
+		wait = min(learning, wait+set.NotAfter().Sub(due)/4)
+	}
 	if !r.reissueAt.IsZero() {
 		wait = min(wait, time.Until(r.reissueAt))
 	}
 	return wait
-}
-
-// followRoots acts on roots that the watch reported, once a consistent read
-// bears them out.
-func (r *renewer) followRoots(ctx context.Context) error {
-	current, reported := r.current(), r.node.reportedRoots()
-	r.tried = reported
-	if current == nil || reported == nil || reported == r.followed {
-		return nil
-	}
-	// Roots that are like ours are news only if they undo a change that we await.
-	if reported.Equal(current.Roots()) && (r.reissueAt.IsZero() || !current.FromActiveKey()) {
-		return nil
-	}
-	roots, err := r.node.ca.ConfirmRoots(ctx)
-	if err != nil {
-		return fmt.Errorf("confirm a change of Consul's CA roots: %w", err)
-	}
-
-	now := r.node.now()
-	set, err := identity.Reopen(current.Leaf(), roots)
-	switch {
-	case roots.Equal(current.Roots()):
-		if current.FromActiveKey() {
-			r.reissueAt = time.Time{}
-		}
-	case err != nil || identity.Decide(current, set, identity.Evidence{RootsConfirmed: true}, now) != identity.Replace:
-		// Our leaf fails against these roots, so they can come only with a new one.
-		r.reissueBy(pace.Within(r.node.window))
-	default:
-		if err := r.adopt(set); err != nil {
-			return err
-		}
-		r.task.Logger.Info("CA roots changed", "roots", len(roots.Certificates()))
-		switch {
-		case set.FromActiveKey():
-			r.reissueAt = time.Time{}
-		case roots.BridgedFrom(current.Roots(), now):
-			r.reissueBy(pace.Within(r.node.window))
-		default:
-			// Peers get one window to learn the root before they meet it.
-			r.reissueAt = time.Now().Add(r.node.window + pace.Within(r.node.window))
-		}
-	}
-	r.followed = reported
-	return nil
-}
-
-// reissueBy never postpones, so that a run of changes cannot starve renewal.
-func (r *renewer) reissueBy(delay time.Duration) {
-	if at := time.Now().Add(delay); r.reissueAt.IsZero() || at.Before(r.reissueAt) {
-		r.reissueAt = at
-	}
 }
 
 func (r *renewer) renew(ctx context.Context) error {
@@ -241,57 +188,4 @@ func (r *renewer) renewOnRequest(ctx context.Context) error {
 			timestamp(lifePoint(set, agentRenewsFrom)), timestamp(lifePoint(set, agentRenewsBy)))
 	}
 	return err
-}
-
-// failed backs off, faster as expiry nears, and tells the user what is worth an event.
-func (r *renewer) failed(cause error) {
-	set := r.current()
-	// A fleet's window is sized to Consul's signing limit, so refusals within
-	// two of them are expected.
-	grace, longest := max(shortestGrace, 2*r.node.window), longestRetry
-	outlook := "The task keeps running."
-	if set != nil {
-		left := set.NotAfter().Sub(r.node.now())
-		grace = min(grace, left/4)
-		if left > 0 {
-			longest = min(longest, max(left/10, firstRetry))
-		}
-		outlook = "The task keeps running; its certificate's expiry is " + timestamp(set.NotAfter()) + "."
-	}
-	if _, refused := errors.AsType[*RefusedError](cause); refused {
-		grace = 0
-	}
-
-	if r.fail(&r.trouble, cause, grace, func(s *record.Status) { s.Renewals.Failed++ }) {
-		r.warned = r.warningsPassed()
-		r.warn(fmt.Sprintf("Certificate renewal is failing: %v. %s", cause, outlook))
-	}
-	r.warnOfExpiry()
-	if r.task.Forbidden == nil {
-		r.notBefore = time.Now().Add(pace.Backoff(r.trouble.failures, firstRetry, longest))
-	}
-}
-
-func (r *renewer) warnOfExpiry() {
-	passed := r.warningsPassed()
-	if !r.trouble.announced || passed <= r.warned {
-		return
-	}
-	r.warned = passed
-	expiry := r.current().NotAfter()
-	if passed == len(expiryWarnings) {
-		r.warn(fmt.Sprintf("Certificate expired at %s; the task keeps running, but peers will refuse it: %v", timestamp(expiry), r.trouble.cause))
-		return
-	}
-	r.warn(fmt.Sprintf("Certificate expires in %s and is not being renewed: %v", expiry.Sub(r.node.now()).Round(time.Second), r.trouble.cause))
-}
-
-func (r *renewer) warningsPassed() int {
-	set, passed := r.current(), 0
-	for _, part := range expiryWarnings {
-		if set != nil && !r.node.now().Before(lifePoint(set, part)) {
-			passed++
-		}
-	}
-	return passed
 }

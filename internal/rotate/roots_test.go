@@ -41,6 +41,60 @@ func TestRootWithoutCrossSigningIsLoadedBeforeAnyLeafUsesIt(t *testing.T) {
 	})
 }
 
+// Consul cross-signs a root with the one before it alone, which a program that
+// is still waiting out its splay has not loaded.
+func TestSecondRootInQuickSuccessionIsLoadedBeforeAnyLeafUsesIt(t *testing.T) {
+	inWorld(t, options{splay: time.Hour}, func(t *testing.T, w *world) {
+		w.ca.Rotate(true)
+		w.watch()
+		w.pass(testWindow)
+		second := w.disk()
+		w.ca.Rotate(true)
+		w.watch()
+		w.pass(testWindow - time.Nanosecond)
+		w.wantReloads(1)
+		if !sameLeaf(w.disk(), second) {
+			t.Fatal("took a leaf that peers with only the first root would reject")
+		}
+		w.pass(testWindow)
+		if !w.disk().FromActiveKey() {
+			t.Fatal("no new leaf within the second window")
+		}
+	})
+}
+
+func TestRoutineRenewalWaitsForPeersToLearnARoot(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		first := w.disk()
+		w.pass(time.Until(w.rotator.Status().NextRenewal) - time.Second)
+		w.ca.Rotate(false)
+		w.watch()
+		w.pass(testWindow - time.Nanosecond)
+		if !sameLeaf(w.disk(), first) {
+			t.Fatal("renewed before peers could learn the root")
+		}
+		w.pass(time.Second)
+		if !w.disk().FromActiveKey() {
+			t.Fatal("the renewal that was due did not follow the window")
+		}
+	})
+}
+
+func TestEndlessRootChangesDoNotStarveRenewal(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		w.node.window = 3 * time.Hour
+		first := w.disk()
+		for time.Now().Before(lifePoint(first, 0.7)) && sameLeaf(w.disk(), first) {
+			w.ca.Rotate(false)
+			w.watch()
+			w.pass(2 * time.Hour)
+		}
+		if sameLeaf(w.disk(), first) {
+			t.Fatal("not renewed at 70% of its life")
+		}
+	})
+}
+
 func TestNewIntermediateUnderTheSameRootRenews(t *testing.T) {
 	forEachIssuer(t, func(t *testing.T, w *world) {
 		first := w.disk()
