@@ -51,13 +51,16 @@ const (
 type checker struct {
 	log cluster.TB
 
-	mu       sync.Mutex
-	watches  []*watch
-	outages  outages
-	counts   map[breach]int
-	reported map[string]bool
+	mu        sync.Mutex
+	watches   []*watch
+	outages   outages
+	rotations rotations
+	counts    map[breach]int
+	reported  map[string]bool
 
-	sets, handshakes, excused int64
+	sets, handshakes int64
+	// Rejections that the driver had no chance to prevent, by their reason.
+	excusedExpiries, excusedRoots int64
 }
 
 func newChecker(log cluster.TB) *checker {
@@ -112,6 +115,13 @@ func (c *checker) outage(why cause, nodes ...*node) (mended func()) {
 	}
 }
 
+// rotating notes that the CA is about to change.
+func (c *checker) rotating() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.rotations = append(c.rotations, time.Now())
+}
+
 // awaitCalm lets the grace run out, so that no outage excuses the end state, and
 // then requires a valid certificate of every peer.
 func (c *checker) awaitCalm() {
@@ -144,7 +154,8 @@ func (c *checker) summary() string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var text strings.Builder
-	fmt.Fprintf(&text, "%d changes of files, %d handshakes, and %d that failed while no renewal was possible.\n\n", c.sets, c.handshakes, c.excused)
+	fmt.Fprintf(&text, "%d roots, %d changes of files and %d handshakes.\n", len(c.rotations), c.sets, c.handshakes)
+	fmt.Fprintf(&text, "Failed with no time to prevent it: %d on an expired leaf, %d on a peer two roots behind.\n\n", c.excusedExpiries, c.excusedRoots)
 	for _, kind := range breaches {
 		fmt.Fprintf(&text, "%6d  %s\n", c.counts[kind], kind)
 	}

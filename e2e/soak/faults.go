@@ -70,6 +70,7 @@ func (w *world) hold(t cluster.TB) {
 
 func (w *world) rotateCA(t cluster.TB) {
 	t.Logf("%s    new root", time.Now().Format(time.TimeOnly))
+	w.checker.rotating()
 	w.RotateCA(t)
 }
 

@@ -1,6 +1,9 @@
 package main
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // A cause says what an outage keeps the driver from doing.
 type cause int
@@ -38,4 +41,16 @@ func (all outages) longestCalm(n *node, least cause, from, to time.Time) (longes
 		}
 	}
 	return max(longest, to.Sub(from))
+}
+
+// rotations holds when each change of the CA began, in order.
+type rotations []time.Time
+
+// beforeLast returns the rotation before the latest one at a moment, or the zero
+// time if there were not two by then.
+func (all rotations) beforeLast(at time.Time) time.Time {
+	if begun, _ := slices.BinarySearchFunc(all, at, time.Time.Compare); begun >= 2 {
+		return all[begun-2]
+	}
+	return time.Time{}
 }

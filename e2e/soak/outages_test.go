@@ -32,3 +32,13 @@ func TestCalmBetweenOutages(t *testing.T) {
 		}
 	}
 }
+
+// One rotation excuses nothing, however recent: cross-signing must cover it.
+func TestRotationBeforeLast(t *testing.T) {
+	all := rotations{time.Unix(10, 0), time.Unix(50, 0), time.Unix(52, 0)}
+	for second, want := range map[int64]time.Time{5: {}, 11: {}, 51: all[0], 53: all[1], 500: all[1]} {
+		if got := all.beforeLast(time.Unix(second, 0)); !got.Equal(want) {
+			t.Errorf("at %d s: got %s, want %s", second, got, want)
+		}
+	}
+}

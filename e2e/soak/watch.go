@@ -103,20 +103,28 @@ func (c *checker) hear(w *watch, entry journal.Entry) {
 	case journal.Alive:
 		c.handshakes += entry.Handshakes
 	case journal.Rejected:
-		if c.renewalWasPossible(w, entry) {
+		switch {
+		case c.renewalWasPossible(w, entry):
 			c.countLocked(badHandshake, w.name, "it rejected a peer: %s", entry.Problem)
-		} else {
-			c.excused++
+		case entry.ExpiredOn != "":
+			c.excusedExpiries++
+		default:
+			c.excusedRoots++
 		}
 	}
 }
 
 // renewalWasPossible judges the node that a rejection points to: the other side's
 // if its leaf had expired, and otherwise this one, whose roots must be behind.
+// Each root is cross-signed by the one before, so no peer needs the newest, and
+// every peer needs the one before it.
 func (c *checker) renewalWasPossible(w *watch, rejection journal.Entry) bool {
-	behind := w.node
+	behind, since := w.node, c.rotations.beforeLast(rejection.At)
+	if rejection.ExpiredOn != "" {
+		since = rejection.At.Add(-renewalMargin)
+	}
 	if i := slices.IndexFunc(c.watches, func(other *watch) bool { return other.node.host.IP == rejection.ExpiredOn }); i >= 0 {
 		behind = c.watches[i].node
 	}
-	return c.outages.longestCalm(behind, consulAway, rejection.At.Add(-renewalMargin), rejection.At) >= grace
+	return c.outages.longestCalm(behind, consulAway, since, rejection.At) >= grace
 }
