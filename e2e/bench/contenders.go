@@ -45,6 +45,7 @@ const (
 var (
 	leafAgent   = contender{"leaf, agent", "agent", leafTask, "tls/cert.pem", "tls/key.pem"}
 	leafServers = contender{"leaf, servers", "servers", leafTask, "tls/cert.pem", "tls/key.pem"}
+	leafAlone   = contender{"leaf, servers, alone", "servers", leafTask, "tls/cert.pem", "tls/key.pem"}
 	leafFiles   = contender{"leaf, no command", "servers", "driver = \"leaf\"\nconfig {" + leafService + "\n}", "tls/cert.pem", "tls/key.pem"}
 
 	rawExec        = contender{name: "raw_exec", issuer: "agent", task: rawExecTask}
@@ -59,7 +60,7 @@ var (
 	bothIssuers = []contender{leafAgent, leafServers}
 	field       = []contender{leafAgent, leafServers, rawExec, threeTemplates, tunedTemplate}
 	// everyone is in the order of the report.
-	everyone = []contender{leafAgent, leafServers, leafFiles, rawExec, threeTemplates, tunedTemplate}
+	everyone = []contender{leafAgent, leafServers, leafAlone, leafFiles, rawExec, threeTemplates, tunedTemplate}
 )
 
 func template(file, text, settings string) string {

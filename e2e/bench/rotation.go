@@ -21,14 +21,21 @@ const (
 	rotationLimit = 3 * time.Minute
 )
 
-// rotation has every contender's tasks go through the same changes of CA.
+// rotation has every contender's tasks go through the same changes of CA. Replies
+// to the servers issuer then all come while Nomad forks a renderer for each
+// template of the roots, so that issuer is also timed with nothing beside it.
 func (b *bench) rotation(t cluster.TB) {
-	fromReply := measure{"Consul's reply to files on disk", "ms", []goal{{bothIssuers, tunedTemplate.name, 0.1}}}
+	within(t, func(t cluster.TB) { b.rotate(t, leafAgent, leafServers, threeTemplates, tunedTemplate) })
+	within(t, func(t cluster.TB) { b.rotate(t, leafAlone) })
+}
+
+func (b *bench) rotate(t cluster.TB, contenders ...contender) {
+	fromReply := measure{"Consul's reply to files on disk", "ms", []goal{{[]contender{leafAgent, leafServers, leafAlone}, tunedTemplate.name, 0.1}}}
 	fromRotation := measure{"CA rotation to new pair on disk", "s", []goal{{[]contender{leafServers}, tunedTemplate.name, 0.05}}}
 
 	a, replies := b.tappedArena(t)
 	var pairs []*pairWatch
-	for _, c := range []contender{leafAgent, leafServers, threeTemplates, tunedTemplate} {
+	for _, c := range contenders {
 		for _, task := range a.launch(t, c, rotationTasks).tasks {
 			pairs = append(pairs, watchPair(t, c, task))
 		}

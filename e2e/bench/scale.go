@@ -32,7 +32,7 @@ func (b *bench) burst(t cluster.TB) {
 		{bothIssuers, threeTemplates.name, 0.5},
 	}}
 	memory := memoryPerTask(fmt.Sprintf("%d at once", b.burstTasks))
-	b.interleave(everyone, func(c contender) {
+	b.interleave(append(slices.Clone(field), leafFiles), func(c contender) {
 		within(t, func(t cluster.TB) {
 			a := b.arenaFor(t, c)
 			before := a.driverMemory(t, c)
