@@ -11,9 +11,26 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// covers holds the devices of the empty file systems that we mounted. No task
-// can reach those yet, so they are the only places where we make mount points.
-type covers []uint64
+// covers are the empty file systems that we mounted. No task can reach those
+// yet, so they are the only places where we make mount points.
+type covers []cover
+
+type cover struct {
+	path   string
+	device uint64
+}
+
+// has reports whether a place lies on one of them.
+func (c *covers) has(p place) bool {
+	return slices.ContainsFunc(*c, func(mounted cover) bool { return mounted.device == p.stat.Dev })
+}
+
+func (c *covers) paths() (paths []string) {
+	for _, mounted := range *c {
+		paths = append(paths, mounted.path)
+	}
+	return withTargets(paths)
+}
 
 // add mounts an empty file system on a directory, if there is one.
 func (c *covers) add(path, options string) error {
@@ -28,7 +45,7 @@ func (c *covers) add(path, options string) error {
 	if err != nil {
 		return fmt.Errorf("cover %s: %w", path, err)
 	}
-	*c = append(*c, st.Dev)
+	*c = append(*c, cover{path, st.Dev})
 	return nil
 }
 
@@ -75,7 +92,7 @@ func (c *covers) mountPoint(path string, isDir bool, held *places) (place, error
 	if err != nil {
 		return place{}, err
 	}
-	if !slices.Contains(*c, parent.stat.Dev) {
+	if !c.has(parent) {
 		return place{}, fmt.Errorf("%s has been moved, or leads through a link into a hidden directory", path)
 	}
 	name := filepath.Base(path)

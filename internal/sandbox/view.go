@@ -19,6 +19,7 @@ import (
 //  2. Empty file systems cover what the task must not see, and any directory
 //     that would bar its user's way to its own files.
 //  3. What the task should have and step 2 covered is mounted in its old place.
+//  4. Under Landlock, the mounts that the task cannot use are dropped.
 func buildView(c Config, p *plan, held *places) (dir string, err error) {
 	defer unix.Umask(unix.Umask(0o022)) // this thread's own, like its mounts
 	if err := p.mountAgain(c, held); err != nil {
@@ -47,8 +48,13 @@ func buildView(c Config, p *plan, held *places) (dir string, err error) {
 			return "", err
 		}
 	}
+	// These hold every task's directories.
+	crowded := []string{filepath.Dir(p.allocDir)}
+	for _, alias := range taskPaths[1:] {
+		crowded = append(crowded, filepath.Dir(alias))
+	}
 	if c.Landlock {
-		if err := p.coverHost(taskPaths); err != nil {
+		if err := p.coverHost(crowded); err != nil {
 			return "", err
 		}
 	}
@@ -62,7 +68,10 @@ func buildView(c Config, p *plan, held *places) (dir string, err error) {
 			return "", err
 		}
 	}
-	return taskPaths[len(taskPaths)-1], p.restoreUnveiled(held)
+	if err = p.restoreUnveiled(held); err == nil && c.Landlock {
+		err = p.shedMounts(crowded, held)
+	}
+	return taskPaths[len(taskPaths)-1], err
 }
 
 func (p *plan) protectLogs(sharedPath string, held *places) error {
@@ -116,12 +125,8 @@ func openOwn(paths []string, held *places) ([]place, error) {
 
 // coverHost hides the agents' secrets and other tasks' directories, processes,
 // terminals and temporary files.
-func (p *plan) coverHost(taskPaths []string) error {
-	paths := append(slices.Clone(p.hidden), filepath.Dir(p.allocDir))
-	for _, alias := range taskPaths[1:] {
-		paths = append(paths, filepath.Dir(alias))
-	}
-	for _, path := range paths {
+func (p *plan) coverHost(crowded []string) error {
+	for _, path := range slices.Concat(p.hidden, crowded) {
 		if err := p.covers.hide(path); err != nil {
 			return err
 		}
