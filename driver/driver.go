@@ -32,6 +32,7 @@ type Driver struct {
 	events chan Event
 	health *health
 	tasks  *registry
+	beat   pace.Beat
 
 	// ctx ends at Close, which then waits for every goroutine in background.
 	ctx        context.Context
@@ -53,7 +54,7 @@ type Driver struct {
 // Nomad also launches the plugin just to ask about it, while another instance
 // may be at work.
 func New(logger hclog.Logger) *Driver {
-	d := &Driver{logger: logger, events: make(chan Event, eventBacklog), health: newHealth(), tasks: newRegistry()}
+	d := &Driver{logger: logger, events: make(chan Event, eventBacklog), health: newHealth(), tasks: newRegistry(), beat: pace.NewBeat()}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	// Nomad always configures a plugin before using it, and reports any error then.
 	d.config, _ = config.DecodePlugin(nil, os.Getenv)

@@ -31,10 +31,20 @@ func (d *Driver) Stats(ctx context.Context, id string, interval time.Duration) (
 	}
 	go func() {
 		defer close(samples)
-		for !t.ended() && pace.Send(ctx, samples, meter.sample()) && pace.Sleep(ctx, interval) {
+		for !t.ended() && pace.Send(ctx, samples, meter.sample()) && pace.Sleep(ctx, d.untilNextSample(interval)) {
 		}
 	}()
 	return samples, nil
+}
+
+// untilNextSample has all tasks sampled on one beat. It skips a beat that is too
+// close for the kernel's coarse CPU times to give a rate.
+func (d *Driver) untilNextSample(interval time.Duration) time.Duration {
+	wait := d.beat.Next(interval)
+	if wait < interval/2 {
+		wait += interval
+	}
+	return wait
 }
 
 // meter turns a task's running totals into rates.

@@ -10,12 +10,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/kernelfile"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
@@ -177,8 +177,8 @@ func retry(try func() (done bool, err error)) (err error) {
 func exists(path string) bool { return unix.Access(path, unix.F_OK) == nil }
 
 func read(dir, file string) (string, error) {
-	data, err := os.ReadFile(filepath.Join(dir, file))
-	return strings.TrimSpace(string(data)), err
+	text, err := kernelfile.Read(filepath.Join(dir, file))
+	return strings.TrimSpace(text), err
 }
 
 // write sets a control file. It does not create one, so a file that this
@@ -190,20 +190,4 @@ func write(dir, file, value string) error {
 	}
 	_, err = f.WriteString(value)
 	return errors.Join(err, f.Close())
-}
-
-// readCounters parses a file of "name number" lines.
-func readCounters(dir, file string) (map[string]uint64, error) {
-	text, err := read(dir, file)
-	if err != nil {
-		return nil, err
-	}
-	counters := map[string]uint64{}
-	for line := range strings.Lines(text) {
-		name, value, _ := strings.Cut(strings.TrimSpace(line), " ")
-		if n, err := strconv.ParseUint(value, 10, 64); err == nil {
-			counters[name] = n
-		}
-	}
-	return counters, nil
 }

@@ -2,6 +2,7 @@ package cgroup
 
 import (
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -26,11 +27,11 @@ func (g Group) ReadCPU(u *Usage) bool {
 	if dir == "" {
 		return false
 	}
-	stat, err := readCounters(dir, file)
+	stat, err := read(dir, file)
 	if err != nil {
 		return false
 	}
-	u.User, u.System = time.Duration(stat[user])*unit, time.Duration(stat[system])*unit
+	u.User, u.System = time.Duration(counter(stat, user))*unit, time.Duration(counter(stat, system))*unit
 	return true
 }
 
@@ -40,16 +41,16 @@ func (g Group) ReadMemory(u *Usage) bool {
 	if dir == "" {
 		return false
 	}
-	stat, err := readCounters(dir, "memory.stat")
+	stat, err := read(dir, "memory.stat")
 	if err != nil {
 		return false
 	}
 	if g.Unified != "" {
-		u.RSS, u.Cache = stat["anon"], stat["file"]
+		u.RSS, u.Cache = counter(stat, "anon"), counter(stat, "file")
 		u.Swap, u.Total = readNumber(dir, "memory.swap.current"), readNumber(dir, "memory.current")
 	} else {
-		u.RSS, u.Cache = stat["total_rss"], stat["total_cache"]
-		u.Swap, u.Total = stat["total_swap"], readNumber(dir, "memory.usage_in_bytes")
+		u.RSS, u.Cache = counter(stat, "total_rss"), counter(stat, "total_cache")
+		u.Swap, u.Total = counter(stat, "total_swap"), readNumber(dir, "memory.usage_in_bytes")
 	}
 	return true
 }
@@ -64,8 +65,8 @@ func (g Group) OOMKills() uint64 {
 	if dir == "" {
 		return 0
 	}
-	events, _ := readCounters(dir, file) // no memory controller, no kills
-	return events["oom_kill"]
+	events, _ := read(dir, file) // no memory controller, no kills
+	return counter(events, "oom_kill")
 }
 
 // readNumber returns 0 for a file that this kernel lacks.
@@ -73,4 +74,15 @@ func readNumber(dir, file string) uint64 {
 	text, _ := read(dir, file)
 	n, _ := strconv.ParseUint(text, 10, 64)
 	return n
+}
+
+// counter finds one of a file's "name number" lines, and returns 0 without it.
+func counter(text, name string) uint64 {
+	for line := range strings.Lines(text) {
+		if key, value, _ := strings.Cut(line, " "); key == name {
+			n, _ := strconv.ParseUint(strings.TrimSpace(value), 10, 64)
+			return n
+		}
+	}
+	return 0
 }

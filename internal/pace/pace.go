@@ -18,6 +18,17 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
+// Beat lets goroutines wake together, which costs far less than one by one.
+type Beat struct{ began time.Time }
+
+// NewBeat returns a beat that counts from now.
+func NewBeat() Beat { return Beat{time.Now()} }
+
+// Next returns the time until the next multiple of period.
+func (b Beat) Next(period time.Duration) time.Duration {
+	return period - time.Since(b.began)%period
+}
+
 // Send reports false if ctx ended before the value was taken.
 func Send[T any](ctx context.Context, to chan<- T, value T) bool {
 	select {

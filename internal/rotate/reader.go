@@ -90,7 +90,7 @@ func (r *reader) run(ctx context.Context) {
 			audit = min(2*audit, longestAudit)
 		}
 		// On a beat that all readers share, so that an idle node wakes once for them.
-		wait := audit - time.Since(r.rotator.node.began)%audit
+		wait := r.rotator.node.beat.Next(audit)
 		if set := r.rotator.current(); set != nil && r.write(set) {
 			wait = min(wait, r.reloadIfDue(ctx, set))
 		} else if set != nil {

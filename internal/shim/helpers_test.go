@@ -172,7 +172,7 @@ func (k *task) awaitSleepers(n int) {
 	eventually(k.t, strconv.Itoa(n)+" sleeping processes", func() bool {
 		return n == len(slices.DeleteFunc(k.processes(), func(pid int) bool {
 			arguments, _ := readProc(pid, "cmdline")
-			return !bytes.HasPrefix(arguments, []byte("sleep\x00"))
+			return !strings.HasPrefix(arguments, "sleep\x00")
 		}))
 	})
 }

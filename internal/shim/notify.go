@@ -73,7 +73,7 @@ func isPrepared(pid int, sig syscall.Signal) bool {
 	if err != nil || sig < 1 {
 		return true
 	}
-	for line := range strings.Lines(string(status)) {
+	for line := range strings.Lines(status) {
 		name, value, _ := strings.Cut(line, ":")
 		if name == "SigCgt" || name == "SigIgn" || name == "SigBlk" {
 			if mask, _ := strconv.ParseUint(strings.TrimSpace(value), 16, 64); mask>>(sig-1)&1 != 0 {
@@ -83,5 +83,5 @@ func isPrepared(pid int, sig syscall.Signal) bool {
 	}
 	// While a process such as tini is in sigwait, its signals show as unblocked.
 	inCall, _ := readProc(pid, "syscall")
-	return strings.HasPrefix(string(inCall), strconv.Itoa(unix.SYS_RT_SIGTIMEDWAIT)+" ")
+	return strings.HasPrefix(inCall, strconv.Itoa(unix.SYS_RT_SIGTIMEDWAIT)+" ")
 }

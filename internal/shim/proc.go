@@ -8,6 +8,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/kernelfile"
 )
 
 // tick is the unit of times in /proc on every architecture that we build for.
@@ -24,8 +26,8 @@ type procStat struct {
 	rss                      uint64
 }
 
-func readProc(pid int, file string) ([]byte, error) {
-	return os.ReadFile("/proc/" + strconv.Itoa(pid) + "/" + file)
+func readProc(pid int, file string) (string, error) {
+	return kernelfile.Read("/proc/" + strconv.Itoa(pid) + "/" + file)
 }
 
 func readStat(pid int) (procStat, error) {
@@ -34,7 +36,7 @@ func readStat(pid int) (procStat, error) {
 		return procStat{}, err
 	}
 	// The second field is a name that the process chose, parentheses and all.
-	fields := strings.Fields(string(data[bytes.LastIndexByte(data, ')')+1:]))
+	fields := strings.Fields(data[strings.LastIndexByte(data, ')')+1:])
 	if len(fields) < 22 {
 		return procStat{}, fmt.Errorf("process %d has a stat of %d fields", pid, len(fields))
 	}

@@ -1,11 +1,11 @@
 package shim
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"strings"
 	"syscall"
 	"time"
 
@@ -123,13 +123,13 @@ func killDescendants(shim int) (killed int) {
 }
 
 func (r Ref) killMarked() (killed int) {
-	mark := []byte("\x00" + markVariable + "=" + r.mark() + "\x00")
+	mark := "\x00" + markVariable + "=" + r.mark() + "\x00"
 	for _, p := range readStats(allPIDs()) {
 		if p.startTime < r.StartTime {
 			continue
 		}
 		environment, _ := readProc(p.pid, "environ") // unreadable: not ours
-		if bytes.Contains(append([]byte{0}, environment...), mark) && signalExactly(p.pid, p.startTime, syscall.SIGKILL) {
+		if strings.Contains("\x00"+environment, mark) && signalExactly(p.pid, p.startTime, syscall.SIGKILL) {
 			killed++
 		}
 	}
