@@ -29,6 +29,10 @@ type arena struct {
 // newArena starts all but the Nomad clients.
 func (b *bench) newArena(t cluster.TB) *arena {
 	c := cluster.New(t)
+	// Mounts propagate, as under systemd, whatever this host does. That costs more.
+	testkit.Must(t, syscall.Mount(c.Dir, c.Dir, "", syscall.MS_BIND, ""))
+	testkit.Must(t, syscall.Mount("", c.Dir, "", syscall.MS_PRIVATE, ""))
+	testkit.Must(t, syscall.Mount("", c.Dir, "", syscall.MS_SHARED, ""))
 	c.AddConsul(t, cluster.ConsulConfig{Server: true})
 	c.AddConsul(t, cluster.ConsulConfig{})
 	c.AddNomad(t, cluster.NomadConfig{Server: true})
@@ -41,7 +45,7 @@ func (b *bench) arenaFor(t cluster.TB, contenders ...contender) *arena {
 	a := b.newArena(t)
 	for _, c := range contenders {
 		if a.clients[c.issuer] == nil {
-			a.addClient(t, c.issuer, cluster.NomadConfig{})
+			a.addClient(t, c.issuer, cluster.NomadConfig{HCL: c.clientHCL})
 		}
 	}
 	return a

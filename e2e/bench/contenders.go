@@ -10,6 +10,8 @@ type contender struct {
 	name string
 	// issuer is the plugin's on the client that runs it.
 	issuer string
+	// clientHCL is added to that client's configuration.
+	clientHCL string
 	// task is the body of the task block. Each allocation of a job gets a
 	// service of its own: @JOB@, a hyphen and its index.
 	task string
@@ -43,25 +45,30 @@ const (
 )
 
 var (
-	leafAgent   = contender{"leaf, agent", "agent", leafTask, "tls/cert.pem", "tls/key.pem"}
-	leafServers = contender{"leaf, servers", "servers", leafTask, "tls/cert.pem", "tls/key.pem"}
-	leafAlone   = contender{"leaf, servers, alone", "servers", leafTask, "tls/cert.pem", "tls/key.pem"}
-	leafFiles   = contender{"leaf, no command", "servers", "driver = \"leaf\"\nconfig {" + leafService + "\n}", "tls/cert.pem", "tls/key.pem"}
+	leafAgent   = leaf("leaf, agent", "agent", leafTask, "")
+	leafServers = leaf("leaf, servers", "servers", leafTask, "")
+	leafAlone   = leaf("leaf, servers, alone", "servers", leafTask, "")
+	leafPolled  = leaf("leaf, with statistics", "servers", leafTask, "telemetry { publish_allocation_metrics = true }")
+	leafFiles   = leaf("leaf, no command", "servers", "driver = \"leaf\"\nconfig {"+leafService+"\n}", "")
 
 	rawExec        = contender{name: "raw_exec", issuer: "agent", task: rawExecTask}
-	threeTemplates = contender{"three templates", "agent", rawExecTask +
+	threeTemplates = contender{name: "three templates", issuer: "agent", certFile: "cert.pem", keyFile: "key.pem", task: rawExecTask +
 		template("cert.pem", withLeaf+"{{ .CertPEM }}{{ end }}", "") +
 		template("key.pem", withLeaf+"{{ .PrivateKeyPEM }}{{ end }}", "") +
-		template("ca.pem", everyRoot, ""), "cert.pem", "key.pem"}
-	tunedTemplate = contender{"tuned template", "agent", rawExecTask +
+		template("ca.pem", everyRoot, "")}
+	tunedTemplate = contender{name: "tuned template", issuer: "agent", certFile: "combined.pem", keyFile: "combined.pem", task: rawExecTask +
 		template("combined.pem", withLeaf+"{{ .PrivateKeyPEM }}{{ .CertPEM }}{{ end }}", tuning) +
-		template("ca.pem", everyRoot, tuning), "combined.pem", "combined.pem"}
+		template("ca.pem", everyRoot, tuning)}
 
 	bothIssuers = []contender{leafAgent, leafServers}
 	field       = []contender{leafAgent, leafServers, rawExec, threeTemplates, tunedTemplate}
 	// everyone is in the order of the report.
-	everyone = []contender{leafAgent, leafServers, leafAlone, leafFiles, rawExec, threeTemplates, tunedTemplate}
+	everyone = []contender{leafAgent, leafServers, leafAlone, leafPolled, leafFiles, rawExec, threeTemplates, tunedTemplate}
 )
+
+func leaf(name, issuer, task, clientHCL string) contender {
+	return contender{name: name, issuer: issuer, clientHCL: clientHCL, task: task, certFile: "tls/cert.pem", keyFile: "tls/key.pem"}
+}
 
 func template(file, text, settings string) string {
 	return fmt.Sprintf(`

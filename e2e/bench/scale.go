@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prometheus/procfs"
+
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/footprint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
@@ -67,7 +69,7 @@ func (a *arena) driverMemory(t cluster.TB, c contender) (total float64) {
 }
 
 func (b *bench) scale(t cluster.TB) {
-	b.interleave([]contender{leafAgent, leafServers, leafFiles, threeTemplates}, func(c contender) {
+	b.interleave([]contender{leafAgent, leafServers, leafPolled, leafFiles, threeTemplates}, func(c contender) {
 		within(t, func(t cluster.TB) {
 			a := b.arenaFor(t, c)
 			a.noLogs = true
@@ -82,7 +84,7 @@ func (b *bench) scale(t cluster.TB) {
 
 // fill adds tasks to one node in steps, and measures after each.
 func (a *arena) fill(t cluster.TB, c contender) (tasks []*cluster.Task) {
-	report, empty := a.bench.report, a.driverMemory(t, c)
+	report, empty, emptyKernel := a.bench.report, a.driverMemory(t, c), kernelMemory(t)
 	for _, total := range []int{10, 50, 100, a.bench.scaleTasks} {
 		if total <= len(tasks) || total > a.bench.scaleTasks || !c.isLeaf() && total > mostTemplateTasks {
 			continue
@@ -97,9 +99,21 @@ func (a *arena) fill(t cluster.TB, c contender) (tasks []*cluster.Task) {
 			report.add(t, measure{title: "Time for each task added, logs disabled, up to " + when, unit: "ms"},
 				c.name, milliseconds(added.took)/float64(len(added.tasks)))
 			report.add(t, memoryPerTask(when), c.name, (a.driverMemory(t, c)-empty)/float64(total))
+			report.add(t, measure{title: "Kernel memory for each task, Nomad's share included, " + when, unit: "MiB"},
+				c.name, (kernelMemory(t)-emptyKernel)/float64(total))
 		}
 	}
 	return tasks
+}
+
+// kernelMemory returns the MiB in the whole machine's unreclaimable slabs, which
+// is where mounts are kept.
+func kernelMemory(t cluster.TB) float64 {
+	proc, err := procfs.NewDefaultFS()
+	testkit.Must(t, err)
+	memory, err := proc.Meminfo()
+	testkit.Must(t, err)
+	return float64(*memory.SUnreclaimBytes) / footprint.MiB
 }
 
 // connections counts those of the plugin, or for templates of Nomad's client.

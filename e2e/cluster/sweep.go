@@ -86,7 +86,7 @@ func mountsUnder(dir string) ([]string, error) {
 	}
 	var points []string
 	for _, mount := range mounts {
-		if strings.HasPrefix(mount.MountPoint, dir+"/") {
+		if strings.HasPrefix(mount.MountPoint+"/", dir+"/") {
 			points = append(points, strings.ReplaceAll(mount.MountPoint, `\040`, " "))
 		}
 	}
