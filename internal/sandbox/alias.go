@@ -13,7 +13,8 @@ import (
 
 // aliases returns the paths of the task's directory and of the shared one, the
 // real one first. From 1.8 on Nomad mounts both elsewhere too. It names those
-// places in variables, but a job can overwrite variables.
+// places in variables, but a job can overwrite variables, and on a host with
+// bind mounts each place can have several paths.
 func (p *plan) aliases() (task, shared []string, err error) {
 	mounts, err := mountPointsFrom(filepath.Base(p.allocDir))
 	if err != nil {
