@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 )
 
 // Exec runs a command as the task's user, in its sandbox, cgroup and network.
@@ -20,6 +18,6 @@ func (d *Driver) Exec(ctx context.Context, id string, session Session) (Exit, er
 	case len(session.Command) == 0:
 		return Exit{}, errors.New("no command to run")
 	}
-	exit, err := t.process.Exec(ctx, shim.Session(session))
+	exit, err := t.process.Exec(ctx, session)
 	return exitOf(exit), err
 }

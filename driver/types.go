@@ -2,7 +2,6 @@ package driver
 
 import (
 	"errors"
-	"io"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
@@ -130,15 +129,7 @@ type MemoryUsage struct {
 }
 
 // Session is a command to run inside a task.
-type Session struct {
-	Command []string
-	TTY     bool
-	// Stdin may be nil. Its end closes the command's input.
-	Stdin  io.Reader
-	Stdout io.Writer
-	Stderr io.Writer
-	Resize <-chan TerminalSize
-}
+type Session = shim.Session
 
 // TerminalSize is a terminal's size in characters.
 type TerminalSize = shim.TerminalSize
