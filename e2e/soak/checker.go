@@ -85,7 +85,7 @@ func (c *checker) run(ctx context.Context) {
 func (c *checker) watch(p *peer, journalPath string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.watches = append(c.watches, &watch{peer: p, journalPath: journalPath, heard: time.Now()})
+	c.watches = append(c.watches, &watch{peer: p, journalPath: journalPath, serials: map[string]string{}, heard: time.Now()})
 }
 
 // release takes a last look at a peer that the soak is about to stop.

@@ -18,6 +18,7 @@ import (
 // set is what the checker keeps of a task's files.
 type set struct {
 	digest     string
+	serial     string
 	expires    time.Time
 	newestRoot time.Time
 }
@@ -52,7 +53,7 @@ func parseSet(combined, roots []byte) (set, error) {
 	if err != nil {
 		return set{}, err
 	}
-	found := set{digest: journal.Digest(combined, roots), expires: pair.Leaf.NotAfter}
+	found := set{digest: journal.Digest(combined, roots), serial: pair.Leaf.SerialNumber.String(), expires: pair.Leaf.NotAfter}
 	pool := x509.NewCertPool()
 	for block, rest := pem.Decode(roots); block != nil; block, rest = pem.Decode(rest) {
 		root, err := x509.ParseCertificate(block.Bytes)

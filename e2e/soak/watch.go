@@ -22,9 +22,13 @@ type watch struct {
 	damaged bool
 	starts  int
 	loaded  string
+	// serials gives the leaf of each set that has been on disk, by its digest.
+	serials map[string]string
 	// owedSince is when the files came to differ from what the peer has loaded.
 	owedSince time.Time
-	heard     time.Time
+	// leafOwed is set once they differ in more than the roots.
+	leafOwed bool
+	heard    time.Time
 }
 
 func (c *checker) look(w *watch) {
@@ -33,19 +37,30 @@ func (c *checker) look(w *watch) {
 		c.hear(w, entry)
 	}
 	now := time.Now()
-	switch {
-	case w.loaded == w.onDisk.digest:
-		w.owedSince = time.Time{}
-	case w.owedSince.IsZero():
-		w.owedSince = now
-	case c.outages.longestCalm(w.node, driverAway, w.owedSince, now) > grace:
-		c.countLocked(reloadOwed, w.name, "its files changed at %s", w.owedSince.Format(time.TimeOnly))
-		w.owedSince = now
-	}
+	c.lookAtReload(w, now)
 	if now.Sub(w.heard) > silence {
 		c.countLocked(taskStopped, w.name, "it has been silent since %s", w.heard.Format(time.TimeOnly))
 		w.heard = now
 	}
+}
+
+// lookAtReload lets a reload for new roots alone wait while Consul is away, since
+// the driver holds it for the leaf that follows, so as to reload once.
+func (c *checker) lookAtReload(w *watch, now time.Time) {
+	leafOwed, excuse := w.serials[w.loaded] != w.onDisk.serial, consulAway
+	if leafOwed {
+		excuse = driverAway
+	}
+	switch {
+	case w.loaded == w.onDisk.digest:
+		w.owedSince = time.Time{}
+	case w.owedSince.IsZero(), leafOwed && !w.leafOwed:
+		w.owedSince = now
+	case c.outages.longestCalm(w.node, excuse, w.owedSince, now) > grace:
+		c.countLocked(reloadOwed, w.name, "its files changed at %s", w.owedSince.Format(time.TimeOnly))
+		w.owedSince = now
+	}
+	w.leafOwed = leafOwed
 }
 
 func (c *checker) lookAtFiles(w *watch) {
@@ -62,7 +77,7 @@ func (c *checker) lookAtFiles(w *watch) {
 	if w.onDisk.digest != "" {
 		c.sets++
 	}
-	w.onDisk = found
+	w.onDisk, w.serials[found.digest] = found, found.serial
 }
 
 // newEntries returns the whole lines that the journal has gained. One that
