@@ -21,6 +21,9 @@ const (
 	taskDead    = "dead"
 
 	requestTimeout = 10 * time.Second
+	// stateTimeout is short, since the answer needs Nomad's servers and the
+	// reload that waits for it does not.
+	stateTimeout = 2 * time.Second
 	// Nomad answers a restart once the task has stopped, which takes up to its
 	// shutdown_delay and kill_timeout. Giving up sooner would restart it twice.
 	restartTimeout = 30 * time.Minute
@@ -78,6 +81,8 @@ func (a *agent) jobGroup(ctx context.Context) (*api.TaskGroup, error) {
 
 // taskState returns nil if Nomad does not say.
 func (a *agent) taskState(ctx context.Context, task string) *api.TaskState {
+	ctx, cancel := context.WithTimeout(ctx, stateTimeout)
+	defer cancel()
 	alloc, err := a.allocation(ctx)
 	if err != nil {
 		return nil

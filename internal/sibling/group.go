@@ -48,6 +48,7 @@ type Group struct {
 	supplier Supplier
 	agent    *agent
 	siblings []*Sibling
+	opened   time.Time
 	// started is set by Watch, which only a supplier that started gets to call.
 	started atomic.Bool
 }
@@ -60,7 +61,7 @@ func Open(s Supplier) (*Group, error) {
 	} else if other != "" {
 		return nil, fmt.Errorf("task %q delivers to this task, which has a certificate of its own; remove that deliver block", other)
 	}
-	group := &Group{supplier: s}
+	group := &Group{supplier: s, opened: time.Now()}
 	if len(s.Config.Deliver) == 0 {
 		return group, nil
 	}

@@ -26,11 +26,13 @@ import (
 type fakeAgent struct {
 	mu sync.Mutex
 	// state is nil for a token that may not read the job.
-	state   *api.TaskState
-	down    bool
-	status  int
-	text    string
-	reloads []string
+	state *api.TaskState
+	down  bool
+	// serversSilent hangs what the agent must ask its servers.
+	serversSilent bool
+	status        int
+	text          string
+	reloads       []string
 }
 
 func (f *fakeAgent) RoundTrip(r *http.Request) (*http.Response, error) {
@@ -42,6 +44,9 @@ func (f *fakeAgent) RoundTrip(r *http.Request) (*http.Response, error) {
 		return nil, r.Context().Err()
 	case f.down:
 		return nil, syscall.ECONNREFUSED
+	case r.Method == http.MethodGet && f.serversSilent:
+		<-r.Context().Done()
+		return nil, r.Context().Err()
 	case r.Method == http.MethodGet && f.state == nil:
 		http.Error(w, "Permission denied", http.StatusForbidden)
 	case r.Method == http.MethodGet:
@@ -125,6 +130,26 @@ func TestASignalWaitsUntilTheTaskHasHadTimeForAHandler(t *testing.T) {
 				t.Errorf("the request %q lacks %q", r.agent.reloads[0], want)
 			}
 		}
+	})
+}
+
+func TestSilentNomadServersHardlyDelayAReload(t *testing.T) {
+	simulate(t, config.ChangeRestart, func(t *testing.T, r reloadTest) {
+		r.agent.serversSilent = true
+		began := time.Now()
+		r.wantReload(t, nil, 1)
+		if took := time.Since(began); took > 2*time.Second {
+			t.Errorf("took %s, though the local agent can reload by itself", took)
+		}
+	})
+}
+
+func TestReloadWaitsQuietlyForARestartedAgentToOpenItsAPI(t *testing.T) {
+	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
+		r.group.supplier.Recovered, r.agent.down = true, true
+		r.wantReload(t, ErrPending, 0)
+		time.Sleep(recoveryPatience)
+		r.wantReload(t, syscall.ECONNREFUSED, 0)
 	})
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -101,6 +102,9 @@ func (s *Sibling) Reload(ctx context.Context) error {
 	}
 
 	err := s.group.agent.reload(ctx, s.deliver)
+	if errors.Is(err, syscall.ECONNREFUSED) && s.group.supplier.Recovered && time.Since(s.group.opened) < recoveryPatience {
+		return ErrPending // the agent is still restoring its tasks
+	}
 	if errors.Is(err, errNotRunning) {
 		if s.idleSince.IsZero() {
 			s.idleSince = time.Now()
