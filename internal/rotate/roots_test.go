@@ -22,20 +22,27 @@ func TestCrossSignedRootIsWrittenAtOnceAndReloadedOnce(t *testing.T) {
 	})
 }
 
+// wantTwoWindows reports a change of root, and wants the first reload in one
+// window and the new leaf only in the next.
+func (w *world) wantTwoWindows() {
+	w.t.Helper()
+	before := w.disk()
+	w.watch()
+	w.pass(testWindow - time.Nanosecond)
+	w.wantReloads(1)
+	if !sameLeaf(w.disk(), before) {
+		w.t.Fatal("took a new leaf before peers could learn its root")
+	}
+	w.pass(testWindow)
+	if !w.disk().FromActiveKey() {
+		w.t.Fatal("no new leaf within the second window")
+	}
+}
+
 func TestRootWithoutCrossSigningIsLoadedBeforeAnyLeafUsesIt(t *testing.T) {
 	inWorld(t, options{splay: time.Hour}, func(t *testing.T, w *world) {
-		first := w.disk()
 		w.ca.Rotate(false)
-		w.watch()
-		w.pass(testWindow - time.Nanosecond)
-		w.wantReloads(1)
-		if !sameLeaf(w.disk(), first) {
-			t.Fatal("took a new leaf before peers could learn its root")
-		}
-		w.pass(testWindow)
-		if !w.disk().FromActiveKey() {
-			t.Fatal("no new leaf within the second window")
-		}
+		w.wantTwoWindows()
 		w.pass(time.Hour)
 		w.wantReloads(2)
 	})
@@ -48,18 +55,8 @@ func TestSecondRootInQuickSuccessionIsLoadedBeforeAnyLeafUsesIt(t *testing.T) {
 		w.ca.Rotate(true)
 		w.watch()
 		w.pass(testWindow)
-		second := w.disk()
 		w.ca.Rotate(true)
-		w.watch()
-		w.pass(testWindow - time.Nanosecond)
-		w.wantReloads(1)
-		if !sameLeaf(w.disk(), second) {
-			t.Fatal("took a leaf that peers with only the first root would reject")
-		}
-		w.pass(testWindow)
-		if !w.disk().FromActiveKey() {
-			t.Fatal("no new leaf within the second window")
-		}
+		w.wantTwoWindows()
 	})
 }
 
