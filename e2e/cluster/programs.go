@@ -10,10 +10,10 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
-	"strings"
 	"sync"
 	"syscall"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
@@ -162,10 +162,4 @@ func makeDir(t TB, dir string) {
 	testkit.Must(t, os.Chmod(dir, 0o755))
 }
 
-func quoteList(items []string) string {
-	quoted := make([]string, len(items))
-	for i, item := range items {
-		quoted[i] = fmt.Sprintf("%q", item)
-	}
-	return "[" + strings.Join(quoted, ", ") + "]"
-}
+func quoteList(items []string) string { return "[" + printable.Quoted(items) + "]" }
