@@ -6,12 +6,13 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/url"
 	"os"
 	"syscall"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 type reworded struct {
@@ -46,7 +47,7 @@ func Plain(err error) error {
 }
 
 // WithFix is Plain followed by a remedy.
-func WithFix(err error, fix string) error { return fmt.Errorf("%w; %s", Plain(err), fix) }
+func WithFix(err error, fix string) error { return remedy.With(Plain(err), fix) }
 
 // Unverified reports whether the peer's certificate failed to verify.
 func Unverified(err error) bool {
