@@ -6,6 +6,7 @@ LDFLAGS := -s -w $(if $(VERSION),-X $(MODULE)/internal/version.version=$(VERSION
 NOMAD_VERSION   := 1.11.3
 NOMAD_MATRIX    := 1.3.14 1.6.3 1.7.7 1.9.7 $(NOMAD_VERSION)
 CONSUL_VERSION  := 1.7.3
+VAULT_VERSION   := 1.21.4
 TRAEFIK_VERSION := 3.7.1
 LINT_VERSION    := 2.12.2
 HC_INSTALL      := github.com/hashicorp/hc-install/cmd/hc-install@v0.9.2
@@ -18,10 +19,11 @@ choose = $(or $(call find-program,$(or $(3),$(1))),$(3),$(call tool,$(1),$(2)))
 
 NOMAD   := $(call choose,nomad,$(NOMAD_VERSION),$(NOMAD_BIN))
 CONSUL  := $(call choose,consul,$(CONSUL_VERSION),$(CONSUL_BIN))
+VAULT   := $(call choose,vault,$(VAULT_VERSION),$(VAULT_BIN))
 TRAEFIK := $(call choose,traefik,$(TRAEFIK_VERSION),$(TRAEFIK_BIN))
 LINTER  := $(call tool,golangci-lint,$(LINT_VERSION))
 AGENTS  := NOMAD_BIN='$(abspath $(NOMAD))' CONSUL_BIN='$(abspath $(CONSUL))'
-E2E     := $(AGENTS) LEAF_PLUGIN_BIN='$(abspath $(PLUGIN))' LEAF_E2E_TOOLS='$(abspath .tools)'
+E2E     := $(AGENTS) VAULT_BIN='$(abspath $(VAULT))' LEAF_PLUGIN_BIN='$(abspath $(PLUGIN))' LEAF_E2E_TOOLS='$(abspath .tools)'
 
 # One package at a time, and no cached result: the agents are outside Go's view.
 E2E_TEST := go test -p 1 -parallel 8 -count 1 $(TESTFLAGS)
@@ -68,7 +70,7 @@ test-unit: agents ## Run the unit tests, with the race detector
 	$(AGENTS) go test -race $(TESTFLAGS) $(UNIT_PACKAGES)
 
 .PHONY: test-e2e
-test-e2e: build agents $(call tool,nomad,1.6.3) ## Run the end-to-end suite on real agents
+test-e2e: build agents $(VAULT) $(call tool,nomad,1.6.3) ## Run the end-to-end suite on real agents
 	$(E2E) $(E2E_TEST) $(E2E_PACKAGES)
 
 .PHONY: test-long
@@ -153,6 +155,9 @@ $(call tool,nomad,%):
 
 $(call tool,consul,%):
 	$(call install-tool,consul,go run $(HC_INSTALL) install -version $* -path '$(abspath $(@D))' consul)
+
+$(call tool,vault,%):
+	$(call install-tool,vault,go run $(HC_INSTALL) install -version $* -path '$(abspath $(@D))' vault)
 
 $(call tool,golangci-lint,%):
 	$(call install-tool,golangci-lint,GOBIN='$(abspath $(@D))' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$*)
