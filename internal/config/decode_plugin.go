@@ -19,6 +19,8 @@ const (
 // a list of maps; nil gives the defaults.
 func DecodePlugin(raw map[string]any, getenv func(string) string) (Plugin, error) {
 	var err error
+	var env Environment
+	getenv = env.observe(getenv)
 	s := newSection(raw, PluginSchema(), "", &err)
 	p := Plugin{
 		Issuer:         value(s, "issuer", IssuerAgent, oneOf(IssuerAgent, IssuerServers)),
@@ -46,6 +48,8 @@ func DecodePlugin(raw map[string]any, getenv func(string) string) (Plugin, error
 	}
 	p.Consul = decodeConsul(s.block("consul"), p.Issuer, getenv)
 	p.Nomad = decodeNomad(s.block("nomad"), getenv)
+	env.SuppliesConsulToken = p.Consul.Token != "" && !s.block("consul").has("token")
+	p.Environment = env
 	if err != nil {
 		return Plugin{}, fmt.Errorf("plugin config: %w", err)
 	}

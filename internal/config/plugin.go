@@ -26,6 +26,8 @@ type Plugin struct {
 
 	Consul Consul
 	Nomad  Nomad
+
+	Environment Environment
 }
 
 // Issuer says who makes a task's key and has it signed.

@@ -26,6 +26,7 @@ func TestPluginDefaults(t *testing.T) {
 		"another's schema": {"later_key": nil, "later_blocks": []any{}},
 	} {
 		got, err := DecodePlugin(raw, environment{"XDG_RUNTIME_DIR": os.Getenv("XDG_RUNTIME_DIR")}.get)
+		got.Environment = Environment{}
 		if d := diff(want, got); err != nil || d != "" {
 			t.Errorf("%s: %v\n%s", name, err, d)
 		}
@@ -40,27 +41,29 @@ func TestDefaultStateDir(t *testing.T) {
 	}
 }
 
+const everyPluginKey = `
+	issuer = "Servers"  start_timeout = "5s"  rotation_window = 0  state_dir = "/var/leaf/"
+	allow_commands = false  allow_users = []  allow_low_ports = "true"
+	sandbox = "landlock"  unveil_paths = "rx:/opt"  unveil_by_task = true
+	require_rule = true  metrics_address = 9464
+	allow {
+		namespace = "prod"  job = "web-*"  services = ["{job}"]
+		dns_names = ["{service}.Example.com."]  ip_ranges = ["10.0.0.0/8", "fd00::5"]
+	}
+	consul {
+		address = "localhost:8501"  token = " secret\r\n"
+		ca_file = "ca"  cert_file = "cert"  key_file = "key"  tls_server_name = "agent"
+		servers = ["10.0.0.1", "fd00::1", "[fd00::2]:1"]  transport = "gRPC"  domain = "Mesh."
+		server_tls { ca_file = "sca"  cert_file = "scert"  key_file = "skey"  server_name = "server" }
+	}
+	nomad {
+		address = "HTTPS://nomad.example.com/"  token_file = "token"
+		ca_file = "nca"  cert_file = "ncert"  key_file = "nkey"  tls_server_name = "client"
+		rejoin = true  server_service_name = "nomad-eu"
+	}`
+
 func TestEveryPluginKey(t *testing.T) {
-	got, err := DecodePlugin(parse(t, `
-		issuer = "Servers"  start_timeout = "5s"  rotation_window = 0  state_dir = "/var/leaf/"
-		allow_commands = false  allow_users = []  allow_low_ports = "true"
-		sandbox = "landlock"  unveil_paths = "rx:/opt"  unveil_by_task = true
-		require_rule = true  metrics_address = 9464
-		allow {
-			namespace = "prod"  job = "web-*"  services = ["{job}"]
-			dns_names = ["{service}.Example.com."]  ip_ranges = ["10.0.0.0/8", "fd00::5"]
-		}
-		consul {
-			address = "localhost:8501"  token = " secret\r\n"
-			ca_file = "ca"  cert_file = "cert"  key_file = "key"  tls_server_name = "agent"
-			servers = ["10.0.0.1", "fd00::1", "[fd00::2]:1"]  transport = "gRPC"  domain = "Mesh."
-			server_tls { ca_file = "sca"  cert_file = "scert"  key_file = "skey"  server_name = "server" }
-		}
-		nomad {
-			address = "HTTPS://nomad.example.com/"  token_file = "token"
-			ca_file = "nca"  cert_file = "ncert"  key_file = "nkey"  tls_server_name = "client"
-			rejoin = true  server_service_name = "nomad-eu"
-		}`), environment{}.get)
+	got, err := DecodePlugin(parse(t, everyPluginKey), environment{}.get)
 	want := Plugin{
 		Issuer: IssuerServers, StartTimeout: 5 * time.Second, StateDir: "/var/leaf", AllowLowPorts: true,
 		Sandbox: SandboxLandlock, UnveilPaths: []Unveil{{Path: "/opt", Read: true, Execute: true}}, UnveilByTask: true,
