@@ -104,6 +104,7 @@ func (d *Driver) serve() {
 	})
 	d.rotation = rotate.NewNode(authority{d.consul}, d.config.RotationWindow)
 	d.metrics = metrics.New(d.statuses, d.consul.Servers)
+	d.health.onChange = d.metrics.SetReady
 	d.health.setStateDir(record.MakeDir(d.config.StateDir))
 
 	d.spawnLocked(d.consul.Run)

@@ -23,12 +23,22 @@ type health struct {
 	mu      sync.Mutex
 	state   healthState
 	changed chan struct{} // closed and replaced at each change
+	// onChange is set before the first update.
+	onChange func(ready bool)
 }
 
 type healthState struct {
 	consul          consul.Health
 	consulHeard     bool
 	stateDirProblem string
+}
+
+// problem is empty for a healthy node.
+func (s healthState) problem() string {
+	if s.consul.Ready {
+		return s.stateDirProblem
+	}
+	return cmp.Or(s.stateDirProblem, s.consul.Reason, "Waiting for Consul's first answer")
 }
 
 func newHealth() *health { return &health{changed: make(chan struct{})} }
@@ -44,6 +54,7 @@ func (h *health) update(change func(*healthState)) {
 	defer h.mu.Unlock()
 	before := h.state
 	if change(&h.state); h.state != before {
+		h.onChange(h.state.problem() == "")
 		close(h.changed)
 		h.changed = make(chan struct{})
 	}
@@ -98,10 +109,7 @@ func (d *Driver) Fingerprint(ctx context.Context) <-chan Fingerprint {
 }
 
 func (d *Driver) fingerprint(state healthState) Fingerprint {
-	problem := state.stateDirProblem
-	if !state.consul.Ready {
-		problem = cmp.Or(problem, state.consul.Reason, "Waiting for Consul's first answer")
-	}
+	problem := state.problem()
 	// commands says whether a task with a command could start here.
 	confinable := d.config.Sandbox != config.SandboxLandlock || sandbox.LandlockABI() > 0
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 )
 
@@ -19,6 +20,17 @@ func (d *Driver) Renew(ctx context.Context, allocID, taskName string) (string, e
 	}
 	status := t.rotator.Status()
 	return fmt.Sprintf("renewed: serial %s, valid until %s", status.Serial, status.NotAfter.UTC().Format(time.RFC3339)), nil
+}
+
+// Report describes the plugin to the commands.
+func (d *Driver) Report() control.Report {
+	state, _ := d.health.get()
+	problem := state.problem()
+	return control.Report{
+		Health:   control.Health{Ready: problem == "", Reason: problem},
+		Settings: control.SettingsOf(d.config),
+		Tasks:    d.statuses(),
+	}
 }
 
 func (d *Driver) statuses() []record.Status {

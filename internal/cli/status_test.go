@@ -42,7 +42,7 @@ func statusWith(ts *testscript.TestScript, allocID, task string, traits []string
 		DNSNames: []string{"web.service.consul"}, IPAddresses: []netip.Addr{netip.MustParseAddr("192.0.2.7")},
 		Serial: "03:2a", SignedBy: "Consul CA 7",
 		NotAfter: inHours(71), ToldNotAfter: inHours(71), NextRenewal: inHours(35), LastReload: inHours(-26),
-		Renewals: record.Counts{OK: 2, Failed: 1},
+		Renewals: record.Counts{OK: 2, Failed: 1}, SignalKills: 3,
 	}
 	for _, trait := range traits {
 		switch trait {

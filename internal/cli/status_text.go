@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -74,6 +75,7 @@ func printDetails(w io.Writer, certs []certificate, now time.Time) error {
 		field("Last Reload", absolute(cert.LastReload, now))
 		field("Renewals", counts(cert.Renewals))
 		field("Reloads", counts(cert.Reloads))
+		field("Signal Kills", strconv.FormatUint(cert.SignalKills, 10))
 		field("Last Error At", absolute(cert.LastErrorAt, now))
 		field("Last Error", cert.LastError)
 	}

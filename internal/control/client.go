@@ -20,6 +20,12 @@ func Ping(ctx context.Context, stateDir string) (string, error) {
 	return answer.Build, err
 }
 
+// Inspect describes the plugin that runs in stateDir.
+func Inspect(ctx context.Context, stateDir string) (Plugin, error) {
+	answer, err := call(ctx, stateDir, request{Version: protocolVersion, Operation: opPing, WantReport: true})
+	return Plugin{Build: answer.Build, Report: answer.Report}, err
+}
+
 // Renew has the plugin renew one task's certificate, and returns its message.
 func Renew(ctx context.Context, stateDir, allocID, task string) (string, error) {
 	answer, err := call(ctx, stateDir, request{Version: protocolVersion, Operation: opRenew, AllocID: allocID, Task: task})
@@ -39,7 +45,7 @@ func call(ctx context.Context, stateDir string, req request) (reply, error) {
 
 	var answer reply
 	if err = json.NewEncoder(conn).Encode(req); err == nil {
-		err = json.NewDecoder(io.LimitReader(conn, maxMessageBytes)).Decode(&answer)
+		err = json.NewDecoder(io.LimitReader(conn, maxReplyBytes)).Decode(&answer)
 	}
 	switch {
 	case err != nil && ctx.Err() != nil:

@@ -15,7 +15,9 @@ import (
 const (
 	protocolVersion = 1
 	socketName      = "control.sock"
-	maxMessageBytes = 64 << 10
+	maxRequestBytes = 64 << 10
+	// maxReplyBytes holds the report of 2,000 tasks that each have the most names allowed.
+	maxReplyBytes = 64 << 20
 )
 
 type operation string
@@ -30,13 +32,16 @@ type request struct {
 	Operation operation `json:"operation"`
 	AllocID   string    `json:"alloc_id,omitempty"`
 	Task      string    `json:"task,omitempty"`
+	// WantReport goes with a ping, which every release answers.
+	WantReport bool `json:"want_report,omitempty"`
 }
 
 type reply struct {
-	Version int    `json:"version"`
-	Build   string `json:"build"`
-	Message string `json:"message,omitempty"`
-	Error   string `json:"error,omitempty"`
+	Version int     `json:"version"`
+	Build   string  `json:"build"`
+	Message string  `json:"message,omitempty"`
+	Error   string  `json:"error,omitempty"`
+	Report  *Report `json:"report,omitempty"`
 }
 
 // A socketDir names sockets through a descriptor, since a socket's path is

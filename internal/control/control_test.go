@@ -162,7 +162,7 @@ func TestBadRequestsAreAnsweredAndHarmNoOthers(t *testing.T) {
 		`{"version":2,"operation":"renew"}`:                "restart the Nomad client",
 		`{"version":1,"operation":"revoke"}`:               "restart the Nomad client",
 		"GET / HTTP/1.1\r\n":                               "read the request",
-		`{"task":"` + strings.Repeat("x", maxMessageBytes): "read the request",
+		`{"task":"` + strings.Repeat("x", maxRequestBytes): "read the request",
 	} {
 		conn := connect()
 		if _, err := conn.Write([]byte(sent)); err != nil {

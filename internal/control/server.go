@@ -30,7 +30,7 @@ type Renewer interface {
 }
 
 // Serve answers commands until ctx ends, and returns an error only if it cannot
-// listen. stateDir must exist.
+// listen. stateDir must exist. Reports are given if r is a Reporter.
 //
 // The socket belongs to the plugin that started last. It is left in place on
 // return, because by then it may be a successor's.
@@ -95,7 +95,7 @@ func serveConn(ctx context.Context, conn *net.UnixConn, r Renewer) {
 			_, _ = io.Copy(io.Discard, conn) // returns when the command hangs up
 			cancel()
 		})
-		answer.Message, err = carryOut(ctx, req, r)
+		err = carryOut(ctx, req, r, &answer)
 	}
 	if err != nil {
 		answer.Error = err.Error()
@@ -110,7 +110,7 @@ func readRequest(conn *net.UnixConn) (request, error) {
 	if err := conn.SetReadDeadline(time.Now().Add(ioTimeout)); err != nil {
 		return req, err
 	}
-	if err := json.NewDecoder(io.LimitReader(conn, maxMessageBytes)).Decode(&req); err != nil {
+	if err := json.NewDecoder(io.LimitReader(conn, maxRequestBytes)).Decode(&req); err != nil {
 		return req, fmt.Errorf("read the request: %w", err)
 	}
 	if err := checkPeer(conn); err != nil {
@@ -139,15 +139,19 @@ func checkPeer(conn *net.UnixConn) error {
 	return nil
 }
 
-func carryOut(ctx context.Context, req request, r Renewer) (string, error) {
+func carryOut(ctx context.Context, req request, r Renewer, answer *reply) (err error) {
 	if req.Version == protocolVersion {
 		switch req.Operation {
 		case opPing:
-			return "", nil
+			if reporter, ok := r.(Reporter); ok && req.WantReport {
+				answer.Report = new(reporter.Report())
+			}
+			return nil
 		case opRenew:
-			return r.Renew(ctx, req.AllocID, req.Task)
+			answer.Message, err = r.Renew(ctx, req.AllocID, req.Task)
+			return err
 		}
 	}
-	return "", fmt.Errorf("the running plugin (%s) does not know request %q of version %d: restart the Nomad client so that it loads this build",
+	return fmt.Errorf("the running plugin (%s) does not know request %q of version %d: restart the Nomad client so that it loads this build",
 		version.String(), req.Operation, req.Version)
 }

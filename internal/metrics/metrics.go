@@ -26,6 +26,7 @@ type Metrics struct {
 	servers  func() []string
 
 	mu           sync.Mutex
+	ready        bool
 	issued       histogram
 	failedIssues histogram
 	starts       histogram
@@ -35,6 +36,13 @@ type Metrics struct {
 // New returns metrics that call statuses and servers at each scrape.
 func New(statuses func() []record.Status, servers func() []string) *Metrics {
 	return &Metrics{statuses: statuses, servers: servers, requests: map[string]record.Counts{}}
+}
+
+// SetReady records whether the driver reports itself healthy.
+func (m *Metrics) SetReady(ready bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.ready = ready
 }
 
 // ObserveIssue records one attempt to obtain a certificate.
@@ -83,6 +91,8 @@ func (m *Metrics) Text(now time.Time) []byte {
 func (m *Metrics) writeObserved(p *page) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	p.family("nomad_leaf_ready", gauge, "1 while the driver reports itself healthy to Nomad.")
+	p.sample(oneIf(m.ready))
 	p.family("nomad_leaf_consul_requests_total", counter, "Requests to Consul.")
 	for _, operation := range slices.Sorted(maps.Keys(m.requests)) {
 		writeCounts(p, m.requests[operation], label{"operation", operation})
@@ -116,11 +126,7 @@ func writeTasks(p *page, all []record.Status, now time.Time) {
 
 	p.family("nomad_leaf_certificate_failing", gauge, "1 while renewing, writing or reloading keeps failing.")
 	for _, s := range tasks {
-		failing := 0.0
-		if s.Failing {
-			failing = 1
-		}
-		p.sample(failing, taskLabels(s)...)
+		p.sample(oneIf(s.Failing), taskLabels(s)...)
 	}
 	p.family("nomad_leaf_renewals_total", counter, "Attempts to renew the task's certificate.")
 	for _, s := range tasks {
@@ -130,6 +136,17 @@ func writeTasks(p *page, all []record.Status, now time.Time) {
 	for _, s := range tasks {
 		writeCounts(p, s.Reloads, taskLabels(s)...)
 	}
+	p.family("nomad_leaf_signal_kills_total", counter, "Times that the reload signal killed the task's program.")
+	for _, s := range tasks {
+		p.sample(float64(s.SignalKills), taskLabels(s)...)
+	}
+}
+
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
 }
 
 // taskLabels says job_id, because Prometheus keeps the label job for itself.

@@ -38,7 +38,7 @@ func TestTaskSeries(t *testing.T) {
 	text := withTasks(record.Status{
 		Namespace: "prod", JobID: "shop", Task: "web", AllocID: "a1", Service: "front",
 		NotAfter: now.Add(time.Hour), ToldNotAfter: now.Add(-90 * time.Second), NextRenewal: now.Add(1500 * time.Millisecond),
-		Failing: true, Renewals: record.Counts{OK: 1, Failed: 2}, Reloads: record.Counts{OK: 3, Failed: 4},
+		Failing: true, Renewals: record.Counts{OK: 1, Failed: 2}, Reloads: record.Counts{OK: 3, Failed: 4}, SignalKills: 5,
 	}).Text(now)
 	const labels = `{namespace="prod",job_id="shop",task="web",alloc_id="a1",service="front"`
 	wantLines(t, text,
@@ -50,7 +50,15 @@ func TestTaskSeries(t *testing.T) {
 		"nomad_leaf_renewals_total"+labels+`,result="error"} 2`,
 		"nomad_leaf_reloads_total"+labels+`,result="ok"} 3`,
 		"nomad_leaf_reloads_total"+labels+`,result="error"} 4`,
+		"nomad_leaf_signal_kills_total"+labels+"} 5",
 		"nomad_leaf_consul_servers 2")
+}
+
+func TestNodeIsNotReadyUntilItSaysSo(t *testing.T) {
+	m := withTasks()
+	wantLines(t, m.Text(time.Now()), "nomad_leaf_ready 0")
+	m.SetReady(true)
+	wantLines(t, m.Text(time.Now()), "nomad_leaf_ready 1")
 }
 
 func TestNothingExpiresForStoppedOrStartingTasks(t *testing.T) {

@@ -46,6 +46,8 @@ type Status struct {
 
 	Renewals Counts `json:"renewals"`
 	Reloads  Counts `json:"reloads"`
+	// SignalKills is how often the reload signal killed the program.
+	SignalKills uint64 `json:"signal_kills,omitempty"`
 }
 
 // Counts are attempts by result.
