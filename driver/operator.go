@@ -28,7 +28,7 @@ func (d *Driver) Report() control.Report {
 	problem := state.problem()
 	return control.Report{
 		Health:   control.Health{Ready: problem == "", Reason: problem},
-		Settings: control.SettingsOf(d.config),
+		Settings: d.config.Summary(),
 		Tasks:    d.statuses(),
 	}
 }

@@ -1,6 +1,9 @@
 package control
 
-import "github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+import (
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+)
 
 // Plugin describes a running plugin.
 type Plugin struct {
@@ -12,8 +15,8 @@ type Plugin struct {
 
 // Report is what a running plugin knows. It holds no token or key.
 type Report struct {
-	Health   Health   `json:"health"`
-	Settings Settings `json:"settings"`
+	Health   Health         `json:"health"`
+	Settings config.Summary `json:"settings"`
 	// Tasks comes from memory, so it is right even when state_dir cannot be written.
 	Tasks []record.Status `json:"tasks"`
 }
@@ -23,6 +26,8 @@ type Health struct {
 	Ready bool `json:"ready"`
 	// Reason is set unless Ready.
 	Reason string `json:"reason,omitempty"`
+	// Fix is the end of Reason that says what to do, if that is known.
+	Fix string `json:"fix,omitempty"`
 }
 
 // A Reporter is a Renewer that also describes the plugin.
