@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -16,10 +15,6 @@ type jobRules struct {
 	jobID string
 }
 
-// name returns the ID by which an operator knows the job: a child's own ends in
-// a timestamp.
-func (j Job) name() string { return cmp.Or(j.ParentID, j.ID) }
-
 func (j Job) known() bool { return j.Namespace != "" && j.ID != "" }
 
 func rulesFor(all []config.Rule, job Job) jobRules {
@@ -28,7 +23,7 @@ func rulesFor(all []config.Rule, job Job) jobRules {
 		return matching
 	}
 	for _, rule := range all {
-		if match(rule.Namespace, job.Namespace, nil) && (match(rule.Job, job.ID, nil) || match(rule.Job, job.name(), nil)) {
+		if match(rule.Namespace, job.Namespace, nil) && (match(rule.Job, job.ID, nil) || match(rule.Job, matching.jobID, nil)) {
 			matching.rules = append(matching.rules, rule)
 		}
 	}
