@@ -5,13 +5,14 @@ import (
 	"fmt"
 	"math"
 	"os"
-	"os/user"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 const (
@@ -66,11 +67,12 @@ func chooseUser(p config.Plugin, requested string, clientUID uint32, runs bool) 
 	case slices.Contains(p.AllowUsers, requested):
 		return lookUp(requested)
 	case looksDynamic:
-		return User{}, fmt.Errorf("user %q is outside Nomad's default range of dynamic users; if the client sets its own, "+
-			`add that range to allow_users in the plugin's config, as in "nomad-70000-79999"`, requested)
+		return User{}, remedy.With(fmt.Errorf("user %q is outside Nomad's default range of dynamic users", requested),
+			`if the client sets its own, add that range to allow_users in the plugin's config, as in "nomad-70000-79999"`)
 	}
-	return User{}, fmt.Errorf("user %.64q is not allowed on this node; remove user from the task, or set allow_users = [%s] in the plugin's config",
-		requested, printable.Quoted(append(slices.Clone(p.AllowUsers), requested)))
+	return User{}, remedy.With(fmt.Errorf("user %.64q is not allowed on this node", requested),
+		fmt.Sprintf("remove user from the task, or set allow_users = [%s] in the plugin's config",
+			printable.Quoted(append(slices.Clone(p.AllowUsers), requested))))
 }
 
 // clientUser handles a client that is not root, and so cannot switch user.
@@ -84,12 +86,13 @@ func clientUser(p config.Plugin, requested string, uid uint32, runs bool) (User,
 	isSelf := func(name string) bool { return name == self.Name || name == number }
 
 	if requested != "" && !isSelf(requested) {
-		return User{}, fmt.Errorf("user %.64q: this Nomad client is not root and can run tasks only as %q; remove user from the task",
-			requested, self.Name)
+		return User{}, remedy.With(fmt.Errorf("user %.64q: this Nomad client is not root and can run tasks only as %q", requested, self.Name),
+			"remove user from the task")
 	}
 	if runs && !slices.ContainsFunc(p.AllowUsers, isSelf) {
-		return User{}, fmt.Errorf("this Nomad client is not root, so the task would run as the client's own user and could read its data; "+
-			"to accept that, set allow_users = [%q] in the plugin's config", self.Name)
+		return User{}, remedy.With(
+			errors.New("this Nomad client is not root, so the task would run as the client's own user and could read its data"),
+			fmt.Sprintf("to accept that, set allow_users = [%q] in the plugin's config", self.Name))
 	}
 	return self, nil
 }
@@ -119,12 +122,13 @@ func parseID(text string) (uint32, bool) {
 // dynamicUser refuses a number that belongs to an account or a group, since a
 // job could otherwise choose it by name.
 func dynamicUser(name string, id uint32) (User, error) {
-	number := strings.TrimPrefix(name, dynamicPrefix)
-	_, noAccount := user.LookupId(number)
-	_, noGroup := user.LookupGroupId(number)
-	if noAccount == nil || noGroup == nil {
-		return User{}, fmt.Errorf("dynamic user %q has the ID of an account or a group on this node; "+
-			"move the client's users { dynamic_user_min, dynamic_user_max } to an unused range", name)
+	taken, err := account.Taken(id)
+	switch {
+	case err != nil:
+		return User{}, fmt.Errorf("check dynamic user %q: %w", name, err)
+	case taken:
+		return User{}, remedy.With(fmt.Errorf("dynamic user %q has the ID of an account or a group on this node", name),
+			"move the client's users { dynamic_user_min, dynamic_user_max } to an unused range")
 	}
 	return User{Name: name, UID: id, GID: id, Dynamic: true}, nil
 }
@@ -132,34 +136,21 @@ func dynamicUser(name string, id uint32) (User, error) {
 // lookUp finds a user by name or number. A number needs no account, and then
 // serves as its own group.
 func lookUp(name string) (User, error) {
-	id, numeric := parseID(name)
-	find := user.Lookup
-	if numeric {
-		find = user.LookupId
+	var found account.User
+	var err error
+	if id, numeric := parseID(name); numeric {
+		if found, err = account.UserByID(id); errors.Is(err, account.ErrNotFound) {
+			return User{Name: name, UID: id, GID: id}, nil
+		}
+	} else {
+		found, err = account.UserByName(name)
 	}
-	account, err := find(name)
 	switch {
-	case err != nil && numeric:
-		return User{Name: name, UID: id, GID: id}, nil
-	case errors.As(err, new(user.UnknownUserError)):
-		return User{}, fmt.Errorf("user %q is not in this node's /etc/passwd; create it, or name it by number", name)
+	case errors.Is(err, account.ErrNotFound):
+		return User{}, remedy.With(fmt.Errorf("user %q has no account on this node", name),
+			"create it, or use a name that getent passwd finds")
 	case err != nil:
 		return User{}, fmt.Errorf("look up user %q: %w", name, err)
 	}
-	uid, hasUID := parseID(account.Uid)
-	gid, hasGID := parseID(account.Gid)
-	if !hasUID || !hasGID {
-		return User{}, fmt.Errorf("user %q has the unusable IDs %s:%s; mend its entry in /etc/passwd", name, account.Uid, account.Gid)
-	}
-	groups, err := account.GroupIds()
-	if err != nil {
-		return User{}, fmt.Errorf("look up the groups of user %q: %w", name, err)
-	}
-	found := User{Name: account.Username, Home: account.HomeDir, UID: uid, GID: gid}
-	for _, group := range groups {
-		if id, ok := parseID(group); ok {
-			found.Groups = append(found.Groups, id)
-		}
-	}
-	return found, nil
+	return User{Name: found.Name, Home: found.Home, UID: found.UID, GID: found.GID, Groups: found.Groups}, nil
 }

@@ -33,7 +33,7 @@ func TestWhoRuns(t *testing.T) {
 		{client: root, requested: "nomad-4294967296", err: "not allowed"},
 		{client: root, requested: "nomad-1000", err: "outside Nomad's default range"},
 		{client: root, allowed: []string{"nomad-0-70000"}, requested: "nomad-65534", err: "the ID of an account"},
-		{client: root, allowed: []string{"no-such-user"}, requested: "no-such-user", err: "not in this node's /etc/passwd"},
+		{client: root, allowed: []string{"no-such-user"}, requested: "no-such-user", err: "has no account on this node"},
 
 		{client: ordinary, allowed: []string{"54321"}, uid: ordinary},
 		{client: ordinary, filesOnly: true, uid: ordinary},
