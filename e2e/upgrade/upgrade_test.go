@@ -1,0 +1,45 @@
+// Package upgrade takes running tasks from the first release to this build and
+// back, on real agents with ACLs on.
+package upgrade
+
+import (
+	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+)
+
+func TestMain(m *testing.M) { cluster.Main(m) }
+
+// Every program keeps a journal of its starts and reloads, which after each step
+// must be exactly what that step calls for.
+func TestUpgradeFromTheReleaseAndRollBack(t *testing.T) {
+	testkit.NeedRoot(t, "delivery to a sibling mounts a tmpfs")
+	release := releaseBinary(t)
+	f := startFleet(t, release)
+	current := f.PluginBinary(t)
+
+	t.Log("Start tasks under the release.")
+	f.startJobs(t, "old")
+	f.wantCommandsToWork(t, current)
+	f.breakScripts(t)
+	f.renew(t, release, flakyScript)
+
+	t.Log("Upgrade, with a reload still owed.")
+	f.switchTo(t, current)
+	f.wantCommandsToWork(t, release)
+	f.restartIdlePrograms(t)
+
+	t.Log("Start tasks under this build, and rotate.")
+	f.startJobs(t, "new")
+	f.breakScripts(t)
+	f.rotate(t)
+
+	t.Log("Roll back, with reloads still owed, and rotate.")
+	f.switchTo(t, release)
+	f.restartIdlePrograms(t)
+	f.rotate(t)
+	f.wantCommandsToWork(t, current)
+
+	f.stopJobs(t)
+}
