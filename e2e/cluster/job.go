@@ -65,13 +65,19 @@ func (c *Cluster) Submit(t TB, spec *nomad.Job) *Job {
 		spec.Datacenters = []string{"dc1"} // required before Nomad 1.5
 	}
 	acceptAnyConsul(spec)
-	j := &Job{ID: *spec.ID, Namespace: nomad.DefaultNamespace, cluster: c}
+	namespace := nomad.DefaultNamespace
 	if spec.Namespace != nil {
-		j.Namespace = cmp.Or(*spec.Namespace, j.Namespace)
+		namespace = cmp.Or(*spec.Namespace, namespace)
 	}
-	if _, _, err := c.Nomad.Jobs().Register(spec, j.writeOptions()); err != nil {
-		t.Fatalf("register job %s: %v", j.ID, err)
+	if _, _, err := c.Nomad.Jobs().Register(spec, &nomad.WriteOptions{Namespace: namespace}); err != nil {
+		t.Fatalf("register job %s: %v", *spec.ID, err)
 	}
+	return c.Adopt(t, namespace, *spec.ID)
+}
+
+// Adopt returns a job that Nomad has registered itself, such as a dispatched one.
+func (c *Cluster) Adopt(t TB, namespace, id string) *Job {
+	j := &Job{ID: id, Namespace: namespace, cluster: c}
 	t.Cleanup(func() {
 		if t.Failed() {
 			j.printTasks(t)
@@ -79,6 +85,16 @@ func (c *Cluster) Submit(t TB, spec *nomad.Job) *Job {
 		_, _, _ = c.Nomad.Jobs().Deregister(j.ID, true, j.writeOptions()) // the test may have ended the server
 	})
 	return j
+}
+
+// Force launches a periodic job now, and returns the launch.
+func (j *Job) Force(t TB) *Job {
+	t.Helper()
+	id, _, err := j.cluster.Nomad.Jobs().PeriodicForce(j.ID, j.writeOptions())
+	testkit.Must(t, err)
+	eval, _, err := j.cluster.Nomad.Evaluations().Info(id, j.queryOptions())
+	testkit.Must(t, err)
+	return j.cluster.Adopt(t, j.Namespace, eval.JobID)
 }
 
 // acceptAnyConsul keeps Nomad from adding its own constraint, on Consul 1.8, to

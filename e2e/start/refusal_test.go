@@ -117,9 +117,11 @@ job "blocked" {
 func TestBadPluginConfigurationStopsTheAgentAndNamesItsKey(t *testing.T) {
 	c := cluster.New(t)
 	for key, config := range map[string]string{
-		"issuer":        `issuer = "vault"`,
-		"start_timeout": `start_timeout = "soon"`,
-		"token_fiel":    "consul {\ntoken = \"@CONSUL_TOKEN@\"\ntoken_fiel = \"x\"\n}",
+		"issuer":                   `issuer = "vault"`,
+		"start_timeout":            `start_timeout = "soon"`,
+		"transport: has no effect": `consul { transport = "grpc" }`,
+		"services":                 `allow { namespace = "a" job = "b" services = "c" }`,
+		"token_fiel":               "consul {\ntoken = \"@CONSUL_TOKEN@\"\ntoken_fiel = \"x\"\n}",
 	} {
 		client := c.AddNomad(t, cluster.NomadConfig{Plugin: config})
 		cluster.Eventually(t, "the agent to refuse "+key, func() error {
