@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/hashicorp/hcl"
+	"github.com/hashicorp/hcl/hcl/token"
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
@@ -60,6 +61,7 @@ func TestEveryPieceOfHCLIsValid(t *testing.T) {
 
 func TestSamplePluginBlockIsValidWithItsOptionsOn(t *testing.T) {
 	sample := read(t, "../packaging/leaf.hcl")
+	checkAgentConfig(t, read(t, "../example/client.hcl"))
 	checkAgentConfig(t, sample)
 	enabled := regexp.MustCompile(`(?m)^(\s+)# (\s*[a-z_]+ +[={].*|\})$`).ReplaceAllString(sample, "$1$2")
 	if enabled == sample {
@@ -74,14 +76,19 @@ func checkAgentConfig(t *testing.T, text string) {
 		Plugins []struct {
 			Name   string         `hcl:",key"`
 			Config map[string]any `hcl:"config"`
+			// Nomad ignores a key outside config.
+			Stray map[string][]token.Pos `hcl:",unusedKeyPositions"`
 		} `hcl:"plugin"`
 	}
 	if err := hcl.Decode(&agent, text); err != nil {
 		t.Fatal(err)
 	}
 	for _, plugin := range agent.Plugins {
-		if plugin.Name != "nomad-driver-leaf" {
+		if !strings.Contains(plugin.Name, "leaf") {
 			continue
+		}
+		if plugin.Name != "nomad-driver-leaf" || len(plugin.Stray) > 0 {
+			t.Errorf("the plugin block has the label %q, and these keys outside config: %v", plugin.Name, plugin.Stray)
 		}
 		if _, err := config.DecodePlugin(plugin.Config, func(string) string { return "" }); err != nil {
 			t.Error(err)
@@ -144,4 +151,25 @@ func runNomad(t *testing.T, stdin string, args ...string) string {
 		t.Fatalf("nomad %s: %v\n%s%s", strings.Join(args, " "), err, out, stderr.String())
 	}
 	return string(out)
+}
+
+// make test-examples runs the jobs, so an excerpt is as true as its job.
+func TestRecipesQuoteTheirJobs(t *testing.T) {
+	recipes, quoted := readPage(t, "recipes.md"), 0
+	squeeze := func(text string) string { return strings.Join(strings.Fields(text), " ") }
+	for _, b := range recipes.blocks {
+		jobs := captured(`\]\((\.\./example/\w+\.nomad\.hcl)\)`, strings.Join(recipes.prose[:b.line], "\n"))
+		if len(jobs) == 0 {
+			continue // the node's settings, which e2e/examples reads from the page
+		}
+		job := jobs[len(jobs)-1]
+		for line := range strings.Lines(b.text) {
+			if quoted++; !strings.HasPrefix(line, "#") && !strings.Contains(squeeze(read(t, job)), squeeze(line)) {
+				t.Errorf("recipes.md:%d: %s does not hold %q", b.line, job, line)
+			}
+		}
+	}
+	if quoted == 0 {
+		t.Error("found no excerpt")
+	}
 }

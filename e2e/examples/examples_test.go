@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync"
 	"testing"
@@ -32,11 +33,7 @@ type stage struct {
 func TestExamples(t *testing.T) {
 	testkit.NeedRoot(t, "the examples switch users and bind port 443")
 	c := cluster.Start(t, cluster.Config{Client: cluster.NomadConfig{
-		Plugin: `
-			issuer          = "servers"
-			rotation_window = "1s"
-			allow_users     = ["nobody", "postgres"]
-			allow_low_ports = true`,
+		Plugin:  pagesSettings(t) + `rotation_window = "1s"`,
 		Drivers: []string{"exec"},
 		HCL:     smallChroot(t),
 	}})
@@ -67,6 +64,18 @@ func TestExamples(t *testing.T) {
 	c.RotateCA(t)
 	caller.Task.WaitNewCertificate(t, oldCaller)
 	stranger.Task.WaitNewCertificate(t, oldStranger)
+}
+
+// pagesSettings returns the plugin's settings that the page of recipes asks for.
+func pagesSettings(t *testing.T) string {
+	t.Helper()
+	page, err := os.ReadFile("../../docs/recipes.md")
+	testkit.Must(t, err)
+	block := regexp.MustCompile(`(?s)plugin "nomad-driver-leaf" \{\s+config \{(.*?)\}`).FindSubmatch(page)
+	if block == nil {
+		t.Fatal("docs/recipes.md has no plugin block")
+	}
+	return string(block[1])
 }
 
 // smallChroot spares each exec task a copy of /usr.
