@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 )
 
@@ -94,9 +95,10 @@ func decodeConsul(s *section, issuer Issuer, getenv func(string) string) Consul 
 		s.refuse(needsServers, "servers", "transport", "domain", "server_tls")
 	}
 	consul := Consul{
-		Endpoint:  consulAgent().decode(s, getenv),
-		Transport: value(s, "transport", TransportRPC, oneOf(TransportRPC, TransportGRPC)),
-		Domain:    value(s, "domain", "consul", ParseDNSName),
+		Endpoint:       consulAgent().decode(s, getenv),
+		DefaultAddress: !s.has("address") && strings.TrimSpace(getenv("CONSUL_HTTP_ADDR")) == "",
+		Transport:      value(s, "transport", TransportRPC, oneOf(TransportRPC, TransportGRPC)),
+		Domain:         value(s, "domain", "consul", ParseDNSName),
 	}
 	if s.has("server_tls") {
 		tls := decodeTLS(s.block("server_tls"), "server_name")
@@ -122,6 +124,7 @@ func (c Consul) usualServerPort() string {
 func decodeNomad(s *section, getenv func(string) string) Nomad {
 	nomad := Nomad{
 		Endpoint:          nomadAgent().decode(s, getenv),
+		DefaultAddress:    !s.has("address") && strings.TrimSpace(getenv("NOMAD_ADDR")) == "",
 		Rejoin:            s.flag("rejoin", false),
 		ServerServiceName: value(s, "server_service_name", "nomad", parseServiceName),
 	}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 const (
@@ -30,8 +32,8 @@ func madeOf(text, extras string) bool {
 // Consul itself signs nearly anything, "*" included.
 func CheckServiceName(name string) error {
 	if name == "" || len(name) > maxServiceName || !madeOf(name, "-_.") || !madeOf(name[:1], "_") {
-		return fmt.Errorf(`%.64q is not a service name; use up to %d letters, digits, "-", "_" and ".", starting with a letter or a digit`,
-			name, maxServiceName)
+		return remedy.With(fmt.Errorf("%.64q is not a service name", name),
+			fmt.Sprintf(`use up to %d letters, digits, "-", "_" and ".", not starting with "-" or "."`, maxServiceName))
 	}
 	return nil
 }
@@ -43,10 +45,10 @@ func parseServiceName(text string) (string, error) { return text, CheckServiceNa
 func ParseDNSName(text string) (string, error) {
 	name := strings.TrimSuffix(text, ".")
 	if _, err := netip.ParseAddr(name); err == nil {
-		return "", fmt.Errorf("%.64q is an IP address, not a DNS name; addresses go in ip_addresses", text)
+		return "", remedy.With(fmt.Errorf("%.64q is an IP address, not a DNS name", text), "addresses go in ip_addresses")
 	}
 	if strings.Contains(name, "*") {
-		return "", fmt.Errorf("%.64q is a wildcard, which no job may have; list each name", text)
+		return "", remedy.With(fmt.Errorf("%.64q is a wildcard, which no job may have", text), "list each name")
 	}
 	labels := strings.Split(name, ".")
 	// Some clients read a name that ends in digits, such as 127.1, as an address.
@@ -55,7 +57,8 @@ func ParseDNSName(text string) (string, error) {
 		valid = valid && isLabel(label)
 	}
 	if !valid {
-		return "", fmt.Errorf(`%.64q is not a DNS name; write one such as "web.example.com", in ASCII (xn-- form), with no scheme or port`, text)
+		return "", remedy.With(fmt.Errorf("%.64q is not a DNS name", text),
+			`write one such as "web.example.com", in ASCII (xn-- form), with no scheme or port`)
 	}
 	return strings.ToLower(name), nil
 }
@@ -71,10 +74,11 @@ func IsLowerLabel(text string) bool { return isLabel(text) && text == strings.To
 func parseIPAddress(text string) (netip.Addr, error) {
 	address, err := netip.ParseAddr(strings.Trim(text, "[]"))
 	if err != nil || address.Zone() != "" {
-		return address, fmt.Errorf(`%.64q is not an IP address; write one such as "10.0.0.5" or "fd00::5", with no port, mask or zone`, text)
+		return address, remedy.With(fmt.Errorf("%.64q is not an IP address", text),
+			`write one such as "10.0.0.5" or "fd00::5", with no port, mask or zone`)
 	}
 	if address = address.Unmap(); address.IsUnspecified() || address.IsMulticast() {
-		return address, fmt.Errorf("%.64q is not the address of one host; write the address that clients dial", text)
+		return address, remedy.With(fmt.Errorf("%.64q is not the address of one host", text), "write the address that clients dial")
 	}
 	return address, nil
 }
@@ -85,10 +89,11 @@ func parseIPRange(text string) (netip.Prefix, error) {
 	}
 	prefix, err := netip.ParsePrefix(text)
 	if err != nil || prefix.Addr().Is4In6() {
-		return prefix, fmt.Errorf(`%.64q is not a range of addresses; write one such as "10.0.0.0/8" or "fd00::/64"`, text)
+		return prefix, remedy.With(fmt.Errorf("%.64q is not a range of addresses", text), `write one such as "10.0.0.0/8" or "fd00::/64"`)
 	}
 	if prefix != prefix.Masked() {
-		return prefix, fmt.Errorf("%q could mean a network or one host; write %q or %q", text, prefix.Masked(), prefix.Addr())
+		return prefix, remedy.With(fmt.Errorf("%q could mean a network or one host", text),
+			fmt.Sprintf("write %q or %q", prefix.Masked(), prefix.Addr()))
 	}
 	return prefix, nil
 }
@@ -96,14 +101,16 @@ func parseIPRange(text string) (netip.Prefix, error) {
 // parseScopePattern reads a rule's namespace or job.
 func parseScopePattern(text string) (string, error) {
 	if strings.Contains(text, JobPlaceholder) || strings.Contains(text, ServicePlaceholder) {
-		return "", fmt.Errorf(`%.64q holds a placeholder, which only services and dns_names take; write a name, or "*" for any`, text)
+		return "", remedy.With(fmt.Errorf("%.64q holds a placeholder, which only services and dns_names take", text),
+			`write a name, or "*" for any`)
 	}
 	return text, nil
 }
 
 func parseServicePattern(text string) (string, error) {
 	if CheckServiceName(strings.NewReplacer("*", "x", JobPlaceholder, "x").Replace(text)) != nil {
-		return "", fmt.Errorf(`%.64q can match no service; write one name for each entry, which may hold "*" and %s`, text, JobPlaceholder)
+		return "", remedy.With(fmt.Errorf("%.64q can match no service", text),
+			fmt.Sprintf(`write one name for each entry, which may hold "*" and %s`, JobPlaceholder))
 	}
 	return text, nil
 }
@@ -111,15 +118,15 @@ func parseServicePattern(text string) (string, error) {
 func parseDNSPattern(text string) (string, error) {
 	sample := strings.NewReplacer("*", "x", JobPlaceholder, "x", ServicePlaceholder, "x").Replace(text)
 	if _, err := ParseDNSName(sample); err != nil {
-		return "", fmt.Errorf(`%.64q can match no DNS name; write one name for each entry, which may hold "*", %s and %s`,
-			text, JobPlaceholder, ServicePlaceholder)
+		return "", remedy.With(fmt.Errorf("%.64q can match no DNS name", text),
+			fmt.Sprintf(`write one name for each entry, which may hold "*", %s and %s`, JobPlaceholder, ServicePlaceholder))
 	}
 	return strings.ToLower(strings.TrimSuffix(text, ".")), nil
 }
 
 func parseUser(text string) (string, error) {
 	if !isAccountName(text) {
-		return "", fmt.Errorf("%.64q is not a user; list each one by name or by number", text)
+		return "", remedy.With(fmt.Errorf("%.64q is not a user", text), "list each one by name")
 	}
 	return text, nil
 }
@@ -127,7 +134,7 @@ func parseUser(text string) (string, error) {
 func parseOwner(text string) (string, error) {
 	user, group, hasGroup := strings.Cut(text, ":")
 	if !isAccountName(user) || hasGroup && !isAccountName(group) {
-		return "", fmt.Errorf(`%.64q is not user[:group]; write names or numbers, such as "postgres" or "999:999"`, text)
+		return "", remedy.With(fmt.Errorf("%.64q is not user[:group]", text), `write names or numbers, such as "postgres" or "999:999"`)
 	}
 	return text, nil
 }
@@ -139,7 +146,7 @@ func isAccountName(text string) bool {
 // parseTaskName refuses what could not be a task's directory in the allocation's.
 func parseTaskName(text string) (string, error) {
 	if text == "." || text == ".." || text == "alloc" || len(text) > 255 || strings.ContainsAny(text, `/\`) {
-		return "", fmt.Errorf("%.64q cannot be a task's name; name another task of the same group", text)
+		return "", remedy.With(fmt.Errorf("%.64q cannot be a task's name", text), "name another task of the same group")
 	}
 	return text, nil
 }

@@ -87,6 +87,8 @@ type TLS struct {
 // Consul is the consul block.
 type Consul struct {
 	Endpoint
+	// DefaultAddress is true if neither the block nor a variable gives one.
+	DefaultAddress bool
 
 	// Servers holds host:port pairs that replace discovery.
 	Servers   []string
@@ -99,6 +101,8 @@ type Consul struct {
 // Nomad is the nomad block.
 type Nomad struct {
 	Endpoint
+	// DefaultAddress is true if neither the block nor a variable gives one.
+	DefaultAddress bool
 
 	Rejoin            bool
 	ServerServiceName string

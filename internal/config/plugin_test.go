@@ -17,8 +17,8 @@ func TestPluginDefaults(t *testing.T) {
 	want := Plugin{
 		Issuer: IssuerAgent, StartTimeout: time.Minute, RotationWindow: 30 * time.Second, StateDir: DefaultStateDir(),
 		AllowCommands: true, AllowUsers: []string{"nobody"}, Sandbox: SandboxLandlock,
-		Consul: Consul{Endpoint: Endpoint{Address: "http://127.0.0.1:8500"}, Transport: TransportRPC, Domain: "consul"},
-		Nomad:  Nomad{Endpoint: Endpoint{Address: "http://127.0.0.1:4646"}, ServerServiceName: "nomad"},
+		Consul: Consul{Endpoint: Endpoint{Address: "http://127.0.0.1:8500"}, DefaultAddress: true, Transport: TransportRPC, Domain: "consul"},
+		Nomad:  Nomad{Endpoint: Endpoint{Address: "http://127.0.0.1:4646"}, DefaultAddress: true, ServerServiceName: "nomad"},
 	}
 	for name, raw := range map[string]map[string]any{
 		"nothing":          nil,

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 // section is one block's values, sorted by kind. It keeps the first problem
@@ -36,18 +38,19 @@ func newSection(raw map[string]any, schema Schema, prefix string, err *error) *s
 			s.add(schema[i], value)
 		} else if len(elements(value)) > 0 {
 			// An unknown key with no value comes from another release's schema.
-			s.failf(fmt.Sprintf("%.64q", name), "unknown key; the keys here are %s", schema.names())
+			s.check(fmt.Sprintf("%.64q", name), schema.UnknownKey())
 		}
 	}
 	return s
 }
 
-func (s Schema) names() string {
+// UnknownKey returns the error for a key that s lacks.
+func (s Schema) UnknownKey() error {
 	names := make([]string, len(s))
 	for i, key := range s {
 		names[i] = key.Name
 	}
-	return strings.Join(names, ", ")
+	return remedy.With(errors.New("unknown key"), "the keys here are "+strings.Join(names, ", "))
 }
 
 // add stores one value. Its errors quote none, since it may be a secret.
@@ -98,7 +101,7 @@ func (s *section) addList(name string, value any) {
 
 func (s *section) addBlocks(key Key, items []any) {
 	if key.Kind == Block && len(items) > 1 {
-		s.failf(key.Name, "the block appears %d times; merge them into one", len(items))
+		s.check(key.Name, remedy.With(fmt.Errorf("the block appears %d times", len(items)), "merge them into one"))
 		return
 	}
 	for i, item := range items {
@@ -167,14 +170,14 @@ func (s *section) has(key string) bool {
 func (s *section) refuse(needs string, keys ...string) {
 	for _, key := range keys {
 		if s.has(key) {
-			s.failf(key, "has no effect without %s; set that, or remove %s", needs, key)
+			s.check(key, remedy.With(fmt.Errorf("has no effect without %s", needs), "set that, or remove "+key))
 		}
 	}
 }
 
 func (s *section) require(key, hint string) {
 	if !s.has(key) {
-		s.failf(key, "is required; %s", hint)
+		s.check(key, remedy.With(errors.New("is required"), hint))
 	}
 }
 

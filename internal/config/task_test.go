@@ -184,12 +184,12 @@ func TestParseSignal(t *testing.T) {
 }
 
 func TestCheckServiceName(t *testing.T) {
-	for _, name := range []string{"web", "Web", "web_v2", "api.v1", "3scale", strings.Repeat("a", 128)} {
+	for _, name := range []string{"web", "Web", "web_v2", "api.v1", "3scale", "_x", "consul", strings.Repeat("a", 128)} {
 		if err := CheckServiceName(name); err != nil {
 			t.Error(err)
 		}
 	}
-	for _, name := range []string{"", "*", "a b", "a/b", "..", "-a", "a?b", "a%2fb", "wéb", "a\n", strings.Repeat("a", 129)} {
+	for _, name := range []string{"", "*", "a b", "a/b", "..", ".a", "-a", "a?b", "a%2fb", "wéb", "a\n", strings.Repeat("a", 129)} {
 		wantError(t, name, CheckServiceName(name), "is not a service name")
 	}
 }
