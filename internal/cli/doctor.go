@@ -50,6 +50,9 @@ func printResults(w io.Writer, results []doctor.Result) (failed bool) {
 		if r.Fix != "" {
 			fmt.Fprintf(w, line, "", "", "Fix: "+printable.Line(r.Fix))
 		}
+		for _, hcl := range r.Block {
+			fmt.Fprintf(w, line, "", "", printable.Line(hcl))
+		}
 		named[r.Outcome] = append(named[r.Outcome], r.Check)
 	}
 	summary := "Nothing failed."

@@ -12,11 +12,16 @@ import (
 	"strings"
 
 	"github.com/hashicorp/hcl"
+	"github.com/hashicorp/hcl/hcl/ast"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/textfile"
 )
 
-const maxConfigFile = 8 << 20
+const (
+	maxConfigFile = 8 << 20
+
+	correctFile = "correct the file, since Nomad will not start with it"
+)
 
 // agentConfig is the part of a Nomad agent's configuration that concerns us.
 // Nomad reads these files with HCL 1, which takes JSON too, and much that HCL 2
@@ -25,19 +30,53 @@ type agentConfig struct {
 	Region    string `hcl:"region"`
 	DataDir   string `hcl:"data_dir"`
 	PluginDir string `hcl:"plugin_dir"`
-	Client    struct {
+	BindAddr  string `hcl:"bind_addr"`
+	Addresses struct {
+		HTTP string `hcl:"http"`
+	} `hcl:"addresses"`
+	Ports struct {
+		HTTP int `hcl:"http"`
+	} `hcl:"ports"`
+	TLS    tlsBlock `hcl:"tls"`
+	Client struct {
 		Enabled  bool              `hcl:"enabled"`
 		AllocDir string            `hcl:"alloc_dir"`
 		Options  map[string]string `hcl:"options"`
 	} `hcl:"client"`
-	Consul struct {
-		Address string `hcl:"address"`
-	} `hcl:"consul"`
 	Plugins []*pluginBlock `hcl:"plugin"`
+
+	// consul is the block of the default cluster.
+	consul consulBlock
+	files  []agentFile
+}
+
+type agentFile struct {
+	path   string
+	syntax *ast.ObjectList
+}
+
+type tlsBlock struct {
+	HTTP              bool   `hcl:"http"`
+	VerifyHTTPSClient bool   `hcl:"verify_https_client"`
+	CAFile            string `hcl:"ca_file"`
+	CertFile          string `hcl:"cert_file"`
+	KeyFile           string `hcl:"key_file"`
+}
+
+type consulBlock struct {
+	Name    string `hcl:"name"`
+	Address string `hcl:"address"`
+	// SSL is text, so that a later false can override an earlier true.
+	SSL               string `hcl:"ssl"`
+	CAFile            string `hcl:"ca_file"`
+	CertFile          string `hcl:"cert_file"`
+	KeyFile           string `hcl:"key_file"`
+	ServerServiceName string `hcl:"server_service_name"`
 }
 
 type pluginBlock struct {
 	Name   string         `hcl:",key"`
+	Args   []string       `hcl:"args"`
 	Config map[string]any `hcl:"config"`
 	// file holds the block, and replaces an earlier one whose config it voids.
 	file, replaces string
@@ -60,14 +99,14 @@ func readAgentConfig(paths []string) (*agentConfig, Result) {
 		if err != nil {
 			return nil, failWith(err, fixForFile(err, wherePath))
 		}
-		parsed, err := parseAgentFile(text)
+		parsed, syntax, err := parseAgentFile(text)
 		if err != nil {
-			return nil, fail("%s: %v", file, err).fix("correct the file, since Nomad will not start with it")
+			return nil, fail("%s: %v", file, err).fix(correctFile)
 		}
 		if !nomadReadsAlike(file, parsed) {
 			misencoded = append(misencoded, file)
 		}
-		agent.merge(parsed, file)
+		agent.merge(parsed, agentFile{file, syntax})
 	}
 
 	switch {
@@ -117,15 +156,32 @@ func configFiles(paths []string) ([]string, error) {
 	return files, nil
 }
 
-func parseAgentFile(text []byte) (parsed agentConfig, err error) {
+func parseAgentFile(text []byte) (parsed agentConfig, syntax *ast.ObjectList, err error) {
 	// The parser panics on some malformed input.
 	defer func() {
 		if cause := recover(); cause != nil {
 			err = fmt.Errorf("malformed HCL or JSON (%v)", cause)
 		}
 	}()
-	err = hcl.Unmarshal(text, &parsed)
-	return parsed, err
+	if err := hcl.Unmarshal(text, &parsed); err != nil {
+		return parsed, nil, err
+	}
+	// Decoding changes the tree that it is given, so this is a second one.
+	file, err := hcl.ParseBytes(text)
+	if err != nil {
+		return parsed, nil, err
+	}
+	syntax = file.Node.(*ast.ObjectList)
+	for _, item := range syntax.Filter("consul").Elem().Items {
+		var block consulBlock
+		if err := hcl.DecodeObject(&block, item.Val); err != nil {
+			return parsed, nil, err
+		}
+		if block.Name == "" || block.Name == "default" {
+			parsed.consul.merge(block)
+		}
+	}
+	return parsed, syntax, nil
 }
 
 // nomadReadsAlike reports whether a file means the same to Nomad, which takes
@@ -136,17 +192,22 @@ func nomadReadsAlike(file string, parsed agentConfig) bool {
 	if err != nil {
 		return false
 	}
-	literal, err := parseAgentFile(raw)
+	literal, _, err := parseAgentFile(raw)
 	return err == nil && reflect.DeepEqual(literal, parsed)
 }
 
 // merge lets a later file override, as Nomad does. A plugin's config is replaced
 // whole, not key by key.
-func (a *agentConfig) merge(later agentConfig, file string) {
+func (a *agentConfig) merge(later agentConfig, file agentFile) {
+	a.files = append(a.files, file)
 	a.Region = cmp.Or(later.Region, a.Region)
 	a.DataDir = cmp.Or(later.DataDir, a.DataDir)
 	a.PluginDir = cmp.Or(later.PluginDir, a.PluginDir)
-	a.Consul.Address = cmp.Or(later.Consul.Address, a.Consul.Address)
+	a.BindAddr = cmp.Or(later.BindAddr, a.BindAddr)
+	a.Addresses.HTTP = cmp.Or(later.Addresses.HTTP, a.Addresses.HTTP)
+	a.Ports.HTTP = cmp.Or(later.Ports.HTTP, a.Ports.HTTP)
+	a.TLS.merge(later.TLS)
+	a.consul.merge(later.consul)
 	a.Client.Enabled = a.Client.Enabled || later.Client.Enabled
 	a.Client.AllocDir = cmp.Or(later.Client.AllocDir, a.Client.AllocDir)
 	for name, value := range later.Client.Options {
@@ -156,18 +217,43 @@ func (a *agentConfig) merge(later agentConfig, file string) {
 		a.Client.Options[name] = value
 	}
 	for _, block := range later.Plugins {
-		block.file = file
+		block.file = file.path
 		i := slices.IndexFunc(a.Plugins, func(earlier *pluginBlock) bool { return earlier.Name == block.Name })
-		switch {
-		case i < 0:
+		if i < 0 {
 			a.Plugins = append(a.Plugins, block)
-		case len(block.Config) > 0:
-			if len(a.Plugins[i].Config) > 0 {
-				block.replaces = a.Plugins[i].file
-			}
-			a.Plugins[i] = block
+		} else {
+			a.Plugins[i].merge(*block)
 		}
 	}
+}
+
+func (b *pluginBlock) merge(later pluginBlock) {
+	if len(later.Args) > 0 {
+		b.Args = later.Args
+	}
+	if len(later.Config) > 0 {
+		if len(b.Config) > 0 {
+			b.replaces = b.file
+		}
+		b.Config, b.file = later.Config, later.file
+	}
+}
+
+func (b *tlsBlock) merge(later tlsBlock) {
+	b.HTTP = b.HTTP || later.HTTP
+	b.VerifyHTTPSClient = b.VerifyHTTPSClient || later.VerifyHTTPSClient
+	b.CAFile = cmp.Or(later.CAFile, b.CAFile)
+	b.CertFile = cmp.Or(later.CertFile, b.CertFile)
+	b.KeyFile = cmp.Or(later.KeyFile, b.KeyFile)
+}
+
+func (b *consulBlock) merge(later consulBlock) {
+	b.Address = cmp.Or(later.Address, b.Address)
+	b.SSL = cmp.Or(later.SSL, b.SSL)
+	b.CAFile = cmp.Or(later.CAFile, b.CAFile)
+	b.CertFile = cmp.Or(later.CertFile, b.CertFile)
+	b.KeyFile = cmp.Or(later.KeyFile, b.KeyFile)
+	b.ServerServiceName = cmp.Or(later.ServerServiceName, b.ServerServiceName)
 }
 
 func (a agentConfig) pluginDir() string { return a.underDataDir(a.PluginDir, "plugins") }

@@ -39,7 +39,12 @@ func TestConfigurationAsPeopleWriteIt(t *testing.T) {
 		if result.Outcome != OK || agent.pluginDir() != "/var/nomad/plugins" {
 			t.Fatalf("%+v, %+v", result, agent)
 		}
-		plugin, result := decodePluginBlock(*agent, func(string) string { return "" })
+		for _, file := range agent.files {
+			if key := unknownAgentKey(file.syntax); key != "" {
+				t.Errorf("%s counts as unknown", key)
+			}
+		}
+		plugin, result := decodePluginBlock(*agent, func(string) string { return "" }, nil)
 		if result.Outcome != OK {
 			t.Fatalf("%+v", result)
 		}
@@ -82,13 +87,16 @@ func FuzzAgentFile(f *testing.F) {
 	f.Add(`{"plugin": [{"leaf": {"config": null}}, null], "client": null}`)
 	f.Add(`plugin = [{}, "a"] data_dir = "\777"`)
 	f.Fuzz(func(t *testing.T, text string) {
-		parsed, err := parseAgentFile([]byte(text))
+		parsed, syntax, err := parseAgentFile([]byte(text))
 		if err != nil {
 			return
 		}
 		var agent agentConfig
-		agent.merge(parsed, "a.hcl")
-		if plugin, result := decodePluginBlock(agent, func(string) string { return "" }); plugin == nil && result.Fix == "" {
+		agent.merge(parsed, agentFile{"a.hcl", syntax})
+		unknownAgentKey(syntax)
+		agent.ownAPI()
+		agent.ownConsul()
+		if plugin, result := decodePluginBlock(agent, func(string) string { return "" }, nil); plugin == nil && result.Fix == "" {
 			t.Errorf("refused with no fix: %+v", result)
 		}
 	})

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 const (
@@ -36,6 +38,9 @@ func reachConsul(ctx context.Context, endpoint config.Endpoint) *api.Client {
 
 func (e *exam) checkConsul(context.Context) Result {
 	address := e.plugin.Consul.Address
+	if e.consulIsElsewhere() {
+		return e.adviseOnDefaultConsul()
+	}
 	// The plugin's own first request has the best words for what is wrong.
 	_, err := e.roots()
 	if err == nil || e.consulAPI() != nil {
@@ -45,10 +50,20 @@ func (e *exam) checkConsul(context.Context) Result {
 		err = fmt.Errorf("no answer in time from %s", address)
 	}
 	result := failWith(err, "check the Consul agent's log, and that its servers have a leader")
-	if nomads := e.agent.Consul.Address; nomads != "" && !strings.HasSuffix(address, nomads) {
-		result.Fix += fmt.Sprintf(" (Nomad itself uses %s, but does not pass that on to plugins)", nomads)
+	if own, configured := e.agent.ownConsul(); configured && lacksAnyOf(e.plugin.Consul.Endpoint, own) {
+		return withBlock(result, "consul", settingsOf(own)...)
 	}
 	return result
+}
+
+func (e *exam) adviseOnDefaultConsul() Result {
+	outcome := fail
+	if report := e.running.Report; report != nil && report.Health.Ready {
+		outcome = warn // an agent may listen at both addresses
+	}
+	own, _ := e.agent.ownConsul()
+	found := outcome("the plugin uses the default %s, but Nomad uses %s", e.plugin.Consul.Address, own.Address)
+	return withBlock(Result(found), "consul", settingsOf(own)...)
 }
 
 func (e *exam) checkCA(context.Context) Result {
@@ -78,6 +93,9 @@ func (e *exam) checkConsulServers(ctx context.Context) Result {
 	if e.consulAPI() == nil {
 		return skip(needsConsul)
 	}
+	if e.lacksPluginToken() && len(e.plugin.Consul.Servers) == 0 {
+		return skip(needsPluginToken)
+	}
 	servers, err := e.consul.ProbeServers(ctx, "")
 	if errors.Is(err, discover.ErrHiddenByACLs) && !e.plugin.Consul.HasToken() {
 		return skip("the plugin has no token, so each task's will find them; to check with one, set CONSUL_HTTP_TOKEN")
@@ -99,9 +117,15 @@ func judgeServers(servers []discover.Server, fix string) Result {
 	if len(failed) == 0 {
 		return ok("reached %s", strings.Join(live, ", "))
 	}
+	// The first fix that a failure carries knows more than the caller's.
+	var fixes []string
+	for i, server := range failed {
+		problem, carried := remedy.Split(server.Err)
+		failed[i].Err, fixes = errors.New(problem), append(fixes, carried)
+	}
 	found := fail("none is reachable: %v", discover.Failures(failed))
 	if len(live) > 0 {
 		found = warn("reached %s, but not %v", strings.Join(live, ", "), discover.Failures(failed))
 	}
-	return found.fix("%s", fix)
+	return found.fix("%s", cmp.Or(cmp.Or(fixes...), fix))
 }

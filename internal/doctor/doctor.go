@@ -4,8 +4,10 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -15,6 +17,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 const (
@@ -41,6 +44,8 @@ type Result struct {
 	Outcome Outcome
 	Detail  string
 	Fix     string
+	// Block holds the lines of HCL, if any, that Fix says to paste.
+	Block []string
 }
 
 func ok(format string, args ...any) Result {
@@ -65,22 +70,22 @@ func (f finding) fix(format string, args ...any) Result {
 	return Result(f)
 }
 
-// failWith splits an error worded as "cause; fix". fallback serves for one that
-// names no fix.
+// failWith uses fallback for an error that carries no fix.
 func failWith(err error, fallback string) Result {
-	cause, fix, found := strings.Cut(err.Error(), "; ")
-	if !found {
-		fix = fallback
+	problem, fix := remedy.Split(err)
+	if fix == "" {
+		problem, fix, _ = strings.Cut(problem, "; ")
 	}
-	return Result{Outcome: Fail, Detail: cause, Fix: fix}
+	return Result{Outcome: Fail, Detail: problem, Fix: cmp.Or(fix, fallback)}
 }
 
 // An exam is what the checks share. Its functions ask once, however many
 // checks call them.
 type exam struct {
-	host   Host
-	agent  agentConfig
-	plugin config.Plugin
+	host    Host
+	agent   agentConfig
+	plugin  config.Plugin
+	running runningPlugin
 
 	consul    *consul.Client
 	consulAPI func() *api.Client
@@ -99,9 +104,12 @@ func checks() []check {
 		{"plugin file", (*exam).checkPluginFile},
 		{"nomad", (*exam).checkNomad},
 		{"driver", (*exam).checkDriver},
+		{"settings", (*exam).checkSettings},
 		{"consul", (*exam).checkConsul},
 		{"connect ca", (*exam).checkCA},
 		{"token", (*exam).checkToken},
+		{"environment", (*exam).checkEnvironment},
+		{"secret files", (*exam).checkSecretFiles},
 		{"consul servers", (*exam).checkConsulServers},
 		{"nomad servers", (*exam).checkNomadServers},
 		{"clock", (*exam).checkClock},
@@ -118,25 +126,50 @@ func checks() []check {
 // nomad agent -config. It returns within 15 seconds of reading them.
 func Run(ctx context.Context, paths []string, host Host) []Result {
 	agent, configResult := readAgentConfig(paths)
-	configResult.Check = "config"
 	if agent == nil {
+		configResult.Check = "config"
 		return []Result{configResult}
 	}
-	plugin, blockResult := decodePluginBlock(*agent, host.Getenv)
-	blockResult.Check = "plugin block"
-	results := []Result{configResult, blockResult}
-	if plugin == nil {
-		return results // every other check depends on it
-	}
-
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	e := &exam{host: host, agent: *agent, plugin: *plugin}
-	e.consul = consul.New(consul.Options{Settings: plugin.Consul, Issuer: plugin.Issuer})
-	e.consulAPI = sync.OnceValue(func() *api.Client { return reachConsul(ctx, plugin.Consul.Endpoint) })
+
+	e := &exam{host: host, agent: *agent}
+	plugin, blockResult := decodePluginBlock(*agent, host.Getenv, nil)
+	if plugin != nil {
+		// The running plugin knows the client's variables, which the shell may lack.
+		if e.running = askPlugin(ctx, plugin.StateDir); e.running.environment() != nil {
+			plugin, blockResult = decodePluginBlock(*agent, host.Getenv, e.running.environment())
+		}
+	}
+	files := []check{
+		{"config", func(_ *exam, ctx context.Context) Result {
+			if configResult.Outcome != OK {
+				return configResult
+			}
+			return checkAgentKeys(ctx, *agent, paths, host, configResult)
+		}},
+		{"plugin block", func(*exam, context.Context) Result { return blockResult }},
+	}
+	if plugin == nil {
+		return e.runAll(ctx, files) // every other check depends on it
+	}
+	e.plugin = *plugin
+	e.prepareClients(ctx)
+	return e.runAll(ctx, slices.Concat(files, checks()))
+}
+
+func (e *exam) prepareClients(ctx context.Context) {
+	e.consul = consul.New(consul.Options{Settings: e.plugin.Consul, Issuer: e.plugin.Issuer})
+	e.consulAPI = sync.OnceValue(func() *api.Client { return reachConsul(ctx, e.plugin.Consul.Endpoint) })
 	e.roots = sync.OnceValues(func() (*identity.Roots, error) { return e.consul.ConfirmRoots(ctx) })
-	e.nomad = sync.OnceValues(func() (nomadAgent, error) { return askNomad(ctx, plugin.Nomad.Endpoint) })
-	return append(results, e.runAll(ctx, checks())...)
+	e.nomad = sync.OnceValues(func() (nomadAgent, error) { return askNomad(ctx, e.plugin.Nomad.Endpoint) })
+	if e.consulIsElsewhere() {
+		e.consulAPI = func() *api.Client { return nil }
+		e.roots = func() (*identity.Roots, error) { return nil, errNotProbed }
+	}
+	if e.nomadIsElsewhere() {
+		e.nomad = func() (nomadAgent, error) { return nomadAgent{}, errNotProbed }
+	}
 }
 
 // runAll runs the checks side by side. One that outlasts ctx, as on a hung file

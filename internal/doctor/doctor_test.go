@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -31,8 +32,13 @@ func TestEachFaultGetsItsAdvice(t *testing.T) {
 			f.cause(n)
 			results := n.run()
 			got := find(t, results, f.check)
-			if got.Outcome != f.outcome || !strings.Contains(got.Detail, f.detail) || got.Fix == "" || !strings.Contains(got.Fix, f.fix) {
+			if got.Outcome != f.outcome || !strings.Contains(got.Detail, f.detail) || got.Fix == "" || !strings.Contains(advice(got), f.fix) {
 				t.Errorf("got %+v\nwant %s with %q, and a fix with %q", got, f.outcome, f.detail, f.fix)
+			}
+			for _, r := range results {
+				if (r.Outcome == Fail || r.Outcome == Warn) && strings.Contains(r.Detail, "; ") {
+					t.Errorf("a fix is left in the text of %+v", r)
+				}
 			}
 			if strings.Contains(fmt.Sprint(results), "s3cret") {
 				t.Errorf("the token shows in %+v", results)
@@ -41,10 +47,15 @@ func TestEachFaultGetsItsAdvice(t *testing.T) {
 	}
 }
 
+// advice returns a result's fix and its block, with single spaces.
+func advice(r Result) string {
+	return strings.Join(strings.Fields(r.Fix+" "+strings.Join(r.Block, " ")), " ")
+}
+
 // This is no fault of the table, since the checks that follow would look into
 // the machine's own state_dir.
 func TestMissingBlockGetsItsAdvice(t *testing.T) {
-	plugin, got := decodePluginBlock(agentConfig{Plugins: []*pluginBlock{{Name: "docker"}}}, func(string) string { return "" })
+	plugin, got := decodePluginBlock(agentConfig{Plugins: []*pluginBlock{{Name: "docker"}}}, func(string) string { return "" }, nil)
 	if plugin == nil || got.Outcome != Fail || got.Fix != `add plugin "nomad-driver-leaf" { config {} }` {
 		t.Errorf("got %+v, and the defaults %v", got, plugin)
 	}
@@ -57,6 +68,9 @@ func TestHealthyNodePassesAndIsLeftAlone(t *testing.T) {
 		services = append(services, fmt.Sprint("web", i))
 	}
 	n.tokenMayWrite(services...)
+	delete(n.env, "CONSUL_HTTP_TOKEN")
+	n.write("token", "s3cret", 0o640)
+	n.env["CONSUL_HTTP_TOKEN_FILE"] = n.path("token")
 	server := n.consul.AddServer(consultest.ServerOptions{})
 	nomadServer, _ := consultest.NewNomadServer(t, consultest.ServerOptions{})
 	n.registerNomadServer("rpc", nomadServer)
@@ -117,4 +131,44 @@ func TestHungCheckIsAbandoned(t *testing.T) {
 			t.Errorf("after %v: %+v", took, results)
 		}
 	})
+}
+
+// sudo drops the shell's variables, and a shell may have others than the client.
+func TestChecksUseTheRunningPluginsVariables(t *testing.T) {
+	n := newNode(t)
+	n.plugin(rule("*", "web"))
+	n.tokenMayWrite("web")
+	n.clientEnv = n.env
+	n.env = map[string]string{"CONSUL_HTTP_ADDR": "unix://" + n.path("none"), "NOMAD_ADDR": "unix://" + n.path("none")}
+	results := n.run()
+	for check, want := range map[string]Outcome{"consul": OK, "nomad": OK, "settings": OK, "token": Skip, "environment": Warn} {
+		if got := find(t, results, check); got.Outcome != want {
+			t.Errorf("got %+v, want %s", got, want)
+		}
+	}
+}
+
+func TestTokenInTheShellIsTriedAndIsNotTheClients(t *testing.T) {
+	n := newNode(t)
+	n.clientEnv = maps.Clone(n.env)
+	n.plugin(rule("*", "web"))
+	n.tokenMayWrite()
+	results := n.run()
+	for check, want := range map[string]Outcome{"token": Fail, "settings": OK, "environment": OK} {
+		if got := find(t, results, check); got.Outcome != want {
+			t.Errorf("got %+v, want %s", got, want)
+		}
+	}
+	if got := find(t, results, "plugin block"); !strings.HasSuffix(got.Detail, "this shell's CONSUL_HTTP_TOKEN") {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestInstalledNomadOutranksOurListOfKeys(t *testing.T) {
+	n := newNode(t)
+	n.write("etc/x.hcl", `key_of_a_later_release = true`, 0o644)
+	n.host.NomadValidate = func(context.Context, []string) (string, error) { return "", nil }
+	if got := find(t, n.run(), "config"); got.Outcome != OK {
+		t.Errorf("got %+v", got)
+	}
 }

@@ -3,6 +3,7 @@ package doctor
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
@@ -53,9 +55,18 @@ func configFaults() []fault {
 		{"server only", "config", Fail, "runs no client", "enabled = true", file("etc/client.hcl", "server { enabled = true }")},
 		{"denied", "config", Fail, "driver.denylist", "let leaf through", file("etc/x.hcl", `client { options { "driver.denylist" = "java, leaf" } }`)},
 		{"not allowed", "config", Fail, "driver.allowlist", "let leaf through", file("etc/x.hcl", `client { options = { "driver.allowlist" = "docker" } }`)},
+		{"unknown key", "config", Fail, `x.hcl: Nomad has no key "plugins_dir"`, "put that nomad on PATH", file("etc/x.hcl", `plugins_dir = "/opt"`)},
+		{"unknown client key", "config", Fail, `"client.plugin_dir"`, "correct the file", file("etc/x.json", `{"client": [{"plugin_dir": "/opt"}]}`)},
+		{"refused by Nomad", "config", Fail, "refuses it: Invalid node pool", "correct the file", func(n *node) {
+			n.host.NomadValidate = func(context.Context, []string) (string, error) { return "Invalid node pool", nil }
+		}},
 
+		{"outside config", "plugin block", Fail, "ignores consul,", "move it into config", file("etc/x.json",
+			`{"plugin": {"nomad-driver-leaf": {"config": {"issuer": "agent"}, "consul": {"token": "s3cret"}}}}`)},
+		{"inner key twice", "plugin block", Fail, "allow.job is set twice", "keep one", block(`allow = [{ namespace = "a", job = "a", job = "*", services = ["a"] }]`)},
+		{"template", "plugin block", Fail, "consul.token: Nomad reads the value as a template", `"$${"`, block(`consul { token = "${s3cret}" }`)},
 		{"misspelt key", "plugin block", Fail, `leaf.hcl: plugin config: "isuer"`, "the keys here are issuer,", block(`isuer = "agent"`)},
-		{"no unit", "plugin block", Fail, "start_timeout", "", block(`start_timeout = 60`)},
+		{"no unit", "plugin block", Fail, "start_timeout: 60 has no unit", `write "60s"`, block(`start_timeout = 60`)},
 		{"replaced", "plugin block", Warn, "leaf.hcl replaces all of that in", "merge", file("etc/a.hcl", `plugin "nomad-driver-leaf" { config { require_rule = true } }`)},
 
 		{"missing", "plugin file", Fail, "does not exist", "copy or link", func(n *node) { n.must(os.Remove(n.path(binary))) }},
@@ -65,6 +76,7 @@ func configFaults() []fault {
 			n.must(os.Remove(n.path(binary)))
 			n.must(os.Symlink("gone", n.path(binary)))
 		}},
+		{"another's broken link", "plugin file", Fail, "plugins/other", "remove or correct", func(n *node) { n.must(os.Symlink("gone", n.path("data/plugins/other"))) }},
 		{"not executable", "plugin file", Fail, "not executable", "chmod 0755", file(binary, "")},
 		{"writable by all", "plugin file", Fail, "any user can rewrite", "chmod 0755", func(n *node) { n.write(binary, "", 0o777) }},
 		{"noexec", "plugin file", Fail, "noexec", "elsewhere", func(n *node) { n.host.NoExec = func(string) bool { return true } }},
@@ -80,12 +92,16 @@ func nomadFaults() []fault {
 			n.nomadVersion("1.5.0")
 			n.plugin(rule("*", "web"))
 		}},
-		{"down", "nomad", Warn, "sibling reloads", "plugin's nomad block", func(n *node) { n.replies["/v1/agent/self"] = reply(502, "") }},
-		{"down under rejoin", "nomad", Fail, "rejoin", "plugin's nomad block", func(n *node) {
+		{"down", "nomad", Warn, "sibling reloads", "start the Nomad client", func(n *node) { n.replies["/v1/agent/self"] = reply(502, "") }},
+		{"down under rejoin", "nomad", Fail, "rejoin", "start the Nomad client", func(n *node) {
 			n.replies["/v1/agent/self"] = reply(502, "")
 			n.plugin(rejoin)
 		}},
-		{"a server", "nomad", Warn, "not the client", "NOMAD_ADDR", func(n *node) { n.replies["/v1/agent/self"] = reply(200, "{}") }},
+		{"a server", "nomad", Warn, "not the client", `nomad { address = "http://127.0.0.1:14646" }`, func(n *node) {
+			n.replies["/v1/agent/self"] = reply(200, "{}")
+			n.write("etc/x.hcl", `ports { http = 14646 }`, 0o644)
+		}},
+		{"no token file", "nomad", Warn, "read token_file", "token_file", func(n *node) { n.plugin(fmt.Sprintf("nomad { token_file = %q }", n.path("none"))) }},
 		{"ACLs", "nomad", Warn, "agent:read", "NOMAD_TOKEN", denied},
 		{"too old behind ACLs", "nomad", Fail, "1.1.0 on PATH", "1.3 or later", func(n *node) {
 			denied(n)
@@ -94,12 +110,48 @@ func nomadFaults() []fault {
 
 		{"down", "driver", Fail, "no plugin is running", "restart the Nomad client", func(n *node) { n.pluginDown = true }},
 		{"not listed", "driver", Fail, "list no leaf driver", "restart", func(n *node) { n.replies["/v1/node/n1"] = reply(200, "{}") }},
-		{"unhealthy", "driver", Fail, "no Consul", "CONSUL_*", func(n *node) {
+		{"unhealthy", "driver", Fail, "no Consul", "what else fails", func(n *node) {
 			n.replies["/v1/node/n1"] = reply(200, `{"Drivers": {"leaf": {"HealthDescription": "no Consul"}}}`)
 		}},
+		{"unhealthy behind ACLs", "driver", Fail, "not healthy: the disk is full", "free some space", func(n *node) {
+			denied(n)
+			n.report.Health = control.Health{Reason: "the disk is full; free some space", Fix: "free some space"}
+		}},
+		{"first release behind ACLs", "driver", Warn, "too old to tell", "finish an upgrade", func(n *node) {
+			denied(n)
+			n.report = nil
+		}},
 
+		{"not in force", "settings", Fail, "for allow, require_rule", "restart the Nomad client", func(n *node) {
+			n.applySettings()
+			n.plugin("require_rule = true\n" + rule("*", "web"))
+		}},
+		{"first release", "settings", Warn, "too old to tell", "finish an upgrade", func(n *node) { n.report = nil }},
+
+		{"the client's", "environment", Warn, "holds a token in NOMAD_TOKEN", "token_file", func(n *node) {
+			n.clientEnv = maps.Clone(n.env)
+			n.clientEnv["NOMAD_TOKEN"] = "s3cret"
+		}},
+		{"the shell's", "environment", Warn, "if it has this shell's", "token_file", func(n *node) { n.env["CONSUL_HTTP_TOKEN"], n.pluginDown = "s3cret", true }},
+
+		{"token file", "secret files", Warn, "token has mode 0644", "chmod 0600", func(n *node) {
+			n.write("token", "s3cret", 0o644)
+			n.plugin(fmt.Sprintf("nomad { token_file = %q }", n.path("token")))
+		}},
+		{"token in the block", "secret files", Warn, "leaf.hcl has mode 0644", "chmod 0600", block(`consul { token = "s3cret" }`)},
+
+		{"under another name", "nomad servers", Fail, "no Nomad server is listed", `nomad { server_service_name = "eu" }`, func(n *node) {
+			n.plugin(rejoin)
+			n.write("etc/x.hcl", `consul { server_service_name = "eu" }`, 0o644)
+		}},
 		{"not registered", "nomad servers", Fail, "no Nomad server is listed", "server_service_name", block(rejoin)},
-		{"not Nomad's port", "nomad servers", Fail, "none is reachable", "advertise { rpc }", func(n *node) {
+		{"down", "nomad servers", Fail, "none is reachable", "advertise { rpc }", func(n *node) {
+			n.plugin(rejoin)
+			server := n.consul.AddServer(consultest.ServerOptions{})
+			n.registerNomadServer("rpc", server.RPCAddr)
+			server.Stop()
+		}},
+		{"hangs up", "nomad servers", Fail, "none is reachable", "if Nomad uses TLS", func(n *node) {
 			n.plugin(rejoin)
 			n.registerNomadServer("rpc", n.consul.AddServer(consultest.ServerOptions{}).RPCAddr)
 		}},
@@ -117,7 +169,7 @@ func consulFaults() []fault {
 	const year = 365 * 24 * time.Hour
 	return []fault{
 		{"down", "consul", Fail, "no such file", "start the Consul agent", func(n *node) { n.env["CONSUL_HTTP_ADDR"] = "unix://" + n.path("none") }},
-		{"only Nomad knows where", "consul", Fail, "", "Nomad itself uses 127.0.0.1:18500", func(n *node) {
+		{"only Nomad knows where", "consul", Fail, "no such file", `consul { address = "http://127.0.0.1:18500" }`, func(n *node) {
 			n.env["CONSUL_HTTP_ADDR"] = "unix://" + n.path("none")
 			n.write("etc/x.hcl", `consul { address = "127.0.0.1:18500" }`, 0o644)
 		}},
@@ -216,6 +268,10 @@ func hostFaults() []fault {
 				n.t.Skip("needs a user other than root")
 			}
 			n.plugin(`allow_users = []`)
+		}},
+		{"a number", "users", Warn, `"65534"`, "account's name", func(n *node) {
+			testkit.NeedRoot(n.t, "only a root client chooses among users")
+			n.plugin(`allow_users = ["65534"]`)
 		}},
 		{"root", "users", Warn, "as root", `remove "0"`, func(n *node) {
 			testkit.NeedRoot(n.t, "only a root client chooses among users")

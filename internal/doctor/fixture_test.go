@@ -3,13 +3,14 @@ package doctor
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -33,14 +34,20 @@ type node struct {
 	// replies holds, by path, what Nomad says, and Consul beyond consultest.
 	replies    map[string]http.HandlerFunc
 	pluginDown bool
+	// report is what the plugin says of itself. It has the settings of the files
+	// unless a test sets others, and is nil for a plugin of the first release.
+	report *control.Report
+	// clientEnv is the plugin's environment, if it is not the shell's.
+	clientEnv map[string]string
 }
 
 func newNode(t *testing.T) *node {
-	n := &node{t: t, dir: t.TempDir(), consul: consultest.NewAgent(t)}
+	n := &node{t: t, dir: t.TempDir(), consul: consultest.NewAgent(t), report: &control.Report{Health: control.Health{Ready: true}}}
 	n.host = Host{
 		UID: os.Geteuid(), Cgroups: cgroup.V2, LandlockABI: 6, CanMount: true, ClockSynchronised: true,
 		Getenv: func(name string) string { return n.env[name] }, Now: time.Now, NoExec: func(string) bool { return false },
-		NomadVersion: func(context.Context) (string, error) { return "", errors.New("not on PATH") },
+		NomadVersion:  func(context.Context) (string, error) { return "", exec.ErrNotFound },
+		NomadValidate: func(context.Context, []string) (string, error) { return "", exec.ErrNotFound },
 	}
 	n.replies = map[string]http.HandlerFunc{
 		"/v1/status/leader":  reply(200, `"127.0.0.1:8300"`),
@@ -63,7 +70,8 @@ func newNode(t *testing.T) *node {
 	n.env = map[string]string{"CONSUL_HTTP_ADDR": agents.URL, "NOMAD_ADDR": agents.URL}
 
 	n.write("data/plugins/"+fileName, "", 0o755)
-	n.write("etc/client.hcl", fmt.Sprintf("data_dir = %q\nclient { enabled = true }\n", n.path("data")), 0o644)
+	n.write("etc/client.hcl", fmt.Sprintf("data_dir = %q\nclient { enabled = true }\nports { http = %d }\n",
+		n.path("data"), agents.Listener.Addr().(*net.TCPAddr).Port), 0o644)
 	n.plugin("")
 	n.must(os.Mkdir(n.path("state"), 0o700))
 	return n
@@ -149,10 +157,36 @@ func (n *node) run() []Result {
 	return Run(n.t.Context(), []string{n.path("etc")}, n.host)
 }
 
+// applySettings does what a restart of the client would.
+func (n *node) applySettings() {
+	env := n.clientEnv
+	if env == nil {
+		env = n.env
+	}
+	if agent, _ := readAgentConfig([]string{n.path("etc")}); agent != nil {
+		plugin, _ := agent.block().decode(func(name string) string { return env[name] }) // the check of the block reports an error
+		n.report.Settings = plugin.Summary()
+	}
+}
+
+type reporter struct {
+	control.Renewer
+	report control.Report
+}
+
+func (r reporter) Report() control.Report { return r.report }
+
 func (n *node) startPlugin() {
+	var plugin control.Renewer
+	if n.report != nil {
+		if n.report.Settings.Settings == nil {
+			n.applySettings()
+		}
+		plugin = reporter{report: *n.report}
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	var wg sync.WaitGroup
-	wg.Go(func() { _ = control.Serve(ctx, n.path("state"), nil) })
+	wg.Go(func() { _ = control.Serve(ctx, n.path("state"), plugin) })
 	n.t.Cleanup(func() { cancel(); wg.Wait() })
 	for _, err := control.Ping(ctx, n.path("state")); err != nil; _, err = control.Ping(ctx, n.path("state")) {
 		n.must(ctx.Err())

@@ -1,10 +1,13 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,6 +31,9 @@ type Host struct {
 	NoExec func(path string) bool
 	// NomadVersion returns the release of the nomad on PATH.
 	NomadVersion func(context.Context) (string, error)
+	// NomadValidate returns what the nomad on PATH has against a configuration,
+	// or "" if nothing. An error means that it could not be asked.
+	NomadValidate func(ctx context.Context, paths []string) (refusal string, err error)
 }
 
 // ThisHost describes the machine that this process runs on.
@@ -43,6 +49,7 @@ func ThisHost() Host {
 		Now:               time.Now,
 		NoExec:            isNoExec,
 		NomadVersion:      installedNomadVersion,
+		NomadValidate:     validateWithInstalledNomad,
 	}
 }
 
@@ -63,4 +70,21 @@ func installedNomadVersion(ctx context.Context) (release string, err error) {
 		_, err = fmt.Sscanf(string(out), "Nomad v%s", &release)
 	}
 	return release, err
+}
+
+func validateWithInstalledNomad(ctx context.Context, paths []string) (refusal string, err error) {
+	_, err = exec.CommandContext(ctx, "nomad", append([]string{"config", "validate", "--"}, paths...)...).Output()
+	exit, exited := errors.AsType[*exec.ExitError](err)
+	if !exited || exit.ExitCode() != 1 || len(exit.Stderr) == 0 {
+		return "", cmp.Or(ctx.Err(), err)
+	}
+	var reasons []string
+	for line := range strings.Lines(string(exit.Stderr)) {
+		line = strings.Trim(line, " \t\n*")
+		isNoise := strings.HasPrefix(line, "WARNING") || strings.HasSuffix(line, " occurred:") || line == "Configuration is invalid"
+		if line != "" && !isNoise {
+			reasons = append(reasons, line)
+		}
+	}
+	return cmp.Or(strings.Join(reasons, ", "), "it gives no reason"), nil
 }

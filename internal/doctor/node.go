@@ -106,6 +106,8 @@ func (e *exam) checkUsers(context.Context) Result {
 			return failWith(err, "correct allow_users")
 		case user.UID == 0 && e.plugin.AllowCommands:
 			return warn("allow_users lets any job run a program as root").fix("remove %q, unless all who may submit jobs are trusted with this node", name)
+		case strings.Trim(name, "0123456789") == "":
+			return warn("Nomad 1.8 and later refuse a task whose user is a number, such as %q", name).fix("list the account's name")
 		}
 	}
 	if len(e.plugin.AllowUsers) == 0 {

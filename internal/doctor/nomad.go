@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,11 +11,10 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomadapi"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 // nomadAgent is what an agent says of itself.
@@ -51,19 +51,37 @@ func (e *exam) checkNomad(ctx context.Context) Result {
 	if nomadapi.Denied(err) {
 		return e.checkNomadCommand(ctx, "the agent at "+address+" shows its version only to a token with agent:read")
 	}
-	if err != nil {
-		// Only sibling reloads and rejoin use the API.
-		found := warn("no answer from %s, which sibling reloads need: %v", address, neterr.Plain(err))
-		if e.plugin.Nomad.Rejoin {
-			found = fail("no answer from %s, which rejoin needs: %v", address, neterr.Plain(err))
-		}
-		return found.fix("start the Nomad client, or set address and the TLS files in the plugin's nomad block")
+	if err == nil && !agent.isClientOf(e.agent) {
+		err = errors.New("the agent there is not the client of this configuration")
 	}
-	if !agent.isClientOf(e.agent) {
-		return warn("the agent at %s is not the client of this configuration", address).
-			fix("point address in the plugin's nomad block, or NOMAD_ADDR, at this node's client")
+	if err != nil {
+		return e.adviseOnNomad(err)
 	}
 	return e.judgeNomadVersion(agent.Config.Version.Version, "at "+address)
+}
+
+// adviseOnNomad only warns without rejoin, since then only sibling reloads use the API.
+func (e *exam) adviseOnNomad(err error) Result {
+	outcome, user := warn, "sibling reloads need"
+	if e.plugin.Nomad.Rejoin {
+		outcome, user = fail, "rejoin needs"
+	}
+	own := e.agent.ownAPI()
+	found := outcome("the plugin cannot use Nomad's API at %s, which %s: ", e.plugin.Nomad.Address, user)
+	if errors.Is(err, errNotProbed) {
+		found.Detail += "that is only the default, and this client listens at " + own.Address
+		return withBlock(Result(found), "nomad", settingsOf(own)...)
+	}
+	problem, fix := remedy.Split(neterr.Plain(err))
+	found.Detail += problem
+	if errors.As(err, new(*fs.PathError)) {
+		return found.fix("%s", fixForFile(err, "correct token_file or the TLS files in the plugin's nomad block"))
+	}
+	result := found.fix("%s", cmp.Or(fix, "start the Nomad client, or correct the plugin's nomad block or NOMAD_ADDR"))
+	if lacksAnyOf(e.plugin.Nomad.Endpoint, own) {
+		return withBlock(result, "nomad", settingsOf(own)...)
+	}
+	return result
 }
 
 // checkNomadCommand falls back on the version of the installed binary.
@@ -90,53 +108,6 @@ func (e *exam) judgeNomadVersion(release, where string) Result {
 	return ok("Nomad %s %s", release, where)
 }
 
-// checkDriver asks the running plugin and Nomad, which know what the files
-// cannot tell: the client's real environment, and whether it has been restarted.
-func (e *exam) checkDriver(ctx context.Context) Result {
-	const restart = "restart the Nomad client, and look for " + fileName + " in its log"
-	build, err := control.Ping(ctx, e.plugin.StateDir)
-	switch {
-	case errors.Is(err, control.ErrNotRunning) && e.host.UID != 0:
-		return fail("no plugin is running in %s", e.plugin.StateDir).fix("%s; then %s", runAsClient, restart)
-	case errors.Is(err, control.ErrNotRunning):
-		return fail("no plugin is running in %s", e.plugin.StateDir).fix(restart)
-	case errors.Is(err, fs.ErrPermission):
-		return failWith(err, runAsClient)
-	case err != nil:
-		return failWith(err, restart)
-	}
-	health := "; Nomad could not be asked whether it is healthy"
-	if driver, err := e.driverInfo(ctx); err == nil {
-		switch {
-		case driver == nil:
-			return fail("the plugin runs, but Nomad's servers list no leaf driver on this node").fix("wait ten seconds; if that is not enough, %s", restart)
-		case !driver.Healthy:
-			return fail("Nomad places no task here: %s", driver.HealthDescription).
-				fix("mend what fails below; if nothing does, compare the Nomad client's CONSUL_* variables with this shell's")
-		}
-		health = " and healthy"
-	}
-	if build != version.String() {
-		return warn("the running plugin is %s, and this command is %s", build, version.String()).fix("restart the Nomad client to finish an upgrade")
-	}
-	return ok("version %s is running%s", build, health)
-}
-
-func (e *exam) driverInfo(ctx context.Context) (*nomad.DriverInfo, error) {
-	agent, err := e.nomad()
-	if err != nil {
-		return nil, err
-	}
-	if !agent.isClientOf(e.agent) {
-		return nil, errors.New("another agent")
-	}
-	node, _, err := agent.api.Nodes().Info(agent.Stats.Client.NodeID, new(nomad.QueryOptions).WithContext(ctx))
-	if err != nil {
-		return nil, err
-	}
-	return node.Drivers[driverName], nil
-}
-
 func (e *exam) checkNomadServers(ctx context.Context) Result {
 	settings := e.plugin.Nomad
 	if !settings.Rejoin {
@@ -146,9 +117,16 @@ func (e *exam) checkNomadServers(ctx context.Context) Result {
 	if client == nil {
 		return skip(needsConsul)
 	}
+	if e.lacksPluginToken() {
+		return skip(needsPluginToken)
+	}
 	servers, err := discover.Nomad{Consul: client, Service: settings.ServerServiceName, Region: e.agent.Region, TLS: settings.TLS}.Find(ctx)
 	if err != nil {
-		return failWith(err, "check the Consul agent and the plugin's token")
+		result := failWith(err, "check the Consul agent and the plugin's token")
+		if own := e.agent.consul.ServerServiceName; own != "" && own != settings.ServerServiceName {
+			return withBlock(result, "nomad", setting{"server_service_name", own})
+		}
+		return result
 	}
 	return judgeServers(servers, "check advertise { rpc } on Nomad's servers, and this node's route to those addresses")
 }

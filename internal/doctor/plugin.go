@@ -4,13 +4,8 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
-
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 )
 
 const (
@@ -19,58 +14,6 @@ const (
 
 	runAsClient = "run this as the Nomad client's user, usually root"
 )
-
-// block returns our plugin block, or nil. It is named for the binary, which
-// people rename.
-func (a agentConfig) block() *pluginBlock {
-	var similar *pluginBlock
-	for _, block := range a.Plugins {
-		if block.Name == fileName {
-			return block
-		}
-		if similar == nil && looksOurs(block.Name) {
-			similar = block
-		}
-	}
-	return similar
-}
-
-func looksOurs(name string) bool { return strings.Contains(strings.ToLower(name), driverName) }
-
-// decodePluginBlock returns nil if the block is invalid. Without a block, the
-// other checks go by the defaults.
-func decodePluginBlock(agent agentConfig, getenv func(string) string) (*config.Plugin, Result) {
-	block := agent.block()
-	var raw map[string]any
-	if block != nil {
-		raw = block.Config
-	}
-	variables := map[string]bool{}
-	plugin, err := config.DecodePlugin(raw, func(name string) string {
-		value := getenv(name)
-		if value != "" {
-			variables[name] = true
-		}
-		return value
-	})
-	switch {
-	case err != nil && block != nil:
-		result := failWith(err, "correct it, since Nomad will not start otherwise")
-		result.Detail = block.file + ": " + result.Detail
-		return nil, result
-	case err != nil:
-		return nil, failWith(err, "correct or unset that variable")
-	case block == nil:
-		return &plugin, fail("there is none, and from 1.10 Nomad loads no plugin without one").fix("add plugin %q { config {} }", fileName)
-	case block.replaces != "":
-		return &plugin, warn("the config in %s replaces all of that in %s", block.file, block.replaces).fix("merge the two blocks into one")
-	}
-	result := ok("%q in %s, issuer %s", block.Name, block.file, plugin.Issuer)
-	if len(variables) > 0 {
-		result.Detail += "; assuming that the Nomad client has this shell's " + strings.Join(slices.Sorted(maps.Keys(variables)), ", ")
-	}
-	return &plugin, result
-}
 
 func (e *exam) checkPluginFile(context.Context) Result {
 	dir := e.agent.pluginDir()
@@ -96,6 +39,12 @@ func (e *exam) checkPluginFile(context.Context) Result {
 		return fail("%s is on a file system mounted noexec", path).fix("put the binary elsewhere, and a link to it in %s", dir)
 	case info.Mode()&0o002 != 0:
 		return fail("any user can rewrite %s, which the client runs with its own rights", path).fix("chmod 0755 %s", path)
+	}
+	entries, _ := os.ReadDir(dir) // it holds the plugin, so it exists
+	for _, entry := range entries {
+		if _, err := os.Stat(filepath.Join(dir, entry.Name())); err != nil {
+			return fail("Nomad will not start while plugin_dir holds a broken link: %v", err).fix("remove or correct that link")
+		}
 	}
 	return ok("%s", path)
 }

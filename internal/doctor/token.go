@@ -18,9 +18,20 @@ const (
 	maxQuestions = 64
 	// anyText stands for whatever a pattern leaves open.
 	anyText = "any-name"
+
+	needsPluginToken = "the plugin's token is the Nomad client's CONSUL_HTTP_TOKEN; set the same here to check with it"
 )
 
+// lacksPluginToken reports whether the plugin has a token that we cannot see.
+func (e *exam) lacksPluginToken() bool {
+	client := e.running.environment()
+	return client != nil && client.SuppliesConsulToken && !e.plugin.Consul.HasToken()
+}
+
 func (e *exam) checkToken(ctx context.Context) Result {
+	if e.lacksPluginToken() {
+		return skip(needsPluginToken)
+	}
 	token, err := e.plugin.Consul.CurrentToken()
 	if err != nil {
 		return failWith(err, fixForFile(err, "correct token_file in the plugin's consul block"))
