@@ -10,6 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// ErrSurvivors means that Kill has signalled every process, and some have not ended.
+var ErrSurvivors = errors.New("processes outlive SIGKILL")
+
 // PIDs lists the task's processes.
 func (g Group) PIDs() ([]int, error) {
 	if !g.Enabled() {
@@ -53,7 +56,7 @@ func (g Group) Kill() error {
 		for _, pid := range pids {
 			_ = unix.Kill(pid, unix.SIGKILL) // the next round finds survivors
 		}
-		return false, fmt.Errorf("processes %v in %s outlive SIGKILL", pids, g.members())
+		return false, fmt.Errorf("%w: %v in %s", ErrSurvivors, pids, g.members())
 	})
 }
 

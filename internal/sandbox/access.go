@@ -33,6 +33,7 @@ type plan struct {
 // only the two that it cannot rename, so no link that it left adds anything.
 func planAccess(c Config, held *places) (*plan, error) {
 	p := &plan{allocDir: filepath.Clean(c.AllocDir)}
+	c.step("open the allocation's directory %s", p.allocDir)
 	allocDir, err := held.open(p.allocDir, unix.O_DIRECTORY)
 	if err != nil {
 		return nil, err
@@ -51,11 +52,14 @@ func planAccess(c Config, held *places) (*plan, error) {
 	}
 	p.privateTmp = true
 	for _, u := range c.Unveil {
+		c.step("open the unveiled path %s", u.Path)
 		target, err := p.openUnveiled(filepath.Clean(u.Path), c.Unveil, held)
 		switch {
-		case errors.Is(err, errOwn), errors.Is(err, fs.ErrNotExist):
+		case errors.Is(err, errOwn), errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR):
 			// unveil_paths serves many tasks and nodes, and not all have every path.
 			continue
+		case errors.Is(err, errLink), isBadPath(err), errors.Is(err, unix.EINVAL):
+			return nil, jobErrorf("unveil %s: %w", u.Path, err)
 		case err != nil:
 			return nil, fmt.Errorf("unveil %s: %w", u.Path, err)
 		}
@@ -66,6 +70,7 @@ func planAccess(c Config, held *places) (*plan, error) {
 		p.unveiled = append(p.unveiled, rule{target, accessFor(u)})
 		p.privateTmp = p.privateTmp && target.path != "/tmp"
 	}
+	c.step("find the paths to hide from the task")
 	p.hidden = hiddenPaths(c)
 	return p, nil
 }

@@ -42,12 +42,12 @@ func (d DNS) WriteResolvConf(path string) error {
 func (d DNS) render(hostConf string) (string, error) {
 	for _, server := range d.Servers {
 		if _, err := netip.ParseAddr(server); err != nil {
-			return "", fmt.Errorf("dns server %q is not an IP address", server)
+			return "", jobErrorf("dns server %q is not an IP address", server)
 		}
 	}
 	for _, word := range slices.Concat(d.Servers, d.Searches, d.Options) {
 		if strings.ContainsFunc(word, unicode.IsControl) {
-			return "", fmt.Errorf("dns setting %q holds a control character", word)
+			return "", jobErrorf("dns setting %q holds a control character", word)
 		}
 	}
 	var host DNS

@@ -1,24 +1,105 @@
 package sandbox
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-// lookUp finds a command's program in the calling thread's view, in raw_exec's
-// order. It passes over files on PATH that the task could not run, unless there
-// is no other, so that the start can say what is wrong with it.
-func (s *Sandbox) lookUp(cmd Command) string {
+// pathInfo is what the task itself could learn about a path. Errors are built
+// from nothing else, so they tell a job nothing about the rest of the host.
+type pathInfo struct {
+	path string
+	// resolved is path without links. It is empty if the task finds nothing there.
+	resolved string
+	isDir    bool
+	// barrier is the directory on the way, or the file itself, whose mode stops the user.
+	barrier string
+}
+
+func (i pathInfo) isFile() bool { return i.resolved != "" && !i.isDir }
+
+// inspect follows a path in the calling thread's view, as the task's user.
+func (s *Sandbox) inspect(path string) (pathInfo, error) {
+	info := pathInfo{path: path}
+	var st unix.Stat_t
+	err := s.asUser(func() error {
+		// Links are followed by their text: the kernel would follow /proc/self/root
+		// into the view of the shim's main thread, which is the host's.
+		resolved, err := filepath.EvalSymlinks(path)
+		if err == nil {
+			info.resolved, err = resolved, unix.Stat(resolved, &st)
+		}
+		return err
+	})
+	failed, fromSystem := errors.AsType[*fs.PathError](err)
+	_, isErrno := errors.AsType[unix.Errno](err)
+	switch {
+	case err == nil:
+		info.isDir = st.Mode&unix.S_IFMT == unix.S_IFDIR
+		if !s.config.User.mayExecute(&st) {
+			info.barrier = info.resolved
+		}
+		return info, nil
+	case fromSystem && errors.Is(err, unix.EACCES):
+		return pathInfo{path: path, barrier: filepath.Dir(failed.Path)}, nil
+	case isBadPath(err), !isErrno: // EvalSymlinks has no errno for a loop
+		return pathInfo{path: path}, nil
+	default:
+		return pathInfo{}, fmt.Errorf("look up %q: %w", path, err)
+	}
+}
+
+// asUser calls f with the task's user's access to files. The system calls are
+// the raw ones, which change the calling thread alone.
+func (s *Sandbox) asUser(f func() error) error {
+	if !s.privileged {
+		return f()
+	}
+	own, err := unix.Getgroups()
+	if err != nil {
+		return err
+	}
+	user := s.config.User
+	groups := make([]int, len(user.Groups))
+	for i, group := range user.Groups {
+		groups[i] = int(group)
+	}
+	if err = errors.Join(unix.Setgroups(groups), unix.Setfsgid(int(user.GID)), unix.Setfsuid(int(user.UID))); err == nil {
+		err = f()
+	}
+	if back := errors.Join(unix.Setfsuid(os.Geteuid()), unix.Setfsgid(os.Getegid()), unix.Setgroups(own)); back != nil {
+		return back
+	}
+	return err
+}
+
+// resolve checks a command's directory, and finds its program.
+func (s *Sandbox) resolve(cmd Command) (pathInfo, error) {
+	s.config.step("open work_dir %q", cmd.Dir)
+	dir, err := s.inspect(cmd.Dir)
+	if err != nil {
+		return pathInfo{}, err
+	}
+	if !dir.isDir {
+		return pathInfo{}, s.explainDir(dir)
+	}
+	s.config.step("find program %q", cmd.Argv[0])
+	return s.lookUp(cmd)
+}
+
+// lookUp finds a command's program in raw_exec's order. It passes over files on
+// PATH that the task could not run, unless there is no other, so that the start
+// can say what is wrong with it.
+func (s *Sandbox) lookUp(cmd Command) (pathInfo, error) {
 	name := cmd.Argv[0]
 	own := []string{name}
 	if !filepath.IsAbs(name) {
@@ -27,40 +108,56 @@ func (s *Sandbox) lookUp(cmd Command) string {
 			own = append(own, filepath.Join(cmd.Dir, name))
 		}
 	}
+	var barred pathInfo
 	for _, path := range own {
-		if isFile(path) {
-			return path
+		info, err := s.inspect(path)
+		if err != nil || info.isFile() {
+			return info, err
+		}
+		if barred.barrier == "" && info.resolved == "" {
+			barred = info
 		}
 	}
-	if strings.Contains(name, "/") {
-		return ""
+	switch {
+	case !strings.Contains(name, "/"):
+		return s.searchPath(name, pathVariable(cmd.Env))
+	case barred.barrier != "":
+		return pathInfo{}, s.barred("program", barred)
+	default:
+		return pathInfo{}, s.explainMissing(name)
 	}
-	var blocked string
-	for _, dir := range filepath.SplitList(searchPath(cmd.Env)) {
-		path := filepath.Join(dir, name)
-		switch {
-		case !filepath.IsAbs(dir) || !isFile(path):
-		case s.barredAt(path) == "" && !isClosed(path):
-			return path
-		case blocked == "":
-			blocked = path
-		}
-	}
-	return blocked
 }
 
-func searchPath(env []string) string {
+func (s *Sandbox) searchPath(name, dirs string) (pathInfo, error) {
+	var blocked pathInfo
+	var trouble error
+	for _, dir := range filepath.SplitList(dirs) {
+		if !filepath.IsAbs(dir) {
+			continue
+		}
+		switch info, err := s.inspect(filepath.Join(dir, name)); {
+		case err != nil:
+			trouble = err
+		case !info.isFile():
+		case info.barrier == "" && !isClosed(info.resolved):
+			return info, nil
+		case !blocked.isFile():
+			blocked = info
+		}
+	}
+	if trouble == nil && !blocked.isFile() {
+		trouble = s.explainMissing(name)
+	}
+	return blocked, trouble
+}
+
+func pathVariable(env []string) string {
 	for _, variable := range env {
 		if value, ok := strings.CutPrefix(variable, "PATH="); ok {
 			return value
 		}
 	}
 	return defaultPath
-}
-
-func isFile(path string) bool {
-	info, err := os.Stat(path)
-	return err == nil && !info.IsDir()
 }
 
 // isClosed reports whether Landlock keeps the calling thread from a regular file.
@@ -83,110 +180,4 @@ func readStart(path string) ([]byte, error) {
 	}
 	defer f.Close()
 	return io.ReadAll(io.LimitReader(f, 256))
-}
-
-// barredAt returns the outermost part of path whose mode stops the task's user.
-func (s *Sandbox) barredAt(path string) (barrier string) {
-	if resolved, err := filepath.EvalSymlinks(path); err == nil {
-		path = resolved
-	}
-	for ; path != filepath.Dir(path); path = filepath.Dir(path) {
-		var st unix.Stat_t
-		if unix.Stat(path, &st) == nil && !s.config.User.mayExecute(&st) {
-			barrier = path
-		}
-	}
-	return barrier
-}
-
-// explainMissing runs outside the sandbox, where a covered program can be seen.
-func (s *Sandbox) explainMissing(cmd Command) error {
-	name := cmd.Argv[0]
-	if path := s.lookUp(cmd); path != "" {
-		if barrier := s.barredAt(path); barrier != "" && !s.config.Landlock {
-			return s.barred("program", path, barrier)
-		}
-		return closed("program", "rx", path)
-	}
-	if strings.Contains(name, "/") {
-		return fmt.Errorf("program %q not found: correct command, or install the program on this node", name)
-	}
-	return fmt.Errorf("program %q not found in the task's directory or on PATH: correct command, or install the program on this node", name)
-}
-
-// explainFailure turns the bare errno of a failed start into its cause and fix.
-func (s *Sandbox) explainFailure(cmd Command, path string, cause error) error {
-	onHost, _ := os.Stat(cmd.Dir)
-	var err error
-	s.do(func() {
-		if err = s.explainDir(cmd.Dir, onHost != nil && onHost.IsDir()); err == nil {
-			err = s.explainProgram("program", path, cause)
-		}
-	})
-	return err
-}
-
-func (s *Sandbox) explainDir(dir string, onHost bool) error {
-	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
-		if onHost && s.config.Landlock {
-			return closed("work_dir", "r", dir)
-		}
-		return fmt.Errorf("work_dir %q is not a directory: create it, or correct work_dir", dir)
-	}
-	if barrier := s.barredAt(dir); barrier != "" {
-		return s.barred("work_dir", dir, barrier)
-	}
-	return nil
-}
-
-func (s *Sandbox) explainProgram(what, path string, cause error) error {
-	start, _ := readStart(path)
-	var interpreter string
-	if script, ok := bytes.CutPrefix(start, []byte("#!")); ok && what == "program" {
-		line, _, _ := strings.Cut(string(script), "\n")
-		interpreter, _, _ = strings.Cut(strings.TrimLeft(line, " \t"), " ")
-	}
-	errno, _ := cause.(syscall.Errno) //nolint:errorlint // a wrapped one is not from exec
-	switch errno {
-	case unix.EACCES:
-		if barrier := s.barredAt(path); barrier != "" {
-			return s.barred(what, path, barrier)
-		}
-		if isFile(interpreter) && (isClosed(interpreter) || s.barredAt(interpreter) != "") {
-			return s.explainProgram("interpreter", interpreter, cause)
-		}
-		if mountFlags(path)&unix.MS_NOEXEC != 0 && (!s.config.Landlock || strings.HasPrefix(path, s.dir+"/")) {
-			return fmt.Errorf("%s %q is on a file system mounted noexec, as secrets/ is: put it in local/", what, path)
-		}
-		if s.config.Landlock {
-			return closed(what, "rx", path)
-		}
-	case unix.ENOENT:
-		if strings.HasSuffix(interpreter, "\r") {
-			return fmt.Errorf("script %q has Windows line endings: save it with Unix ones", path)
-		}
-		// The interpreter's name stays out: the task's user may not be allowed to read the file.
-		return fmt.Errorf("program %q needs an interpreter or loader that is missing: install it, or unveil it if it lies under /tmp", path)
-	case unix.ENOEXEC:
-		return fmt.Errorf("program %q is not built for this node, or is a script without a #! line", path)
-	case unix.E2BIG:
-		return fmt.Errorf("the arguments and environment of %q are too long for the kernel: pass large values in a file", path)
-	case unix.EINVAL:
-		return fmt.Errorf("an argument or variable of %q holds a NUL byte", path)
-	}
-	return fmt.Errorf("start %q: %w", path, cause)
-}
-
-func (s *Sandbox) barred(what, path, barrier string) error {
-	return fmt.Errorf("user %q may not use %s %q: give %s execute permission for that user, or set the task's user to another from allow_users",
-		s.config.User.Name, what, path, barrier)
-}
-
-func closed(what, rights, path string) error {
-	dir := path
-	if resolved, err := filepath.EvalSymlinks(path); err == nil && what != "work_dir" {
-		dir = filepath.Dir(resolved)
-	}
-	return fmt.Errorf("the sandbox blocks %s %q: add %q to the plugin's unveil_paths, or to the task's unveil where unveil_by_task is set",
-		what, path, rights+":"+dir)
 }

@@ -45,6 +45,15 @@ type Config struct {
 	Hide     []string
 
 	Cgroup cgroup.Group
+
+	// Progress, if set, is told of each step that a file system could hold up.
+	Progress func(step string) `json:"-"`
+}
+
+func (c Config) step(format string, args ...any) {
+	if c.Progress != nil {
+		c.Progress(fmt.Sprintf(format, args...))
+	}
 }
 
 // User is who a task runs as.
@@ -98,11 +107,11 @@ func (s *Sandbox) checkNode() error {
 	case s.privileged:
 		return nil
 	case int(c.User.UID) != os.Geteuid():
-		return fmt.Errorf("running a task as user %q needs a Nomad client that runs as root", c.User.Name)
+		return jobErrorf("running a task as user %q needs a Nomad client that runs as root", c.User.Name)
 	case c.NetworkNamespace != "":
-		return errors.New("bridge networking needs a Nomad client that runs as root")
+		return jobErrorf("bridge networking needs a Nomad client that runs as root")
 	case c.ResolvConf != "":
-		return errors.New("a dns block needs a Nomad client that runs as root")
+		return jobErrorf("a dns block needs a Nomad client that runs as root")
 	default:
 		return nil
 	}
@@ -152,6 +161,7 @@ func (s *Sandbox) confineThread(logs []*os.File) error {
 	if err != nil {
 		return err
 	}
+	c.step("build the task's view of the file system")
 	if s.privileged {
 		if s.dir, err = buildView(c, p, &held); err != nil {
 			return fmt.Errorf("build the task's view of the file system: %w", err)

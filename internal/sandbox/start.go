@@ -6,7 +6,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
+	"time"
 
 	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
@@ -26,31 +28,65 @@ type Command struct {
 	// MakeExecutable allows a program among the task's own files to lack the
 	// mode for it, as artifacts and templates often do.
 	MakeExecutable bool
+	// LookupTimeout bounds the search for the program and Dir, either of which
+	// may be on a file system that hangs. Zero means no bound.
+	LookupTimeout time.Duration
 }
 
 // Start starts a command as the leader of a new session. The caller reaps it.
 func (s *Sandbox) Start(cmd Command) (pid int, err error) {
 	if len(cmd.Argv) == 0 || cmd.Argv[0] == "" {
-		return 0, errors.New("no command to run")
+		return 0, jobErrorf("no command to run")
+	}
+	hasNUL := func(text string) bool { return strings.ContainsRune(text, 0) }
+	if slices.ContainsFunc(slices.Concat(cmd.Argv, cmd.Env, []string{cmd.Dir}), hasNUL) {
+		return 0, jobErrorf("an argument or variable of %q holds a NUL byte", cmd.Argv[0])
 	}
 	if !filepath.IsAbs(cmd.Dir) {
 		cmd.Dir = filepath.Join(s.dir, cmd.Dir)
 	}
-	var path string
-	s.do(func() { path = s.lookUp(cmd) })
-	if path == "" {
-		return 0, s.explainMissing(cmd)
+	program, err := s.resolveInTime(cmd)
+	if err != nil {
+		return 0, err
 	}
 	s.do(func() {
+		s.config.step("start program %q", program.path)
 		if cmd.MakeExecutable {
-			s.makeExecutable(path)
+			s.makeExecutable(program.path)
 		}
-		pid, err = s.entry.ForkExec(path, cmd.Argv, s.attributes(cmd))
+		if pid, err = s.entry.ForkExec(program.path, cmd.Argv, s.attributes(cmd)); err != nil {
+			err = s.explainFailure(cmd, program, err)
+		}
 	})
-	if err != nil {
-		return 0, s.explainFailure(cmd, path, err)
+	return pid, err
+}
+
+// resolveInTime can abandon the lookup, because that changes nothing.
+func (s *Sandbox) resolveInTime(cmd Command) (pathInfo, error) {
+	var timeout <-chan time.Time
+	if cmd.LookupTimeout > 0 {
+		timer := time.NewTimer(cmd.LookupTimeout)
+		defer timer.Stop()
+		timeout = timer.C
 	}
-	return pid, nil
+	var program pathInfo
+	done := make(chan error, 1)
+	lookUp := func() {
+		var err error
+		program, err = s.resolve(cmd)
+		done <- err
+	}
+	select {
+	case s.work <- lookUp:
+	case <-timeout:
+		return pathInfo{}, errors.New("the lookup of an earlier command has not returned: check the node for a hung mount")
+	}
+	select {
+	case err := <-done:
+		return program, err
+	case <-timeout:
+		return pathInfo{}, fmt.Errorf("the lookup of program %q timed out after %s: check the node for a hung mount", cmd.Argv[0], cmd.LookupTimeout)
+	}
 }
 
 func (s *Sandbox) attributes(cmd Command) *syscall.ProcAttr {

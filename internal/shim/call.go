@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 // exchange is a request that has been sent. Its context's end closes it.
@@ -23,10 +24,23 @@ type exchange struct {
 
 // command makes a request that the shim should answer within the given time, and then some.
 func (p *Process) command(ctx context.Context, req request, takes time.Duration) error {
-	ctx, cancel := context.WithDeadline(ctx, time.Now().Add(takes).Add(patience))
+	limited, cancel := context.WithDeadline(ctx, time.Now().Add(takes).Add(patience))
 	defer cancel()
-	_, err := p.call(ctx, req)
+	_, err := p.call(limited, req)
+	if ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
+		return p.silence()
+	}
 	return err
+}
+
+var errSilent = errors.New("the task's shim did not answer in time")
+
+// silence is the error for a shim that is alive and does not answer.
+func (p *Process) silence() error {
+	if stat, err := readStat(p.ref.PID); err == nil && stat.stopped {
+		return remedy.With(fmt.Errorf("%w, because it is stopped", errSilent), fmt.Sprintf("run kill -CONT %d on the node, or restart the task", p.ref.PID))
+	}
+	return remedy.With(errSilent, fmt.Sprintf("check the node for a hung mount, and see what process %d waits for", p.ref.PID))
 }
 
 func (p *Process) call(ctx context.Context, req request) (reply, error) {
@@ -50,7 +64,7 @@ func (p *Process) open(ctx context.Context, req request, files ...*os.File) (*ex
 		stopDetach()
 		hangUp()
 	}}
-	req.Version, req.Token = protocolVersion, token
+	req.Version, req.Token, req.Env = protocolVersion, token, p.changedEnv()
 	if err := c.send(req, files...); err != nil {
 		e.close()
 		return nil, e.explain(err)
@@ -69,7 +83,7 @@ func (p *Process) connect(ctx context.Context) (c *conn, token string, err error
 		if c, token, err = p.dir.dial(); err == nil {
 			return true
 		}
-		if !p.ref.alive() {
+		if p.ref.dead() {
 			err = ErrNotRunning
 			return true
 		}
@@ -111,8 +125,9 @@ func (e *exchange) explain(err error) error {
 	if obstacle := e.process.obstacle(e.ctx); obstacle != nil {
 		return obstacle
 	}
-	// A shim hangs up on a valid request only by exiting.
-	if errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE) {
+	// An exiting shim closes its sockets a moment before it is dead.
+	hungUp := errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
+	if hungUp && pace.Poll(patience, func() bool { return e.process.hasEnded() || e.process.ref.dead() }) {
 		return ErrNotRunning
 	}
 	return fmt.Errorf("talk to the task's shim: %w", err)

@@ -254,6 +254,47 @@ func TestBlockedProgramNamesTheFix(t *testing.T) {
 	k.requireRefusal("work_dir", "/no/such/dir")
 }
 
+// Each directory is closed to the task, by its mode or by the sandbox.
+func TestErrorsDoNotTellWhatExistsOutOfTheTasksSight(t *testing.T) {
+	testkit.NeedRoot(t, "to confine a task")
+	forEachUser(t, "", func(t *testing.T, k *task) {
+		barred := hostDir(t)
+		testkit.Must(t, os.Chown(barred, 4242, 4242))
+		testkit.Must(t, os.Chmod(barred, 0o700))
+		covered := k.base + "/covered"
+		for _, dir := range []string{barred, covered} {
+			writeFile(t, dir+"/present/tool", "#!/bin/sh\n", 0o755)
+		}
+		testkit.Must(t, os.Symlink(barred, k.path("local/link")))
+		usual := k.spec
+		for _, c := range []struct {
+			dir      string
+			landlock bool
+		}{{barred, true}, {barred, false}, {"local/link", true}, {covered, true}, {"/proc/self/root" + covered, true}} {
+			if k.spec.User.UID == 0 && c.dir != covered && !strings.HasPrefix(c.dir, "/proc/") {
+				continue // modes do not stop root's start
+			}
+			for key, use := range map[string]func(dir string){
+				"command":  func(dir string) { k.spec.Command = dir + "/tool" },
+				"work_dir": func(dir string) { k.spec.WorkDir = dir },
+				"PATH":     func(dir string) { k.spec.Command, k.spec.Env = "tool", map[string]string{"PATH": dir} },
+				"#!": func(dir string) {
+					k.spec.Command = "script"
+					writeFile(t, k.path("local/script"), "#!"+dir+"/tool\n", 0o755)
+				},
+			} {
+				errorFor := func(name string) string {
+					k.spec = usual
+					k.spec.Landlock = c.landlock
+					use(c.dir + "/" + name)
+					return strings.ReplaceAll(k.failToStart().Error(), name, "NAME")
+				}
+				equal(t, key+": the error for a path that exists", errorFor("present"), errorFor("nothing"))
+			}
+		}
+	})
+}
+
 func TestOwnProgramIsMadeExecutableButNoOtherFile(t *testing.T) {
 	t.Parallel()
 	k := newTask(t, "")
@@ -305,15 +346,17 @@ func TestWhatNeedsRootIsRefusedWithout(t *testing.T) {
 	}
 	t.Parallel()
 	for want, change := range map[string]func(*Spec){
-		"as user":         func(s *Spec) { s.User.UID++ },
-		"bridge":          func(s *Spec) { s.NetworkNamespace = "/proc/self/ns/net" },
-		"dns":             func(s *Spec) { s.DNS = &sandbox.DNS{} },
-		"allow_low_ports": func(s *Spec) { s.LowPorts = true },
+		"as user": func(s *Spec) { s.User.UID++ },
+		"bridge":  func(s *Spec) { s.NetworkNamespace = "/proc/self/ns/net" },
+		"dns":     func(s *Spec) { s.DNS = &sandbox.DNS{} },
 	} {
 		k := newTask(t, "")
 		change(&k.spec)
 		k.requireRefusal(want)
 	}
+	k := newTask(t, "")
+	k.spec.LowPorts = true
+	k.requireNodeError("allow_low_ports")
 }
 
 // As after a reboot: Nomad's mount point is there, and nothing is mounted on it.

@@ -9,6 +9,8 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+
+	"golang.org/x/sys/unix"
 )
 
 // directory is one start's private directory in state_dir. Nothing in it is
@@ -22,6 +24,7 @@ const (
 	tokenFile      = "token"
 	socketFile     = "shim.sock"
 	exitFile       = "exit.json"
+	reloadFile     = "reload.json"
 	resolvConfFile = "resolv.conf"
 )
 
@@ -66,13 +69,18 @@ func (d directory) readJSON(name string, value any) error {
 	return json.Unmarshal(data, value)
 }
 
-// readExit returns the result that the shim left, if it left a whole one.
-func (d directory) readExit() (Exit, bool) {
+// readExit returns the result that the shim left, or nil if it left no whole
+// one. An error means that there may be one, which cannot be read just now.
+func (d directory) readExit() (*Exit, error) {
 	var stored storedExit
-	if d.readJSON(exitFile, &stored) != nil || stored.Exit == nil || stored.Exit.At.IsZero() {
-		return Exit{}, false
+	err := d.readJSON(exitFile, &stored)
+	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM) {
+		return nil, err
 	}
-	return *stored.Exit, true
+	if err != nil || stored.Exit == nil || stored.Exit.At.IsZero() {
+		return nil, nil
+	}
+	return stored.Exit, nil
 }
 
 // withSocket gives f an address for the socket that fits the kernel's 108

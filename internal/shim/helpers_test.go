@@ -135,7 +135,22 @@ func (k *task) run() string {
 	return k.stdout.String()
 }
 
+// requireRefusal wants the start to fail as the job's own mistake.
 func (k *task) requireRefusal(want ...string) {
+	k.t.Helper()
+	if err := k.failToStart(want...); !isJobError(err) {
+		k.t.Errorf("error %.200q does not blame the job", err)
+	}
+}
+
+func (k *task) requireNodeError(want ...string) {
+	k.t.Helper()
+	if err := k.failToStart(want...); isJobError(err) {
+		k.t.Errorf("error %q blames the job", err)
+	}
+}
+
+func (k *task) failToStart(want ...string) error {
 	k.t.Helper()
 	p, err := Start(bounded(k.t), k.dir, k.spec)
 	if err == nil {
@@ -150,6 +165,7 @@ func (k *task) requireRefusal(want ...string) {
 		k.t.Error("the failed start left its directory")
 	}
 	k.requireNothingRuns()
+	return err
 }
 
 // processes lists the task's processes and its shim, without the code under test.

@@ -25,6 +25,9 @@ const (
 	launchFD = 3
 	// signalRepublish asks a shim to put its socket and files back.
 	signalRepublish = unix.SIGUSR1
+	// lookupTimeout keeps a command on a hung mount from holding up the
+	// supervision of a running task. It ends before the plugin gives up.
+	lookupTimeout = patience / 2
 )
 
 // IsShim reports whether a process with these arguments should call Main.
@@ -41,6 +44,8 @@ func Main() int {
 	if c.receive(&l) != nil {
 		return 1 // the plugin died first, so nobody wants this task
 	}
+	// This fails once the start is over, when nobody asks any more.
+	l.Sandbox.Progress = func(step string) { _ = c.send(launchReport{Step: step}) }
 	s, err := newSupervisor(l)
 	if err == nil {
 		err = s.startTask()
@@ -51,6 +56,7 @@ func Main() int {
 	if err != nil {
 		return 1
 	}
+	s.command.LookupTimeout = lookupTimeout
 	s.run()
 	return 0
 }
@@ -70,9 +76,11 @@ func newSupervisor(l launch) (*supervisor, error) {
 	if err := becomeSupervisor(); err != nil {
 		return nil, err
 	}
+	l.Sandbox.Progress("open the task's log pipes")
 	if err := openLogs(l.Logs); err != nil {
 		return nil, err
 	}
+	l.Sandbox.Progress("write to state_dir")
 	if err := s.publish(); err != nil {
 		return nil, fmt.Errorf("prepare the shim's directory in state_dir: %w", err)
 	}
@@ -80,6 +88,7 @@ func newSupervisor(l launch) (*supervisor, error) {
 	if s.sandbox, err = sandbox.New(l.Sandbox, os.Stdout, os.Stderr); err != nil {
 		return nil, err
 	}
+	l.Sandbox.Progress("find the user's home directory")
 	s.command = sandbox.Command{
 		Argv: l.Argv, Env: environment(l, s.sandbox.Dir()), Dir: l.WorkDir,
 		Files: [3]*os.File{os.Stdin, os.Stdout, os.Stderr}, MakeExecutable: true,

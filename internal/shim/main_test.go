@@ -66,6 +66,10 @@ func probe(action string, args []string) error {
 			return err
 		}
 		return r.err()
+	case "start-limited":
+		return probeStartLimited(args)
+	case "attach-starved":
+		return probeAttachStarved(args[0])
 	case "start":
 		var spec Spec
 		if err := json.NewDecoder(os.Stdin).Decode(&spec); err != nil {

@@ -67,11 +67,11 @@ func isMeantToEnd(sig syscall.Signal) bool {
 }
 
 // isPrepared reports whether a process catches, ignores, blocks or awaits sig.
-// Where /proc will not say, it takes the job's word for it.
+// Where /proc hides the process, it takes the job's word for it.
 func isPrepared(pid int, sig syscall.Signal) bool {
 	status, err := readProc(pid, "status")
 	if err != nil || sig < 1 {
-		return true
+		return err == nil || isOutOfSight(err)
 	}
 	for line := range strings.Lines(status) {
 		name, value, _ := strings.Cut(line, ":")

@@ -1,13 +1,17 @@
 package shim
 
 import (
-	"bytes"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/kernelfile"
 )
@@ -19,7 +23,7 @@ const tick = 10 * time.Millisecond
 type procStat struct {
 	pid, parent, group int
 	startTime          uint64
-	zombie             bool
+	zombie, stopped    bool
 	user, system       time.Duration
 	// reapedUser and reapedSystem are the times of children that it waited for.
 	reapedUser, reapedSystem time.Duration
@@ -47,39 +51,53 @@ func readStat(pid int) (procStat, error) {
 	return procStat{
 		pid: pid, parent: int(field(4)), group: int(field(5)), startTime: field(22),
 		// A process whose first thread has ended shows as a zombie, yet runs.
-		zombie: (fields[0] == "Z" || fields[0] == "X") && field(20) <= 1,
-		user:   time.Duration(field(14)) * tick, system: time.Duration(field(15)) * tick,
+		zombie:  (fields[0] == "Z" || fields[0] == "X") && field(20) <= 1,
+		stopped: fields[0] == "T" || fields[0] == "t",
+		user:    time.Duration(field(14)) * tick, system: time.Duration(field(15)) * tick,
 		reapedUser: time.Duration(field(16)) * tick, reapedSystem: time.Duration(field(17)) * tick,
 		rss: field(24) * uint64(os.Getpagesize()),
 	}, nil
 }
 
-// readStats leaves out the processes that have ended.
-func readStats(pids []int) []procStat {
-	var stats []procStat
-	for _, pid := range pids {
-		if stat, err := readStat(pid); err == nil {
-			stats = append(stats, stat)
-		}
-	}
-	return stats
+// isOutOfSight reports whether an error from /proc says that a process has
+// ended or is hidden from us. Any other, such as EMFILE, says nothing about it.
+func isOutOfSight(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) || errors.Is(err, fs.ErrPermission)
 }
 
-func allPIDs() []int {
-	entries, _ := os.ReadDir("/proc") // whatever it could list
+// readStats leaves out the processes that have ended.
+func readStats(pids []int) ([]procStat, error) {
+	var stats []procStat
+	for _, pid := range pids {
+		switch stat, err := readStat(pid); {
+		case err == nil:
+			stats = append(stats, stat)
+		case !isOutOfSight(err):
+			return nil, err
+		}
+	}
+	return stats, nil
+}
+
+func allProcesses() ([]procStat, error) {
+	entries, err := os.ReadDir("/proc")
+	if err != nil {
+		return nil, err
+	}
 	var pids []int
 	for _, entry := range entries {
 		if pid, err := strconv.Atoi(entry.Name()); err == nil {
 			pids = append(pids, pid)
 		}
 	}
-	return pids
+	return readStats(pids)
 }
 
 // descendants lists the processes beneath pid, parents first.
-func descendants(pid int) []procStat {
+func descendants(pid int) ([]procStat, error) {
+	all, err := allProcesses()
 	children := map[int][]procStat{}
-	for _, stat := range readStats(allPIDs()) {
+	for _, stat := range all {
 		children[stat.parent] = append(children[stat.parent], stat)
 	}
 	found := children[pid]
@@ -88,18 +106,61 @@ func descendants(pid int) []procStat {
 		found = append(found, children[found[i].pid]...)
 		delete(children, found[i].pid)
 	}
-	return found
+	return found, err
 }
 
-// BootID names this boot of the machine. It is empty if /proc will not say.
+var bootID atomic.Pointer[string]
+
+// ReadBootID names this boot of the machine. Once it has succeeded, it cannot fail.
+func ReadBootID() (string, error) {
+	if known := bootID.Load(); known != nil {
+		return *known, nil
+	}
+	text, err := kernelfile.Read("/proc/sys/kernel/random/boot_id")
+	id := strings.TrimSpace(text)
+	switch {
+	case err != nil && !isOutOfSight(err):
+		return "", fmt.Errorf("read the boot ID: %w", err)
+	case id == "":
+		return "", errors.New("cannot read /proc/sys/kernel/random/boot_id: the Nomad client needs all of /proc")
+	}
+	bootID.Store(&id)
+	return id, nil
+}
+
+// BootID is ReadBootID with an empty result for an error.
 func BootID() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return string(bytes.TrimSpace(id))
+	id, _ := ReadBootID()
+	return id
 }
 
-func isAlive(pid int, startTime uint64) bool {
+// processState is what can be proved about a process.
+type processState int
+
+const (
+	stateUnknown processState = iota
+	stateAlive
+	stateZombie
+	stateGone
+)
+
+// stateOf tells what became of the process that started at startTime.
+func stateOf(pid int, startTime uint64) processState {
 	stat, err := readStat(pid)
-	return err == nil && stat.startTime == startTime && !stat.zombie
+	switch {
+	case err == nil && stat.startTime != startTime:
+		return stateGone
+	case err == nil && stat.zombie:
+		return stateZombie
+	case err == nil:
+		return stateAlive
+	}
+	// This needs neither /proc nor a descriptor. Where /proc hides the processes
+	// of other users, EPERM shows that one of those has the number.
+	if killErr := unix.Kill(pid, 0); errors.Is(killErr, unix.ESRCH) || errors.Is(killErr, unix.EPERM) && isOutOfSight(err) {
+		return stateGone
+	}
+	return stateUnknown
 }
 
 // signalExactly signals a process only if it is the one that started at
@@ -111,5 +172,5 @@ func signalExactly(pid int, startTime uint64, sig syscall.Signal) bool {
 		return false
 	}
 	defer process.Release() //nolint:errcheck // closes a pidfd
-	return isAlive(pid, startTime) && process.Signal(sig) == nil
+	return stateOf(pid, startTime) == stateAlive && process.Signal(sig) == nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"sync"
 	"syscall"
@@ -32,6 +33,10 @@ type Process struct {
 	mu sync.Mutex
 	// forced is set once we kill the task without the shim. Guarded by mu.
 	forced bool
+	// env is what SetEnv was given. Guarded by mu; replaced, never changed.
+	env map[string]string
+
+	reloads reloadWatch
 
 	destroyMu sync.Mutex
 	destroyed bool // guarded by destroyMu
@@ -49,6 +54,7 @@ func Attach(dir string, ref Ref) (*Process, error) {
 func follow(dir directory, ref Ref) *Process {
 	p := &Process{dir: dir, ref: ref, ended: make(chan struct{}), watched: make(chan struct{})}
 	p.attached, p.detach = context.WithCancel(context.Background())
+	p.reloads.load(dir)
 	go p.watch()
 	return p
 }
@@ -66,9 +72,11 @@ func (p *Process) watch() {
 			p.exit = *r.Exit
 			break
 		}
-		if !p.ref.alive() {
-			p.exit = p.postMortem()
-			break
+		if p.ref.dead() {
+			if exit, err := p.dir.readExit(); err == nil {
+				p.exit = p.postMortem(exit)
+				break
+			}
 		}
 		select {
 		case <-p.attached.Done():
@@ -80,10 +88,10 @@ func (p *Process) watch() {
 	p.ref.awaitEnd()
 }
 
-// postMortem finds the result of a shim that is dead.
-func (p *Process) postMortem() Exit {
-	if exit, ok := p.dir.readExit(); ok {
-		return exit
+// postMortem gives the result of a dead shim, which may have stored one.
+func (p *Process) postMortem(stored *Exit) Exit {
+	if stored != nil {
+		return *stored
 	}
 	err := p.ref.kill()
 	p.mu.Lock()
@@ -124,6 +132,24 @@ func (p *Process) hasEnded() bool {
 	}
 }
 
+// SetEnv changes variables for the processes that the shim starts from now on:
+// by Restart, after a death by Notify, and by Exec. The change travels with the
+// next request, and a shim of the first release ignores it.
+func (p *Process) SetEnv(env map[string]string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	merged := map[string]string{}
+	maps.Copy(merged, p.env)
+	maps.Copy(merged, env)
+	p.env = merged
+}
+
+func (p *Process) changedEnv() map[string]string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.env
+}
+
 // Signal signals the task's main process.
 func (p *Process) Signal(ctx context.Context, sig syscall.Signal) error {
 	return p.command(ctx, request{Operation: opSignal, Signal: sig}, 0)
@@ -132,12 +158,15 @@ func (p *Process) Signal(ctx context.Context, sig syscall.Signal) error {
 // Notify is Signal for a reload. It holds back a signal that would kill the
 // process for want of a handler, with ErrNotReady while one may yet come.
 func (p *Process) Notify(ctx context.Context, sig syscall.Signal) error {
+	p.reloads.remember(p.dir, p.ref)
+	defer p.reloads.signalled.Ring() // even a call that fails may have sent it
 	return p.command(ctx, request{Operation: opNotify, Signal: sig}, 0)
 }
 
 // Restart stops the task's processes as Stop does, and starts the main one
 // again on the same log pipes. Wait does not notice. A Stop meanwhile wins.
 func (p *Process) Restart(ctx context.Context, sig syscall.Signal, timeout time.Duration) error {
+	p.reloads.forget(p.dir)
 	return p.command(ctx, request{Operation: opRestart, Signal: sig, Timeout: timeout}, max(timeout, 0)+2*patience)
 }
 
@@ -157,13 +186,17 @@ func (p *Process) Stop(ctx context.Context, sig syscall.Signal, timeout time.Dur
 	if err := p.force(); err != nil {
 		return err
 	}
-	_, err = p.Wait(ctx)
+	afterKill, cancel := context.WithTimeout(ctx, 2*patience)
+	defer cancel()
+	if _, err = p.Wait(afterKill); ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
+		return errors.New("the task was killed, but its result cannot be read yet")
+	}
 	return err
 }
 
 func (p *Process) force() error {
 	p.mu.Lock()
-	p.forced = p.forced || p.ref.alive()
+	p.forced = p.forced || !p.ref.dead()
 	p.mu.Unlock()
 	return p.ref.kill()
 }
@@ -209,19 +242,16 @@ func (p *Process) Usage() (cgroup.Usage, error) {
 	if hasCPU && hasMemory {
 		return u, nil
 	}
-	shim, err := readStat(p.ref.PID)
-	if err != nil || shim.startTime != p.ref.StartTime {
+	if p.ref.dead() {
 		return cgroup.Usage{}, ErrNotRunning
 	}
-	var processes []procStat
-	if group.Enabled() {
-		pids, err := group.PIDs()
-		if err != nil {
-			return cgroup.Usage{}, err
-		}
-		processes = readStats(pids)
-	} else {
-		processes = descendants(p.ref.PID)
+	shim, err := readStat(p.ref.PID)
+	if err != nil {
+		return cgroup.Usage{}, err
+	}
+	processes, err := p.ref.processes()
+	if err != nil {
+		return cgroup.Usage{}, err
 	}
 	user, system, rss := shim.reapedUser, shim.reapedSystem, uint64(0)
 	for _, process := range processes {

@@ -46,6 +46,8 @@ type request struct {
 	Signal    syscall.Signal `json:"signal,omitempty"`
 	Timeout   time.Duration  `json:"timeout_ns,omitempty"`
 	Command   []string       `json:"command,omitempty"`
+	// Env changes variables for every process that the shim starts from now on.
+	Env map[string]string `json:"env,omitempty"`
 	// Without TTY an exec brings three descriptors. With it, the reply brings one.
 	TTY    bool `json:"tty,omitempty"`
 	Height int  `json:"height,omitempty"`
@@ -61,12 +63,15 @@ type reply struct {
 const (
 	codeNotRunning = "not_running"
 	codeNotReady   = "not_ready"
+	codeJobError   = "job_error"
 )
 
 func replyFor(err error) reply {
-	switch {
+	switch _, isJobs := errors.AsType[*JobError](err); {
 	case err == nil:
 		return reply{}
+	case isJobs:
+		return reply{Error: err.Error(), Code: codeJobError}
 	case errors.Is(err, ErrNotRunning):
 		return reply{Error: err.Error(), Code: codeNotRunning}
 	case errors.Is(err, ErrNotReady):
@@ -82,6 +87,8 @@ func (r reply) err() error {
 		return ErrNotRunning
 	case r.Code == codeNotReady:
 		return ErrNotReady
+	case r.Code == codeJobError:
+		return &JobError{Err: errors.New(r.Error)}
 	case r.Error != "":
 		return errors.New(r.Error)
 	default:
@@ -123,7 +130,7 @@ func (c *conn) send(message any, files ...*os.File) error {
 		return err
 	}
 	if len(line) >= maxMessage {
-		return fmt.Errorf("the command and its environment exceed %d MiB", maxMessage>>20)
+		return &JobError{Err: fmt.Errorf("the command and its environment exceed %d MiB", maxMessage>>20)}
 	}
 	line = append(line, '\n')
 	var rights []byte

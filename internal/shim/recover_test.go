@@ -148,7 +148,8 @@ func TestReusedNumberIsNeverSignalled(t *testing.T) {
 }
 
 func TestDamagedRefIsRefused(t *testing.T) {
-	boot := BootID()
+	boot, err := ReadBootID()
+	testkit.Must(t, err)
 	for _, ref := range []Ref{{}, {BootID: boot}, {BootID: boot, PID: -1}, {BootID: boot, PID: 1}} {
 		if _, err := Attach(t.TempDir(), ref); err == nil {
 			t.Errorf("attached to %+v", ref)

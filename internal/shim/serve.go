@@ -88,6 +88,7 @@ func answer(c *conn, r reply, files ...*os.File) { _ = c.send(r, files...) }
 
 func (s *supervisor) handle(c call) {
 	defer closeAll(c.files...)
+	s.setEnv(c.Env)
 	var err error
 	switch c.Operation {
 	case opWait:
@@ -112,6 +113,14 @@ func (s *supervisor) handle(c call) {
 		err = fmt.Errorf("this shim does not know the operation %q", c.Operation)
 	}
 	answer(c.conn, replyFor(err))
+}
+
+func (s *supervisor) setEnv(changes map[string]string) {
+	for name, value := range changes {
+		// A copy, since a lookup that was abandoned may still read the old one.
+		others := slices.DeleteFunc(slices.Clone(s.command.Env), func(v string) bool { return strings.HasPrefix(v, name+"=") })
+		s.command.Env = append(others, name+"="+value)
+	}
 }
 
 func (s *supervisor) hangUp(c *conn) {

@@ -28,6 +28,10 @@ var (
 	ErrDetached = errors.New("no longer attached to the task's process")
 )
 
+// JobError is a failure of Start that is the job's own mistake. Any other is
+// trouble on the node, which a later attempt may not meet.
+type JobError = sandbox.JobError
+
 // Spec describes a task's process.
 type Spec struct {
 	AllocID  string

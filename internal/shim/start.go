@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,10 +9,12 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 )
 
@@ -29,6 +32,17 @@ type launch struct {
 	Sandbox sandbox.Config
 }
 
+// launchReport is a line from a new shim: a step that it is about to take or,
+// without one, the result.
+type launchReport struct {
+	Step string `json:"step,omitempty"`
+	reply
+}
+
+// startTimeout bounds a shim's start. Nomad never cancels one, and a client's
+// shutdown waits for it.
+const startTimeout = 30 * time.Second
+
 // Start runs a task's process under a new shim, which keeps its files in dir.
 // If it fails it leaves nothing behind. If the caller dies at any point,
 // Reap(dir) ends whatever had started:
@@ -38,6 +52,10 @@ type launch struct {
 //  3. The cgroups are made.
 //  4. Only now is the shim told what to run.
 func Start(ctx context.Context, dir string, spec Spec) (*Process, error) {
+	return start(ctx, dir, spec, startTimeout)
+}
+
+func start(ctx context.Context, dir string, spec Spec, timeout time.Duration) (*Process, error) {
 	dir, err := filepath.Abs(dir)
 	if err != nil {
 		return nil, err
@@ -45,9 +63,9 @@ func Start(ctx context.Context, dir string, spec Spec) (*Process, error) {
 	if err := Reap(dir); err != nil {
 		return nil, err
 	}
-	ref := Ref{Protocol: protocolVersion, BootID: BootID()}
-	if ref.BootID == "" {
-		return nil, errNoBootID
+	ref := Ref{Protocol: protocolVersion}
+	if ref.BootID, err = ReadBootID(); err != nil {
+		return nil, err
 	}
 	if ref.Cgroup, err = cgroup.Locate(spec.AllocID, spec.Task, spec.Resources); err != nil {
 		return nil, err
@@ -56,7 +74,7 @@ func Start(ctx context.Context, dir string, spec Spec) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = instruct(ctx, c, directory(dir), ref, spec)
+	err = instruct(ctx, c, directory(dir), ref, spec, timeout)
 	_ = c.Close() // it has said all that it will
 	if err != nil {
 		return nil, errors.Join(err, ref.destroy(), os.RemoveAll(dir))
@@ -106,7 +124,7 @@ func runtimeSettings() []string {
 	return append([]string{"GOMAXPROCS=1", "GOGC=off", "GOMEMLIMIT=64MiB", "GODEBUG=disablethp=1,memprofilerate=0"}, raceSettings...)
 }
 
-func instruct(ctx context.Context, c *conn, dir directory, ref Ref, spec Spec) error {
+func instruct(ctx context.Context, c *conn, dir directory, ref Ref, spec Spec, timeout time.Duration) error {
 	defer context.AfterFunc(ctx, func() { _ = c.Close() })()
 	if err := dir.writeJSON(refFile, ref); err != nil {
 		return fmt.Errorf("record the shim in state_dir: %w", err)
@@ -132,19 +150,31 @@ func instruct(ctx context.Context, c *conn, dir directory, ref Ref, spec Spec) e
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	var r reply
-	err := c.send(l)
+	err := handOver(c, l, timeout)
+	return cmp.Or(ctx.Err(), err)
+}
+
+// handOver sends a new shim its orders, and waits until the process has started.
+func handOver(c *conn, l launch, timeout time.Duration) error {
+	err := c.SetDeadline(time.Now().Add(timeout))
 	if err == nil {
-		err = c.receive(&r)
+		err = c.send(l)
 	}
-	switch {
-	case ctx.Err() != nil:
-		return ctx.Err()
-	case err != nil:
-		return fmt.Errorf("hand the task to its shim: %w", err)
-	default:
-		return r.err()
+	step := "start the task's shim"
+	for err == nil {
+		var report launchReport
+		if err = c.receive(&report); err != nil {
+			break
+		}
+		if report.Step == "" {
+			return report.err()
+		}
+		step = report.Step
 	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return remedy.With(fmt.Errorf("%s: timed out after %s", step, timeout), "check the node for a hung mount")
+	}
+	return fmt.Errorf("hand the task to its shim: %w", err)
 }
 
 // jobEnvironment drops the variables that describe the agent's user. Nomad
@@ -161,8 +191,13 @@ func jobEnvironment(env map[string]string) map[string]string {
 
 func userVariables(c sandbox.Config, taskDir string) map[string]string {
 	home := c.User.Home
-	if info, err := os.Stat(home); c.Landlock || err != nil || !info.IsDir() {
+	if c.Landlock || !isDir(home) {
 		home = taskDir
 	}
 	return map[string]string{"HOME": home, "USER": c.User.Name, "LOGNAME": c.User.Name, "TMPDIR": filepath.Join(taskDir, "tmp")}
+}
+
+func isDir(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.IsDir()
 }

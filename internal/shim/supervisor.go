@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 )
@@ -187,14 +188,14 @@ func (s *supervisor) reap() (remain bool) {
 // for as long as we have any descendant, however it detached itself.
 func (s *supervisor) sweep() {
 	// What outlives SIGKILL is in uninterruptible sleep and will run no further.
-	if s.ref.Cgroup.Kill() != nil {
+	if errors.Is(s.ref.Cgroup.Kill(), cgroup.ErrSurvivors) {
 		return
 	}
 	pace.Poll(patience, func() bool {
 		if !s.reap() {
 			return true
 		}
-		killDescendants(s.ref.PID)
+		_, _ = killDescendants(s.ref.PID) // only reap says when none is left
 		return !s.reap()
 	})
 }

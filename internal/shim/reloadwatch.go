@@ -1,0 +1,136 @@
+package shim
+
+import (
+	"cmp"
+	"context"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+)
+
+// reloadWatch finds out that a reload signal killed the task's process. The
+// shim then starts another in its place, and does so for no other reason but a
+// Restart. So the plugin notes which process it signals, and watches for a
+// different one. That asks nothing of the shim, whichever build it is.
+type reloadWatch struct {
+	signalled pace.Bell
+
+	mu   sync.Mutex
+	note reloadNote // guarded by mu
+}
+
+// reloadNote is the content of reloadFile, which only the plugin uses.
+type reloadNote struct {
+	Version int `json:"version"`
+	// PID is 0 until a signal is about to be sent.
+	PID       int    `json:"pid"`
+	StartTime uint64 `json:"start_time"`
+	Died      bool   `json:"died,omitempty"`
+}
+
+const reloadNoteVersion = 1
+
+// load takes over from an earlier plugin, which may have just sent a signal.
+func (w *reloadWatch) load(dir directory) {
+	w.signalled = pace.NewBell()
+	var note reloadNote
+	if dir.readJSON(reloadFile, &note) == nil && note.Version == reloadNoteVersion && note.PID > 1 {
+		w.note = note
+		w.signalled.Ring()
+	}
+}
+
+func (w *reloadWatch) current() reloadNote {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.note
+}
+
+// remember notes the main process. If that fails, a death goes unnoticed until
+// the next signal, which is better than no reload.
+func (w *reloadWatch) remember(dir directory, ref Ref) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.note.PID != 0 {
+		return
+	}
+	processes, _ := ref.processes()
+	processes = slices.DeleteFunc(processes, func(p procStat) bool { return p.parent != ref.PID })
+	if len(processes) == 0 {
+		return
+	}
+	// The shim ends all else before it starts the main process, so that is the oldest.
+	main := slices.MinFunc(processes, func(a, b procStat) int {
+		return cmp.Or(cmp.Compare(a.startTime, b.startTime), cmp.Compare(a.pid, b.pid))
+	})
+	w.note = reloadNote{Version: reloadNoteVersion, PID: main.pid, StartTime: main.startTime}
+	_ = dir.writeJSON(reloadFile, w.note) // only a later plugin would miss it
+}
+
+// forget keeps a restart that was asked for from passing as a death.
+func (w *reloadWatch) forget(dir directory) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.note.PID != 0 && !w.note.Died {
+		w.note = reloadNote{}
+		_ = os.Remove(dir.path(reloadFile)) // gone already if state_dir was emptied
+	}
+}
+
+// confirm records the death of the noted process, unless that is known or forgotten.
+func (w *reloadWatch) confirm(dir directory, note reloadNote) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.note != note {
+		return false
+	}
+	w.note.Died = true
+	_ = dir.writeJSON(reloadFile, w.note) // only a later plugin would miss it
+	return true
+}
+
+// DiedOfReload reports whether AwaitReloadDeath has returned true for this
+// shim, in this plugin or an earlier one.
+func (p *Process) DiedOfReload() bool { return p.reloads.current().Died }
+
+// AwaitReloadDeath returns true when a signal of Notify has killed the process
+// and the shim has started it again. It does so once in a shim's life, and
+// otherwise returns false when ctx or the task ends.
+func (p *Process) AwaitReloadDeath(ctx context.Context) bool {
+	const interval = 200 * time.Millisecond
+	var until time.Time
+	var tick <-chan time.Time
+	for {
+		select {
+		case <-ctx.Done():
+			return false
+		case <-p.ended:
+			return false
+		case <-p.attached.Done():
+			return false
+		case <-p.reloads.signalled:
+			until = time.Now().Add(blameTime + interval)
+		case <-tick:
+		}
+		tick = time.After(interval)
+		note := p.reloads.current()
+		if note.PID == 0 || note.Died {
+			tick = nil
+			continue
+		}
+		switch state := stateOf(note.PID, note.StartTime); {
+		case state == stateAlive && time.Now().After(until):
+			tick = nil
+		case state == stateGone && p.ping(ctx) == nil && p.reloads.confirm(p.dir, note):
+			return true
+		}
+	}
+}
+
+// ping succeeds if the shim answers and has a main process.
+func (p *Process) ping(ctx context.Context) error {
+	return p.command(ctx, request{Operation: opSignal}, 0)
+}
