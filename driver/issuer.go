@@ -105,6 +105,12 @@ func (d *Driver) firstSet(ctx context.Context, t *task, issuer rotate.Issuer) (*
 	timer.Stop()
 	notice.end()
 
+	if err == nil {
+		if warning := rotate.NamesWarning(nil, set); warning != "" {
+			t.logger.Warn(warning)
+			t.event(warning)
+		}
+	}
 	if _, refused := errors.AsType[*rotate.RefusedError](err); err == nil || refused {
 		return set, err
 	}

@@ -2,18 +2,15 @@ package consul
 
 import (
 	"context"
-	"crypto"
-	"crypto/rand"
-	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
-	"net/url"
+	"strings"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 // serverTimeout bounds the try at one server. It outlasts the 7 s for which a
@@ -21,15 +18,6 @@ import (
 const serverTimeout = 10 * time.Second
 
 var errNoServerLeft = errors.New("every server has been tried")
-
-// signing is one request for a signature, and what its answer must match.
-type signing struct {
-	Request
-	id    identity.ID
-	roots *identity.Roots
-	key   crypto.Signer
-	csr   string
-}
 
 func (c *Client) issueFromServers(ctx context.Context, request Request) (identity.Leaf, error) {
 	roots, err := c.Roots(ctx)
@@ -45,8 +33,44 @@ func (c *Client) issueFromServers(ctx context.Context, request Request) (identit
 	if parsed, err := identity.ParseID(s.id.URI()); err != nil || parsed != s.id || s.id.Service == "" {
 		return identity.Leaf{}, permanent(fmt.Errorf("%q is not a service's identity", s.id))
 	}
-	leaf, err := c.signAtAnyServer(ctx, s)
+	leaf, err := c.signWithFallback(ctx, s)
+	if namesRefused(err) {
+		return identity.Leaf{}, permanent(remedy.With(fmt.Errorf("the CA refuses a name or an address: %w", err),
+			"allow it in Consul's CA, or remove it from dns_names or ip_addresses"))
+	}
 	return leaf, explainDenial(err, request)
+}
+
+// signWithFallback asks again without the optional names if the CA refuses them.
+func (c *Client) signWithFallback(ctx context.Context, s *signing) (identity.Leaf, error) {
+	leaf, refusal := c.signAtAnyServer(ctx, s)
+	if !caFailed(refusal) || len(s.Want.OptionalNames) == 0 {
+		return leaf, refusal
+	}
+	reduced := &signing{Request: s.Request, id: s.id, roots: s.roots}
+	reduced.Want = s.Want.WithoutOptionalNames()
+	fallback, err := c.signAtAnyServer(ctx, reduced)
+	if err != nil || namesRefused(refusal) {
+		return fallback, err
+	}
+	// The CA gave no reason, as over gRPC, and may only have been down for a
+	// moment. That must not cost the task its names.
+	if leaf, err = c.signAtAnyServer(ctx, s); caFailed(err) {
+		return fallback, nil
+	}
+	return leaf, err
+}
+
+// caFailed reports whether the request reached the CA, which did not sign it.
+// The texts are those of Consul's Vault and AWS providers, and of its gRPC API.
+func caFailed(err error) bool {
+	return namesRefused(err) || err != nil &&
+		(strings.Contains(err.Error(), "error issuing cert") || strings.Contains(err.Error(), "failed to sign leaf certificate"))
+}
+
+// namesRefused reports whether the CA is known to object to a name or address.
+func namesRefused(err error) bool {
+	return errors.Is(err, errNameConstraint) || err != nil && strings.Contains(err.Error(), "not allowed by this role")
 }
 
 // signAtAnyServer tries each known server once, then any that a fresh list adds.
@@ -76,7 +100,7 @@ func (c *Client) signAtAnyServer(ctx context.Context, s *signing) (leaf identity
 			return err
 		})
 		switch {
-		case err == nil, kindOf(err) != kindPassing, ctx.Err() != nil:
+		case err == nil, kindOf(err) != kindPassing, caFailed(err), ctx.Err() != nil:
 			return leaf, err // the leader decided, so another server would say the same
 		case address != "":
 			c.servers.drop(address)
@@ -105,49 +129,8 @@ func (c *Client) signAt(ctx context.Context, address string, s *signing) (identi
 		return identity.Leaf{}, err
 	}
 	leaf, err := s.check(chainPEM)
-	if err != nil {
-		return identity.Leaf{}, fmt.Errorf("the server did not sign what was asked for: %w", err)
+	if err != nil && !errors.Is(err, errNameConstraint) {
+		err = fmt.Errorf("the server did not sign what was asked for: %w", err)
 	}
-	return leaf, nil
-}
-
-// prepare makes a new key and the request to sign it, once. It waits for the
-// signing's turn, so that a long queue costs no work.
-func (s *signing) prepare() (err error) {
-	if s.csr != "" {
-		return nil
-	}
-	if s.key, err = s.Want.KeyType.Generate(); err != nil {
-		return err
-	}
-	template := &x509.CertificateRequest{URIs: []*url.URL{s.id.URI()}, DNSNames: s.Want.DNSNames}
-	for _, address := range s.Want.IPAddresses {
-		template.IPAddresses = append(template.IPAddresses, address.AsSlice())
-	}
-	der, err := x509.CreateCertificateRequest(rand.Reader, template, s.key)
-	if err != nil {
-		return fmt.Errorf("make the signing request: %w", err)
-	}
-	s.csr = string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: der}))
-	return nil
-}
-
-// check holds the answer against the request. Dates and chain are left to the
-// caller, whose roots may be newer by now.
-func (s *signing) check(chainPEM string) (identity.Leaf, error) {
-	chain, err := identity.ParseCertificates([]byte(chainPEM))
-	if err != nil {
-		return identity.Leaf{}, err
-	}
-	leaf := identity.Leaf{Key: s.key, Chain: chain}
-	set, err := identity.Reopen(leaf, s.roots)
-	switch {
-	case err != nil:
-		return identity.Leaf{}, err
-	case set.ID() != s.id:
-		return identity.Leaf{}, fmt.Errorf("the certificate names %q, not %q", set.ID(), s.id)
-	case chain[0].IsCA:
-		return identity.Leaf{}, errors.New("the certificate is that of a CA")
-	}
-	return leaf, set.Names(s.Want)
+	return leaf, err
 }

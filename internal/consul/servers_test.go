@@ -70,10 +70,9 @@ func TestAnswerMustBeWhatWasAskedFor(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options Options) {
 		addServers(a, 1)
 		for want, faults := range map[string]consultest.Faults{
-			"does not match":  {Leaf: consultest.WrongKey},
-			"svc/not-web":     {Leaf: consultest.OtherService},
-			"unasked.example": {Leaf: consultest.ExtraName},
-			"large":           {LeafReply: consultest.Oversized},
+			"does not match": {Leaf: consultest.WrongKey},
+			"svc/not-web":    {Leaf: consultest.OtherService},
+			"large":          {LeafReply: consultest.Oversized},
 		} {
 			a.SetFaults(faults)
 			_, err := New(options).Issue(t.Context(), start("web"))

@@ -5,6 +5,7 @@ package consultest
 
 import (
 	"crypto"
+	"crypto/x509"
 	"encoding/hex"
 	"fmt"
 	"slices"
@@ -27,6 +28,7 @@ type CA struct {
 	mu      sync.Mutex
 	state   Snapshot
 	changed chan struct{} // closed and replaced when the roots change
+	review  func(*x509.CertificateRequest) error
 }
 
 // Snapshot is everything that a Consul snapshot holds about the CA.
@@ -59,9 +61,12 @@ func (s Snapshot) listRoots() []identity.Root {
 	listed := make([]identity.Root, len(s.roots))
 	for i, root := range s.roots {
 		listed[i] = identity.Root{
-			PEM:          string(identity.EncodeCertificates(root.cert)),
+			PEM:          string(identity.EncodeCertificates(append([]*x509.Certificate{root.cert}, root.issuers...)...)),
 			Active:       i == len(s.roots)-1,
 			SigningKeyID: colonHex(root.signer.SubjectKeyId),
+		}
+		if root.vault {
+			listed[i].SigningKeyID = colonHex(root.cert.SubjectKeyId)
 		}
 		for _, cert := range root.chain {
 			listed[i].Intermediates = append(listed[i].Intermediates, string(identity.EncodeCertificates(cert)))

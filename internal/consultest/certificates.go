@@ -31,6 +31,10 @@ type authority struct {
 	signerKey crypto.Signer
 	// chain follows every leaf.
 	chain []*x509.Certificate
+	// issuers are listed with the root, in the same PEM text.
+	issuers []*x509.Certificate
+	// vault selects the behaviour that MoveToVault describes.
+	vault bool
 }
 
 func (ca *CA) newRoot(s *Snapshot) authority {
@@ -49,6 +53,9 @@ func (ca *CA) crossSign(s *Snapshot, root, by authority) *x509.Certificate {
 func (ca *CA) withNewIntermediate(s *Snapshot, root authority) authority {
 	key := ca.newKey()
 	template := ca.authorityTemplate(s, "Consul intermediate", key.Public(), time.Now().Add(-backdate), intermediateTTL)
+	if root.vault {
+		template.Subject.CommonName = fmt.Sprintf("pri-%d.vault.ca.%.8s.consul", s.serial, s.trustDomain)
+	}
 	intermediate := ca.create(template, root.cert, key.Public(), root.key)
 	crossSigned := slices.DeleteFunc(slices.Clone(root.chain), root.signer.Equal)
 	root.signer, root.signerKey = intermediate, key
@@ -97,6 +104,9 @@ func (ca *CA) sign(key crypto.PublicKey, want identity.Want, age time.Duration) 
 	}
 	root := s.active()
 	leaf := ca.create(template, root.signer, key, root.signerKey)
+	if root.vault {
+		return slices.Concat([]*x509.Certificate{leaf, root.signer}, root.chain, []*x509.Certificate{root.signer}), s.raftIndex
+	}
 	return append([]*x509.Certificate{leaf}, root.chain...), s.raftIndex
 }
 

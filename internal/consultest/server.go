@@ -126,6 +126,9 @@ func (s *Server) sign(ctx context.Context, csrPEM, token string) (string, error)
 	if err != nil || !pace.Sleep(ctx, time.Until(turn)+faults.LeafDelay) {
 		return "", cmp.Or(err, ctx.Err())
 	}
+	if err := a.CA.Review(csr); err != nil {
+		return "", err
+	}
 	want := identity.Want{Service: id.Service, DNSNames: csr.DNSNames}
 	for _, ip := range csr.IPAddresses {
 		address, _ := netip.AddrFromSlice(ip)

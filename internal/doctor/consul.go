@@ -83,7 +83,7 @@ func (e *exam) checkCA(context.Context) Result {
 	case left < rootWarning:
 		return warn("the active root expires on %s", date).fix(rotate)
 	}
-	return ok("trust domain %s, %s, the active one valid until %s", roots.TrustDomain(), plural(len(roots.Certificates()), "root"), date)
+	return ok("trust domain %s, %s, the active one valid until %s", roots.TrustDomain(), plural(roots.Count(), "root"), date)
 }
 
 func (e *exam) checkConsulServers(ctx context.Context) Result {

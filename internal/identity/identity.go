@@ -15,9 +15,12 @@ import (
 // Want is what a certificate was asked to name. Only the servers issuer can
 // honour names and addresses.
 type Want struct {
-	Service     string
-	DNSNames    []string
-	IPAddresses []netip.Addr
+	Service  string
+	DNSNames []string
+	// OptionalNames are those of DNSNames that the job did not ask for. A
+	// certificate may lack them.
+	OptionalNames []string
+	IPAddresses   []netip.Addr
 	// KeyType is empty where any type will do.
 	KeyType KeyType
 }

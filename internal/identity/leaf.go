@@ -13,6 +13,9 @@ type Leaf struct {
 	// Chain is the leaf certificate, then its intermediates and cross-signed
 	// certificates.
 	Chain []*x509.Certificate
+	// Requested is set by Check and stored with the leaf. It is nil in records
+	// of the first release, whose certificates name exactly what was requested.
+	Requested *SANs
 }
 
 // ParseLeaf reads a chain and its key from PEM.

@@ -2,6 +2,7 @@ package identity
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/x509"
 	"encoding/hex"
 	"errors"
@@ -29,8 +30,13 @@ type Root struct {
 
 // Roots is a non-empty list of CA roots with one active. It is immutable.
 type Roots struct {
-	trustDomain  string
-	certs        []*x509.Certificate // ordered by content, since Consul's order varies
+	trustDomain string
+	// entries holds each root, followed by the issuers that Consul lists with
+	// it. A root has issuers if an external CA signed it.
+	entries [][]*x509.Certificate
+	// certs is every certificate of the entries, once.
+	certs        []*x509.Certificate
+	bundle       []byte
 	active       *x509.Certificate
 	signingKeyID []byte
 	// intermediates are those of the active root.
@@ -51,7 +57,7 @@ func NewRoots(trustDomain string, listed []Root) (*Roots, error) {
 		if err != nil {
 			return nil, fmt.Errorf("read CA root %d: %w", i+1, err)
 		}
-		roots.certs = append(roots.certs, certs...)
+		roots.entries = append(roots.entries, certs)
 		if !root.Active {
 			continue
 		}
@@ -67,14 +73,22 @@ func NewRoots(trustDomain string, listed []Root) (*Roots, error) {
 	if roots.active == nil {
 		return nil, errors.New("no CA root is marked active")
 	}
-	slices.SortFunc(roots.certs, func(a, b *x509.Certificate) int {
-		if order := a.NotBefore.Compare(b.NotBefore); order != 0 {
-			return order
-		}
-		return bytes.Compare(a.Raw, b.Raw)
-	})
+	// Sorted by content, since Consul's order varies.
+	roots.certs = slices.Concat(roots.entries...)
+	slices.SortFunc(roots.certs, oldestFirst)
 	roots.certs = slices.CompactFunc(roots.certs, (*x509.Certificate).Equal)
+	compare := func(a, b []*x509.Certificate) int { return slices.CompareFunc(a, b, oldestFirst) }
+	slices.SortFunc(roots.entries, compare)
+	roots.entries = slices.CompactFunc(roots.entries, func(a, b []*x509.Certificate) bool { return compare(a, b) == 0 })
+	var err error
+	if roots.bundle, err = encodeBundle(roots.certs); err != nil {
+		return nil, err
+	}
 	return roots, nil
+}
+
+func oldestFirst(a, b *x509.Certificate) int {
+	return cmp.Or(a.NotBefore.Compare(b.NotBefore), bytes.Compare(a.Raw, b.Raw))
 }
 
 // parseKeyID returns nil for an ID that is absent or not hex.
@@ -89,21 +103,26 @@ func parseKeyID(text string) []byte {
 // TrustDomain returns the cluster's SPIFFE trust domain, in lower case.
 func (r *Roots) TrustDomain() string { return r.trustDomain }
 
-// Certificates returns every root, oldest first. Callers must not change it.
+// Count returns how many roots Consul lists. A root and its issuers count as one.
+func (r *Roots) Count() int { return len(r.entries) }
+
+// Certificates returns all that tasks trust, oldest first: every root, and the
+// issuers that Consul lists with it. Callers must not change it.
 func (r *Roots) Certificates() []*x509.Certificate { return r.certs }
 
 // Active returns the root under which Consul signs now.
 func (r *Roots) Active() *x509.Certificate { return r.active }
 
-// PEM returns the bundle that tasks trust.
-func (r *Roots) PEM() []byte { return EncodeCertificates(r.certs...) }
+// PEM returns the bundle that tasks trust. A certificate whose issuer is not
+// among the roots is in its self-issued form.
+func (r *Roots) PEM() []byte { return bytes.Clone(r.bundle) }
 
 // List returns entries from which NewRoots builds an equal value.
 func (r *Roots) List() []Root {
-	listed := make([]Root, len(r.certs))
-	for i, cert := range r.certs {
-		listed[i].PEM = string(EncodeCertificates(cert))
-		if cert.Equal(r.active) {
+	listed := make([]Root, len(r.entries))
+	for i, entry := range r.entries {
+		listed[i].PEM = string(EncodeCertificates(entry...))
+		if entry[0].Equal(r.active) {
 			listed[i].Active, listed[i].SigningKeyID = true, hex.EncodeToString(r.signingKeyID)
 			for _, intermediate := range r.intermediates {
 				listed[i].Intermediates = append(listed[i].Intermediates, string(EncodeCertificates(intermediate)))

@@ -28,14 +28,17 @@ type Set struct {
 
 // Check returns a set if the key matches the certificate, the certificate
 // names what was wanted, its dates hold at now, and it chains to the roots.
+// The set's chain is put in order.
 func Check(leaf Leaf, roots *Roots, want Want, now time.Time) (*Set, error) {
 	set, err := Reopen(leaf, roots)
 	if err != nil {
 		return nil, err
 	}
-	if err := set.Names(want); err != nil {
+	if err := set.Covers(want); err != nil {
 		return nil, err
 	}
+	set.leaf.Requested = new(sortedSANs(want.DNSNames, want.IPAddresses))
+	set.leaf.Chain = orderChain(leaf.Chain, roots, now)
 	if err := set.ValidAt(now); err != nil {
 		return nil, err
 	}
@@ -44,6 +47,7 @@ func Check(leaf Leaf, roots *Roots, want Want, now time.Time) (*Set, error) {
 
 // Reopen rebuilds a set that was checked before it was stored. It accepts an
 // expired one, because a running task keeps its last set through any outage.
+// It leaves the chain as it is, since any change to the files costs a reload.
 func Reopen(leaf Leaf, roots *Roots) (*Set, error) {
 	if roots == nil {
 		return nil, ErrNoRoots
@@ -82,43 +86,6 @@ func (e *ChainError) Error() string {
 }
 
 func (e *ChainError) Unwrap() error { return e.cause }
-
-// Names returns an error unless the certificate names exactly what is wanted,
-// with a key of the wanted type.
-func (s *Set) Names(want Want) error {
-	cert := s.Certificate()
-	if s.id.Service != want.Service {
-		return fmt.Errorf("the certificate names service %q, not %q", s.id.Service, want.Service)
-	}
-	if got, wanted := sortedNames(cert.DNSNames), sortedNames(want.DNSNames); !slices.Equal(got, wanted) {
-		return fmt.Errorf("the certificate has the DNS names %q, not %q", got, wanted)
-	}
-	if got, wanted := sortedAddresses(s.IPAddresses()), sortedAddresses(want.IPAddresses); !slices.Equal(got, wanted) {
-		return fmt.Errorf("the certificate has the IP addresses %v, not %v", got, wanted)
-	}
-	if got := keyTypeOf(cert.PublicKey); want.KeyType != "" && got != want.KeyType {
-		return fmt.Errorf("the key is of type %s, not %s", got, want.KeyType)
-	}
-	return nil
-}
-
-func sortedNames(names []string) []string {
-	sorted := make([]string, len(names))
-	for i, name := range names {
-		sorted[i] = strings.ToLower(name)
-	}
-	slices.Sort(sorted)
-	return slices.Compact(sorted)
-}
-
-func sortedAddresses(addresses []netip.Addr) []netip.Addr {
-	sorted := make([]netip.Addr, len(addresses))
-	for i, address := range addresses {
-		sorted[i] = address.Unmap()
-	}
-	slices.SortFunc(sorted, netip.Addr.Compare)
-	return slices.Compact(sorted)
-}
 
 // ValidAt returns an error unless the dates hold and the chain verifies at now.
 func (s *Set) ValidAt(now time.Time) error {
@@ -160,18 +127,6 @@ func (s *Set) verify(roots []*x509.Certificate, now time.Time) error {
 		return &ChainError{err}
 	}
 	return nil
-}
-
-// FromActiveKey reports whether the key that signed the leaf is the one that
-// Consul signs with now, by Consul's own test where the roots allow it.
-func (s *Set) FromActiveKey() bool {
-	cert := s.Certificate()
-	if s.roots.signingKeyID != nil && len(cert.AuthorityKeyId) > 0 {
-		return bytes.Equal(cert.AuthorityKeyId, s.roots.signingKeyID)
-	}
-	return slices.ContainsFunc(s.leaf.Chain, func(cert *x509.Certificate) bool {
-		return cert.CheckSignatureFrom(s.roots.active) == nil
-	})
 }
 
 // Leaf returns the key and chain.

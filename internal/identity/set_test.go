@@ -42,8 +42,7 @@ func TestCheckRefusesWithTheReason(t *testing.T) {
 		{"does not verify", ca.Issue(web), roots, web, 0},
 		{"trust domain", consultest.NewCA(t).Issue(web), roots, web, 0},
 		{"DNS names", good, roots, named, 0},
-		{"DNS names", ca.Issue(named), ca.Roots(), web, 0},
-		{"IP addresses", ca.Issue(named), ca.Roots(), identity.Want{Service: "web", DNSNames: named.DNSNames}, 0},
+		{"IP addresses", ca.Issue(identity.Want{Service: "web", DNSNames: named.DNSNames}), ca.Roots(), named, 0},
 		{"ec256, not ec384", good, roots, identity.Want{Service: "web", KeyType: identity.EC384}, 0},
 	} {
 		_, err := identity.Check(test.leaf, test.roots, test.want, time.Now().Add(test.later))

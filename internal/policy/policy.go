@@ -106,8 +106,8 @@ func checkNode(p config.Plugin, t config.Task) error {
 		`set issuer = "servers" in the plugin's config, or remove %[1]s`, key)
 }
 
-// Want returns what to ask Consul for: the job's names and the service's own.
-// The agent issuer has no use for either argument.
+// Want returns what to ask Consul for: the job's names, and those of the
+// service's own that are host names. The agent issuer ignores both arguments.
 func (g Grant) Want(datacenter, trustDomain string) (identity.Want, error) {
 	if g.issuer != config.IssuerServers {
 		return identity.Want{Service: g.task.Service}, nil
@@ -115,15 +115,25 @@ func (g Grant) Want(datacenter, trustDomain string) (identity.Want, error) {
 	if datacenter == "" {
 		return identity.Want{}, errors.New("the certificate's names depend on Consul's datacenter, which is not known")
 	}
-	names := ownNames(g.task.Service, datacenter, g.domain)
+	own := ownNames(g.task.Service, datacenter, g.domain)
 	missing := refusal{job: g.job}
 	for _, name := range g.unruled {
-		if !slices.Contains(names, name) {
+		if !slices.Contains(own, name) {
 			missing.names = append(missing.names, name)
 		}
 	}
 	if err := missing.err(); err != nil {
 		return identity.Want{}, err
+	}
+	var names, optional []string
+	for _, name := range own {
+		if !identity.IsHostName(name) {
+			continue
+		}
+		names = append(names, name)
+		if !slices.Contains(g.task.DNSNames, name) {
+			optional = append(optional, name)
+		}
 	}
 	for _, name := range g.task.DNSNames {
 		if !slices.Contains(names, name) {
@@ -136,9 +146,10 @@ func (g Grant) Want(datacenter, trustDomain string) (identity.Want, error) {
 		}
 	}
 	return identity.Want{
-		Service:     g.task.Service,
-		DNSNames:    names,
-		IPAddresses: slices.Clone(g.task.IPAddresses),
-		KeyType:     g.task.KeyType,
+		Service:       g.task.Service,
+		DNSNames:      names,
+		OptionalNames: optional,
+		IPAddresses:   slices.Clone(g.task.IPAddresses),
+		KeyType:       g.task.KeyType,
 	}, nil
 }

@@ -103,6 +103,8 @@ func TestNamesInTheCertificate(t *testing.T) {
 		{servers, asks("web", "web.service.dc1.consul"), []string{"web.service.consul", "web.service.dc1.consul"}},
 		{servers, asks("server"), []string{"server.service.consul", "server.service.dc1.consul"}},
 		{servers, asks("Web"), nil},
+		{servers, asks("my_api"), nil},
+		{servers, asks("my_api", "my_api.service.consul"), []string{"my_api.service.consul"}},
 		{servers, asks("v1.web"), nil},
 		{
 			servers + `consul { domain = "mesh" }` + anyJob + `dns_names = ["*"] }`,

@@ -71,6 +71,7 @@ type storedSet struct {
 	Chain       string          `json:"chain"`
 	TrustDomain string          `json:"trust_domain"`
 	Roots       []identity.Root `json:"roots"`
+	Requested   *identity.SANs  `json:"requested,omitempty"`
 }
 
 func encode(r *Record) ([]byte, error) {
@@ -89,6 +90,7 @@ func encode(r *Record) ([]byte, error) {
 				Chain:       string(set.ChainPEM()),
 				TrustDomain: set.Roots().TrustDomain(),
 				Roots:       set.Roots().List(),
+				Requested:   set.Leaf().Requested,
 			}
 		}
 		return fingerprint
@@ -140,6 +142,7 @@ func (s storedSet) reopen() (*identity.Set, error) {
 	if err != nil {
 		return nil, err
 	}
+	leaf.Requested = s.Requested
 	roots, err := identity.NewRoots(s.TrustDomain, s.Roots)
 	if err != nil {
 		return nil, err

@@ -139,6 +139,9 @@ func (r *renewer) renew(ctx context.Context) error {
 	if err := r.adopt(set); err != nil {
 		return err
 	}
+	if warning := NamesWarning(previous, set); warning != "" {
+		r.warn(warning)
+	}
 	if previous != nil && previous.Leaf().Fingerprint() == set.Leaf().Fingerprint() && !set.FromActiveKey() {
 		r.reissueBy(0) // only the roots were new
 		return errNothingNewer

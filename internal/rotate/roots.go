@@ -40,7 +40,7 @@ func (r *renewer) followRoots(ctx context.Context) error {
 		if err := r.adopt(set); err != nil {
 			return err
 		}
-		r.task.Logger.Info("CA roots changed", "roots", len(roots.Certificates()))
+		r.task.Logger.Info("CA roots changed", "roots", roots.Count())
 		switch {
 		case set.FromActiveKey():
 			r.reissueAt = time.Time{}
@@ -60,7 +60,7 @@ func (r *renewer) followRoots(ctx context.Context) error {
 // before accept a leaf under the active root. A root is cross-signed by the last
 // one alone, so while a third is listed some peer may have loaded only that.
 func acceptedEverywhere(roots, before *identity.Roots, now time.Time) bool {
-	return before.Contains(roots.Active()) || roots.BridgedFrom(before, now) && len(roots.Certificates()) <= 2
+	return before.Contains(roots.Active()) || roots.BridgedFrom(before, now) && roots.Count() <= 2
 }
 
 // reissueBy never postpones, so that a run of changes cannot starve renewal.

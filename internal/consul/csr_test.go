@@ -1,0 +1,78 @@
+package consul
+
+import (
+	"crypto/x509"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+)
+
+const ownName = "web.service.consul"
+
+func startWithNames(required ...string) Request {
+	request := start("web")
+	request.Want.DNSNames, request.Want.OptionalNames = append(required, ownName), []string{ownName}
+	return request
+}
+
+func TestRequestSuitsAWSPrivateCA(t *testing.T) {
+	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options Options) {
+		addServers(a, 1)
+		a.CA.SetReview(consultest.AWSPrivateCA)
+		mustIssue(t, New(options), a, start("web"))
+	})
+}
+
+func TestNameThatTheCAAddsIsAccepted(t *testing.T) {
+	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options Options) {
+		addServers(a, 1)
+		a.SetFaults(consultest.Faults{Leaf: consultest.ExtraName})
+		if got := mustIssue(t, New(options), a, start("web")).Certificate().DNSNames; len(got) != 1 {
+			t.Errorf("the names are %q, want the one that the CA added", got)
+		}
+	})
+}
+
+func TestOnlyAutomaticNamesAreGivenUp(t *testing.T) {
+	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options Options) {
+		addServers(a, 2)
+		a.CA.SetReview(consultest.VaultRole("allowed.example"))
+		c := New(options)
+		for _, required := range [][]string{nil, {"allowed.example"}} {
+			set := mustIssue(t, c, a, startWithNames(required...))
+			if got := set.Certificate().DNSNames; !slices.Equal(got, required) || !slices.Equal(set.MissingNames(), []string{ownName}) {
+				t.Errorf("the names are %q and %q are missing, want %q and %q", got, set.MissingNames(), required, ownName)
+			}
+		}
+
+		_, err := c.Issue(t.Context(), startWithNames("refused.example"))
+		if options.Settings.Transport == config.TransportGRPC {
+			wantError(t, err, "log of Consul's leader") // gRPC does not say why
+		} else if wantError(t, err, "refused.example", "remove it from dns_names"); !Permanent(err) {
+			t.Errorf("%v is not permanent", err)
+		}
+		if got := c.Servers(); len(got) != 2 {
+			t.Errorf("the CA's refusal cost a server its place: %v", got)
+		}
+	})
+}
+
+func TestBriefOutageOfTheCACostsNoName(t *testing.T) {
+	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options Options) {
+		addServers(a, 1)
+		var requests atomic.Int32
+		a.CA.SetReview(func(*x509.CertificateRequest) error {
+			if requests.Add(1) == 1 {
+				return errors.New("error issuing cert: Vault is sealed")
+			}
+			return nil
+		})
+		if missing := mustIssue(t, New(options), a, startWithNames()).MissingNames(); len(missing) > 0 {
+			t.Errorf("the certificate lacks %q", missing)
+		}
+	})
+}
