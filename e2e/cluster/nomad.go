@@ -59,10 +59,14 @@ func (c *Cluster) AddNomad(t TB, cfg NomadConfig) *NomadAgent {
 	if cfg.Consul != nil {
 		a.consulAddr = cfg.Consul.HTTPAddr
 	}
-	a.Process = c.newProcess(name, cfg.Host, nil, cfg.Binary, "agent", "-config", a.ConfigDir)
+	args := []string{cfg.Binary, "agent", "-config", a.ConfigDir}
+	if cfg.Umask != "" {
+		args = append([]string{"sh", "-c", `umask "$0" && exec "$@"`, cfg.Umask}, args...)
+	}
+	a.Process = c.newProcess(name, cfg.Host, nil, args...)
 	// Made here because Nomad's own data_dir is closed to tasks' users, which
 	// matters before 1.8.
-	for _, d := range []string{dir, a.DataDir, a.PluginDir, dir + "/tmp"} {
+	for _, d := range []string{dir, a.DataDir, a.PluginDir, dir + "/tmp", a.RunDir()} {
 		makeDir(t, d)
 	}
 	apiConfig := &nomad.Config{Address: "http://" + a.HTTPAddr, HttpClient: cfg.Host.httpClient()}

@@ -21,6 +21,7 @@ type NomadConfig struct {
 	Binary string   // default NomadBinary; read once
 	HCL    string   // read after ours, so it overrides
 	Env    []string // for the agent, and so for the plugin
+	Umask  string   // such as "027"; default ours; read once
 
 	Consul *ConsulAgent // default Cluster.ConsulAgent
 	NoJoin bool         // give a client no list of servers, so that it asks Consul
@@ -55,8 +56,12 @@ func (a *NomadAgent) writeConfig(t TB) {
 	if a.hasPlugin() {
 		hcl += a.pluginHCL(t)
 	}
-	a.cluster.WriteFile(t, a.Name+"/config/1-base.hcl", a.cluster.expand(hcl))
-	a.cluster.WriteFile(t, a.Name+"/config/2-extra.hcl", a.cluster.expand(a.Config.HCL)+"\n")
+	a.cluster.WriteFile(t, a.Name+"/config/1-base.hcl", a.expand(hcl))
+	a.cluster.WriteFile(t, a.Name+"/config/2-extra.hcl", a.expand(a.Config.HCL)+"\n")
+}
+
+func (a *NomadAgent) expand(hcl string) string {
+	return strings.ReplaceAll(a.cluster.expand(hcl), "@RUN@", a.RunDir())
 }
 
 func (a *NomadAgent) hasPlugin() bool { return !a.Config.Server && !a.Config.NoPlugin }

@@ -26,6 +26,8 @@ type Process struct {
 	cluster *Cluster
 	args    []string
 	pid     atomic.Int64
+	// bootIDFile is set once the process's host has rebooted.
+	bootIDFile string
 }
 
 // Spawn starts a program on host, with the variables of Env. Its output goes to
@@ -51,7 +53,7 @@ func (p *Process) Launch(t TB) {
 	if p.Running() {
 		t.Fatalf("%s is already running", p.Name)
 	}
-	args := p.Host.wrap(p.args)
+	args := p.wrap(p.args)
 	path, err := exec.LookPath(args[0])
 	testkit.Must(t, err)
 	pid, err := p.cluster.keeper.spawn(spawnRequest{Path: path, Args: args, Env: environ(p.Env), Log: p.logPath()})
@@ -60,6 +62,9 @@ func (p *Process) Launch(t TB) {
 	}
 	p.pid.Store(int64(pid))
 }
+
+// wrap makes a command line run on p's host, in its present boot.
+func (p *Process) wrap(args []string) []string { return p.Host.wrap(withBootID(p.bootIDFile, args)) }
 
 // PID returns the ID of the latest start.
 func (p *Process) PID() int { return int(p.pid.Load()) }
@@ -130,7 +135,7 @@ func (p *Process) logPath() string { return filepath.Join(p.cluster.Dir, p.Name+
 func (p *Process) Command(t TB, args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(context.Background(), Scale(2*patience))
 	t.Cleanup(cancel)
-	args = p.Host.wrap(args)
+	args = p.wrap(args)
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
 	cmd.Env = environ(p.cluster.Env())
 	return cmd

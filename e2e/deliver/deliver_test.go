@@ -121,20 +121,6 @@ func TestSupplierHasNoProcessAndRestartsWithoutItsSibling(t *testing.T) {
 	wantOurMount(t, app)
 }
 
-func TestReloadWaitsForAPendingSibling(t *testing.T) {
-	c := sharedCluster(t)
-	job := c.Run(t, jobOf("pending", service, supplier("certs", sidecar, deliver("app", "signal")), gate(), reader("app")))
-	certs, app := job.Task(t, "certs"), job.Task(t, "app")
-	certs.WaitRunning(t)
-
-	renew(t, c, certs)
-	open(t, job)
-	waitLoaded(t, app, "start", certs)
-	waitLoaded(t, app, "hangup", certs)
-	wantLoads(t, app, 2)
-	wantNoDriverEvents(t, certs)
-}
-
 // Without the marker Nomad behaves as a release that no longer knew it would.
 func TestFilesAreWrittenAgainIfNomadMountsOverThem(t *testing.T) {
 	c := sharedCluster(t)

@@ -113,18 +113,6 @@ func open(t *testing.T, job *cluster.Job) {
 	testkit.Must(t, os.WriteFile(gate.Path("local/open"), nil, 0o644))
 }
 
-// renew has the supplier take a new certificate, and returns once it is on disk.
-func renew(t *testing.T, c *cluster.Cluster, supplier *cluster.Task) {
-	t.Helper()
-	cluster.Eventually(t, "a renewal", func() error {
-		out, err := c.Client.Command(t, c.PluginBinary(t), "renew", "-state-dir", c.Client.StateDir, supplier.AllocID, supplier.Name).CombinedOutput()
-		if err != nil {
-			return fmt.Errorf("%w: %s", err, out)
-		}
-		return nil
-	})
-}
-
 // waitLoaded waits until a reader has loaded, on this occasion, the certificate
 // that the supplier now has.
 func waitLoaded(t *testing.T, reader *cluster.Task, occasion string, supplier *cluster.Task) {

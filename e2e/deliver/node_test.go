@@ -1,11 +1,7 @@
 package deliver_test
 
 import (
-	"errors"
-	"os"
-	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	nomad "github.com/hashicorp/nomad/api"
@@ -33,41 +29,18 @@ func TestDeliveryOutlastsPluginClientAndHost(t *testing.T) {
 	wantNoDriverEvents(t, certs)
 
 	before := certs.Certificate(t)
-	reboot(t, c)
+	c.Client.PowerOff(t)
+	c.Client.Start(t)
 	app.WaitLog(t, "start: serial", 2)
 	if certs.Certificate(t).Leaf.Equal(before.Leaf) {
 		t.Fatal("the certificate outlived the reboot, so the reboot was not one")
 	}
 	waitLoaded(t, app, "start", certs)
 	wantLoads(t, app, 4)
-	wantOurMount(t, app)
+	wantOurMountOf(t, app, "65536k")
 	wantNothingBeneathMount(t, app)
 	wantNoKeyOnDisk(t, app)
 	collect(t, c, job, certs)
-}
-
-// reboot leaves the client what a reboot would: its disk, with no process, no
-// mount and no state_dir.
-func reboot(t *testing.T, c *cluster.Cluster) {
-	t.Helper()
-	c.Client.Kill(t)
-	otherHosts := []int{c.Server.PID(), c.ConsulAgent.PID()}
-	cluster.Eventually(t, "the client's processes to end", func() (err error) {
-		for _, pid := range c.Processes(t) {
-			if !slices.Contains(otherHosts, pid) && syscall.Kill(pid, syscall.SIGKILL) == nil {
-				err = errors.New("some were left")
-			}
-		}
-		return err
-	})
-	for _, mount := range slices.Backward(mountsUnder(t, c.Dir+"/"+c.Client.Name)) {
-		// Shared mounts take their peers along.
-		if err := syscall.Unmount(mount.MountPoint, syscall.MNT_DETACH); !errors.Is(err, syscall.EINVAL) && !errors.Is(err, syscall.ENOENT) {
-			testkit.Must(t, err)
-		}
-	}
-	testkit.Must(t, os.RemoveAll(c.Client.StateDir))
-	c.Client.Start(t)
 }
 
 func TestReloadsUnderNomadACLs(t *testing.T) {
@@ -100,10 +73,20 @@ func TestReloadsUnderNomadACLs(t *testing.T) {
 		renew(t, c, certs)
 		certs.WaitEvent(t, `no task "ap"`)
 		open(t, job)
-		app.WaitEvent(t, "Signaling")
+		waitLoaded(t, app, "start", certs)
+		renew(t, c, certs)
+		waitLoaded(t, app, "hangup", certs)
 		if failures := certs.Events(t, "Cannot reload"); len(failures) > 0 {
 			t.Errorf("a pending sibling was reported: %s", failures[0].DisplayMessage)
 		}
+
+		// With this token from the start, a name that is no task's never gets a key.
+		job = c.Run(t, jobOf("least", service,
+			supplier("certs", sidecar, deliver("app", "signal"), deliver("ap", "noop")), slowReader("app")))
+		certs, app = job.Task(t, "certs"), job.Task(t, "app")
+		certs.WaitRunning(t)
+		wantNoKeyFor(t, c, certs, "ap")
+		wantSignalHeldAfterRestart(t, c, certs, app)
 	})
 
 	t.Run("task's token", func(t *testing.T) {

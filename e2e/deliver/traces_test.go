@@ -30,13 +30,18 @@ func mountsUnder(t *testing.T, dir string) []*procfs.MountInfo {
 // wantOurMount tells our mount from Nomad's by its options.
 func wantOurMount(t *testing.T, task *cluster.Task) {
 	t.Helper()
+	wantOurMountOf(t, task, "1024k")
+}
+
+func wantOurMountOf(t *testing.T, task *cluster.Task, size string) {
+	t.Helper()
 	mounts := mountsUnder(t, task.Path("secrets"))
 	if len(mounts) != 1 {
 		t.Fatalf("secrets/ of task %s has %d mounts, want 1", task.Name, len(mounts))
 	}
 	mount := mounts[0]
-	if mount.FSType != "tmpfs" || mount.SuperOptions["size"] != "1024k" {
-		t.Errorf("secrets/ of task %s is %s of size %s, want tmpfs of 1024k", task.Name, mount.FSType, mount.SuperOptions["size"])
+	if mount.FSType != "tmpfs" || mount.SuperOptions["size"] != size {
+		t.Errorf("secrets/ of task %s is %s of size %s, want tmpfs of %s", task.Name, mount.FSType, mount.SuperOptions["size"], size)
 	}
 	for _, option := range []string{"noexec", "nosuid", "nodev"} {
 		if _, ok := mount.Options[option]; !ok {
