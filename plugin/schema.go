@@ -27,10 +27,8 @@ func specOfKey(key config.Key) *proto.Spec {
 		return &proto.Spec{Block: &proto.Spec_BlockValue{BlockValue: &proto.Block{Name: key.Name, Nested: specOf(key.Keys)}}}
 	case config.Blocks:
 		return &proto.Spec{Block: &proto.Spec_BlockList{BlockList: &proto.BlockList{Name: key.Name, Nested: specOf(key.Keys)}}}
-	case config.Text:
-		attr.Type = "string"
-	case config.Flag:
-		attr.Type = "bool"
+	case config.Text, config.Flag:
+		attr.Type = "string" // bool would refuse 1 and "True"
 	case config.List:
 		attr.Type = "any" // list(string) would refuse one value without brackets
 	case config.StrictList:
