@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
@@ -11,48 +12,59 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
 )
 
+func (d *Driver) supplier(t *task, rec *record.Record) sibling.Supplier {
+	return sibling.Supplier{
+		AllocDir: t.AllocDir, AllocID: t.AllocID, Namespace: t.Namespace, Task: t.Name,
+		Config: t.Config, Nomad: d.config.Nomad.Endpoint, NomadToken: rec.NomadToken, Event: t.event,
+	}
+}
+
 // openSiblings prepares the directories of the tasks that t delivers to, and
 // refuses a task that another already delivers to.
-func (d *Driver) openSiblings(t *task, nomadToken string, recovered bool) error {
+func (d *Driver) openSiblings(ctx context.Context, t *task, rec *record.Record) error {
 	for _, deliver := range t.Config.Deliver {
 		if d.tasks.in(record.SlotFor(d.config.StateDir, t.AllocID, deliver.Task)) != nil {
-			return fmt.Errorf("deliver to task %q: it has a certificate of its own; remove the deliver block", deliver.Task)
+			return jobError{fmt.Errorf("deliver to task %q: it has a certificate of its own; remove the deliver block", deliver.Task)}
 		}
 	}
-	group, err := sibling.Open(sibling.Supplier{
-		AllocDir: t.AllocDir, AllocID: t.AllocID, Namespace: t.Namespace, Task: t.Name,
-		Config: t.Config, Nomad: d.config.Nomad.Endpoint, NomadToken: nomadToken, Event: t.event, Recovered: recovered,
-	})
+	group, err := sibling.Open(d.supplier(t, rec))
 	if err != nil {
 		return err
 	}
 	t.siblings = group
+	group.Check(ctx)
+	for _, s := range group.Siblings() {
+		if s.LackedFiles() {
+			delete(rec.Told, s.Name())
+		}
+	}
 	return nil
 }
 
 func (t *task) siblingReaders() []rotate.Reader {
-	if t.siblings == nil {
-		return nil
-	}
 	var readers []rotate.Reader
 	for _, s := range t.siblings.Siblings() {
-		reader := rotate.Reader{Name: s.Name(), Publish: s.Publish, Splay: t.Config.SplayFor(s.Mode())}
-		if s.Mode() != config.ChangeNoop {
-			reader.Reload = func(ctx context.Context) error {
-				err := s.Reload(ctx)
-				if errors.Is(err, sibling.ErrPending) {
-					return rotate.ErrNotNow
+		readers = append(readers, rotate.Reader{
+			Name: s.Name(), Publish: s.Publish, MayBeRunning: s.MayBeRunning(),
+			Reload: func(ctx context.Context) error { return reloadSibling(ctx, s) },
+			Splay: func() time.Duration {
+				if s.Mode() == config.ChangeNoop || s.LackedFiles() {
+					return 0
 				}
-				return err
-			}
-		}
-		readers = append(readers, reader)
+				return t.Config.SplayFor(s.Mode())
+			},
+		})
 	}
 	return readers
 }
 
-func (t *task) closeSiblings() {
-	if t.siblings != nil {
-		t.siblings.Close()
+func reloadSibling(ctx context.Context, s *sibling.Sibling) error {
+	switch err := s.Reload(ctx); {
+	case errors.Is(err, sibling.ErrPending):
+		return rotate.ErrNotNow
+	case errors.Is(err, sibling.ErrNotNeeded):
+		return rotate.ErrNotNeeded
+	default:
+		return err
 	}
 }

@@ -2,13 +2,16 @@ package driver
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
@@ -36,8 +39,6 @@ func TestDeliveryToALeafTaskIsRefusedInEitherOrder(t *testing.T) {
 	n := newDeliveringNode(t)
 	for _, supplierFirst := range []bool{true, false} {
 		first := n.spec(deliverTo("app"))
-		secrets := taskPath(first, "secrets")
-		t.Cleanup(func() { _ = syscall.Unmount(secrets, 0) }) // mounted only if the supplier started
 		second := beside(t, first, "app", n.spec(nil))
 		if !supplierFirst {
 			first, second = second, first
@@ -82,6 +83,7 @@ func TestRecordAndMountGoWithTheAllocationAndNoSooner(t *testing.T) {
 		t.Fatalf("%d records while the allocation is there, want 1", got)
 	}
 
+	testkit.Must(t, syscall.Unmount(taskPath(spec, "secrets"), 0)) // as Nomad does for each real task
 	if err := os.RemoveAll(spec.AllocDir); err == nil {
 		t.Fatal("no mount held up the allocation's removal")
 	}
@@ -91,6 +93,41 @@ func TestRecordAndMountGoWithTheAllocationAndNoSooner(t *testing.T) {
 	if _, err := os.Stat(spec.AllocDir); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("the allocation's directory: %v, want it gone", err)
 	}
+}
+
+func TestDeliveryThatCannotResumeIsFailingUntilItDoes(t *testing.T) {
+	n := newDeliveringNode(t)
+	spec := n.spec(deliverTo("app"))
+	app := beside(t, spec, "app", n.spec(nil))
+	testkit.Must(t, os.Mkdir(taskPath(app, "local"), 0o777))
+	handle := n.start(spec)
+	n.Close()
+
+	claim := filepath.Join(spec.AllocDir, ".leaf-suppliers/app")
+	testkit.Must(t, errors.Join(os.Rename(claim, claim+".aside"), os.Symlink("v2:main", claim)))
+	n.launch(block{"nomad": []any{block{"address": n.config.Nomad.Address}}})
+	testkit.Must(t, n.Recover(handle))
+	waitFailing := func(want bool) {
+		t.Helper()
+		eventually(t, func() error {
+			if status := n.statuses()[0]; status.Failing != want {
+				return fmt.Errorf("the status is %+v, want failing: %t", status, want)
+			}
+			return nil
+		})
+	}
+	waitFailing(true)
+
+	n.consul.CA.Rotate(true)
+	testkit.Must(t, os.Rename(claim+".aside", claim))
+	waitFailing(false)
+	eventually(t, func() error {
+		_, err := identity.Check(leafOnDisk(t, app), n.consul.CA.Roots(), identity.Want{Service: "web"}, time.Now())
+		if roots, _ := os.ReadFile(taskPath(app, "secrets/tls/ca.pem")); strings.Count(string(roots), "BEGIN") != 2 {
+			return errors.New("the sibling lacks the new root")
+		}
+		return err
+	})
 }
 
 func TestATaskWithNoCommandHasNoShimAndEmptyStatistics(t *testing.T) {

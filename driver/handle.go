@@ -15,7 +15,8 @@ const handleVersion = 1
 
 // handleState is the stored part of a handle: all that recovery needs, since
 // Nomad returns no task config after a client restart. Nomad saves it once and
-// keeps it on disk, so it holds nothing that changes, and no token or key.
+// keeps it on disk, so it holds nothing that changes, and no key, variable or
+// args. The rest of Config is as the job wrote it, after interpolation.
 type handleState struct {
 	AllocID     string `json:"alloc_id"`
 	Name        string `json:"name"`

@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -69,6 +70,10 @@ func newNodeBeside(t testing.TB, agent *consultest.Agent, settings block) *node 
 		testkit.Must(t, err)
 		for _, slot := range slots {
 			testkit.Must(t, reap(slot))
+		}
+		secrets, _ := filepath.Glob(dir + "/alloc/*/*/secrets")
+		for _, mount := range secrets {
+			_ = syscall.Unmount(mount, syscall.MNT_DETACH) // only root's starts mount it
 		}
 		testkit.Must(t, os.RemoveAll(dir))
 	})

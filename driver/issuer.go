@@ -105,16 +105,17 @@ func (d *Driver) firstSet(ctx context.Context, t *task, issuer rotate.Issuer) (*
 	timer.Stop()
 	notice.end()
 
-	if err == nil {
+	switch {
+	case err == nil:
 		if warning := rotate.NamesWarning(nil, set); warning != "" {
 			t.logger.Warn(warning)
 			t.event(warning)
 		}
+		return set, nil
+	case is[*rotate.RefusedError](err):
+		return nil, jobError{err}
 	}
-	if _, refused := errors.AsType[*rotate.RefusedError](err); err == nil || refused {
-		return set, err
-	}
-	return nil, &RecoverableError{fmt.Errorf("no certificate for service %q within start_timeout (%s): %w", t.Config.Service, d.config.StartTimeout, err)}
+	return nil, fmt.Errorf("no certificate for service %q within start_timeout (%s): %w", t.Config.Service, d.config.StartTimeout, err)
 }
 
 // waitNotice tells the user why a start is waiting, and again when the reason changes.

@@ -140,7 +140,7 @@ func (d *Driver) destroy(t *task) error {
 	if err := d.awaitDone(d.ctx, t); err != nil {
 		return err
 	}
-	t.closeSiblings()
+	t.siblings.Close()
 	if origin := record.SlotFor(t.StateDir, t.AllocID, t.Name); origin != t.slot {
 		if err := origin.Remove(); err != nil {
 			t.logger.Warn("cannot clean up the former state_dir", "error", err)

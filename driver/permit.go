@@ -1,14 +1,24 @@
 package driver
 
 import (
+	"errors"
 	"fmt"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
-// permit decides what the job may have and whom it runs as, without asking anyone.
+// permit decides what the job may have and whom it runs as, without asking Consul.
 func (d *Driver) permit(spec TaskSpec) (policy.Grant, policy.User, error) {
+	grant, user, err := d.applyPolicy(spec)
+	if err != nil && !errors.Is(err, account.ErrUnavailable) && !isShortage(err) {
+		err = jobError{err}
+	}
+	return grant, user, err
+}
+
+func (d *Driver) applyPolicy(spec TaskSpec) (policy.Grant, policy.User, error) {
 	switch {
 	case len(spec.Mounts) > 0:
 		return policy.Grant{}, policy.User{}, fmt.Errorf(
@@ -29,8 +39,12 @@ func (d *Driver) permit(spec TaskSpec) (policy.Grant, policy.User, error) {
 	if spec.User == "" {
 		// After a restart of its client Nomad no longer names the dynamic user,
 		// to whom it has given the task's directory for good.
-		if user, err := chooseUser(d.config, directoryOwner(spec)); err == nil && user.Dynamic {
-			return grant, user, nil
+		owner, err := directoryOwner(spec)
+		if isShortage(err) {
+			return grant, policy.User{}, err
+		}
+		if user, err := chooseUser(d.config, owner); err == nil && user.Dynamic || errors.Is(err, account.ErrUnavailable) {
+			return grant, user, err
 		}
 	}
 	user, err := chooseUser(d.config, spec.User)
@@ -39,11 +53,11 @@ func (d *Driver) permit(spec TaskSpec) (policy.Grant, policy.User, error) {
 
 // directoryOwner spells the owner of the task's directory as a dynamic user.
 // A task has no capability to change that owner.
-func directoryOwner(spec TaskSpec) string {
+func directoryOwner(spec TaskSpec) (string, error) {
 	dir, err := taskfs.OpenDir(spec.AllocDir, spec.Name)
 	if err != nil {
-		return ""
+		return "", err
 	}
 	defer dir.Close()
-	return fmt.Sprintf("nomad-%d", dir.Info().Owner.UID)
+	return fmt.Sprintf("nomad-%d", dir.Info().Owner.UID), nil
 }

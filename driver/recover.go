@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
@@ -22,8 +24,12 @@ func (d *Driver) Recover(handle Handle) error {
 	if err != nil {
 		return errors.Join(err, d.giveUp(handle.TaskID))
 	}
-	if state.BootID != shim.BootID() {
-		return errors.New("the host has rebooted since the task started")
+	bootID, err := outlastShortage(d.ctx, shim.ReadBootID)
+	if err != nil {
+		return err
+	}
+	if state.BootID != bootID {
+		return startAfresh(state, "the host has rebooted since the task started")
 	}
 	t := d.newTask(handle.TaskID, state)
 	t.audience.away = true
@@ -46,21 +52,18 @@ func (d *Driver) Recover(handle Handle) error {
 			return fmt.Errorf("recover the task's process: %w", err)
 		}
 	}
-	rec := t.recoverRecord(origin)
-	if t.Shim == nil && rec.Current == nil && !t.hasFiles() {
+	rec := t.recoverRecord(d.ctx, origin)
+	if t.Shim == nil && rec.Current == nil && !t.mayHaveFiles() {
 		// Nomad holds the siblings only for a supplier that has to start again.
-		return errors.New("the task's record and files are both gone, as after a reboot")
+		return startAfresh(state, "the task's record and files are both gone, as after a reboot")
 	}
 	if rec.Status.Stopped {
 		t.stopSupply()
 	}
-	if t.DynamicUser && !d.tasks.claimUser(t.UID, t.slot) {
-		t.logger.Warn("another task is running as this task's dynamic user", "uid", t.UID)
+	if holder := d.tasks.claimUser(t); holder != nil {
+		t.logger.Warn("another task is running as this task's dynamic user", "uid", t.UID, "holder", holder.id)
 	}
-	if err := d.openSiblings(t, rec.NomadToken, true); err != nil {
-		t.logger.Error("cannot resume delivery", "error", err)
-		t.event(fmt.Sprintf("Delivery to sibling tasks has stopped; restart this task once the cause is mended: %v", err))
-	}
+	t.siblings = sibling.Resume(d.supplier(t, rec))
 
 	// The rules in force now decide about renewal, but they stop nothing.
 	grant, forbidden := policy.Authorize(d.config, t.job(), certificateOnly(t.Config))
@@ -75,6 +78,12 @@ func (d *Driver) Recover(handle Handle) error {
 		return err
 	}
 	return nil
+}
+
+// startAfresh returns the error that has Nomad start a task again. Nomad first
+// writes the task's templates and tokens, so secrets/ goes back in memory now.
+func startAfresh(state handleState, reason string) error {
+	return errors.Join(errors.New(reason), sibling.Remount(state.AllocDir, state.Name, state.Config.Deliver))
 }
 
 // giveUp ends a task whose handle we cannot read, since Nomad will not. Its ID
@@ -93,25 +102,39 @@ func (d *Driver) giveUp(id string) error {
 	return shim.Reap(slot.RunDir(id))
 }
 
-func (t *task) hasFiles() bool {
+// mayHaveFiles is false only if the files are known to be gone.
+func (t *task) mayHaveFiles() bool {
 	dir, err := taskfs.OpenDir(t.AllocDir, t.Name, "secrets", "tls")
 	if err == nil {
 		dir.Close()
 	}
-	return err == nil
+	return err == nil || isShortage(err)
 }
 
-// recoverRecord finds a task's record. If state_dir has changed since the start,
+// findRecord finds a task's record. If state_dir has changed since the start,
 // the record is kept in both places: the handle leads only to the first, however
 // often the setting changes, and the commands read only the second.
-func (t *task) recoverRecord(origin record.Slot) *record.Record {
+func (t *task) findRecord(origin record.Slot) (*record.Record, error) {
 	if origin != t.slot {
-		if rec, err := origin.Load(); err == nil {
+		switch rec, err := origin.Load(); {
+		case err == nil:
 			t.origin = &origin
-			return rec
+			return rec, nil
+		case isShortage(err):
+			return nil, err
 		}
 	}
-	rec := t.loadRecord()
+	return t.loadRecord()
+}
+
+// recoverRecord waits out a shortage of descriptors or memory, since the record
+// has the only copy of the task's tokens, and an error would end the task.
+func (t *task) recoverRecord(ctx context.Context, origin record.Slot) *record.Record {
+	rec, err := outlastShortage(ctx, func() (*record.Record, error) { return t.findRecord(origin) })
+	if err != nil {
+		t.logger.Warn("replacing a record that cannot be read", "error", err)
+		rec = emptyRecord()
+	}
 	if rec.Current == nil {
 		t.event("The driver's record of this task is gone, so the task will get a new certificate; restart it if it has a Consul or Nomad token of its own")
 	}

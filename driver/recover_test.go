@@ -9,9 +9,11 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
@@ -43,9 +45,19 @@ func TestHandleHoldsNoSecret(t *testing.T) {
 	n := newNode(t, nil)
 	spec := n.sleeper()
 	spec.Env["CONSUL_HTTP_TOKEN"], spec.Env["NOMAD_TOKEN"] = "secret-1", "secret-2"
-	if state := string(n.start(spec).State); strings.Contains(state, "secret-") || strings.Contains(state, "PRIVATE KEY") {
+	spec.Config.Args = []string{"-c", `echo "$0" >>local/starts; exec sleep 1000`, "-token=secret-3"}
+	spec.Config.ChangeMode, spec.Config.Splay = config.ChangeRestart, new(time.Duration(0))
+	handle := n.start(spec)
+	if state := string(handle.State); strings.Contains(state, "secret-") || strings.Contains(state, "PRIVATE KEY") {
 		t.Errorf("the handle holds a secret: %s", state)
 	}
+	waitFile(t, taskPath(spec, "local/starts"), "-token=secret-3\n")
+
+	// The shim has the arguments, for a restart that a later plugin asks for.
+	n.launch(nil)
+	testkit.Must(t, n.Recover(handle))
+	n.consul.CA.Rotate(true)
+	waitFile(t, taskPath(spec, "local/starts"), "-token=secret-3\n-token=secret-3\n")
 }
 
 func TestUnreadableHandleEndsTheTaskBeforeNomadStartsAnother(t *testing.T) {
@@ -73,7 +85,9 @@ func TestHandleOfAnotherBootSignalsNothing(t *testing.T) {
 	before := waitSleepers(t, spec, 2)
 	n.consul.SetFaults(consultest.Faults{Silent: true})
 	n.launch(nil)
-	handle.State = bytes.ReplaceAll(handle.State, []byte(shim.BootID()), []byte("another"))
+	bootID, err := shim.ReadBootID()
+	testkit.Must(t, err)
+	handle.State = bytes.ReplaceAll(handle.State, []byte(bootID), []byte("another"))
 	if err := n.Recover(handle); err == nil || !strings.Contains(err.Error(), "rebooted") {
 		t.Errorf("got %v, want an error about the reboot", err)
 	}
@@ -144,8 +158,8 @@ func TestDynamicUserIsRememberedAndNeverShared(t *testing.T) {
 
 	rival := n.sleeper()
 	rival.User = "nomad-80123"
-	if _, err := n.Start(t.Context(), rival); err == nil || !strings.Contains(err.Error(), "another task") {
-		t.Fatalf("got %v, want a refusal to share the user", err)
+	if _, err := n.Start(t.Context(), rival); !is[*RecoverableError](err) || !strings.Contains(err.Error(), `task "main" of allocation `+forgotten.AllocID) {
+		t.Fatalf("got %v, want a recoverable refusal that names the holder", err)
 	}
 	testkit.Must(t, n.Destroy(forgotten.ID, true))
 	n.start(rival)

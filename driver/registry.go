@@ -16,12 +16,12 @@ type registry struct {
 	byID map[string]*task
 	// busy has an entry, closed on release, for each slot that is being worked on.
 	busy map[record.Slot]chan struct{}
-	// dynamicUsers says which slot has each dynamic uid.
-	dynamicUsers map[uint32]record.Slot
+	// dynamicUsers says which task has each dynamic uid.
+	dynamicUsers map[uint32]*task
 }
 
 func newRegistry() *registry {
-	return &registry{byID: map[string]*task{}, busy: map[record.Slot]chan struct{}{}, dynamicUsers: map[uint32]record.Slot{}}
+	return &registry{byID: map[string]*task{}, busy: map[record.Slot]chan struct{}{}, dynamicUsers: map[uint32]*task{}}
 }
 
 func (r *registry) get(id string) (*task, error) {
@@ -90,22 +90,25 @@ func (r *registry) lock(ctx context.Context, slot record.Slot) (unlock func(), e
 	}
 }
 
-// claimUser reports whether the slot may run as a dynamic uid. Nomad hands each
-// out once, but a job can also spell one as its user.
-func (r *registry) claimUser(uid uint32, slot record.Slot) bool {
+// claimUser takes t's dynamic user, if it has one, or returns the other task that
+// has it. Nomad hands each out once, but a job can also spell one as its user.
+func (r *registry) claimUser(t *task) (holder *task) {
+	if !t.DynamicUser {
+		return nil
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if holder, held := r.dynamicUsers[uid]; held && holder != slot {
-		return false
+	if holder := r.dynamicUsers[t.UID]; holder != nil && holder.slot != t.slot {
+		return holder
 	}
-	r.dynamicUsers[uid] = slot
-	return true
+	r.dynamicUsers[t.UID] = t
+	return nil
 }
 
-func (r *registry) releaseUser(uid uint32, slot record.Slot) {
+func (r *registry) releaseUser(t *task) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.dynamicUsers[uid] == slot {
-		delete(r.dynamicUsers, uid)
+	if r.dynamicUsers[t.UID] == t {
+		delete(r.dynamicUsers, t.UID)
 	}
 }

@@ -7,6 +7,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
@@ -22,7 +24,7 @@ func (t *task) reloader() func(context.Context) error {
 	var reload func(context.Context) error
 	switch t.Config.ChangeMode {
 	case config.ChangeSignal:
-		reload = func(ctx context.Context) error { return t.process.Notify(ctx, t.Config.ChangeSignal) }
+		reload = t.signal
 	case config.ChangeRestart:
 		reload = t.restart
 	case config.ChangeScript:
@@ -39,6 +41,36 @@ func (t *task) reloader() func(context.Context) error {
 		}
 		return err
 	}
+}
+
+// changeMode is the job's, except for a program that its reload signal has killed.
+func (t *task) changeMode() config.ChangeMode {
+	if t.Config.ChangeMode == config.ChangeSignal && t.rotator.Status().SignalKills > 0 {
+		return config.ChangeRestart
+	}
+	return t.Config.ChangeMode
+}
+
+func (t *task) splay() time.Duration { return t.Config.SplayFor(t.changeMode()) }
+
+func (t *task) signal(ctx context.Context) error {
+	if t.changeMode() == config.ChangeRestart {
+		return t.restart(ctx)
+	}
+	return t.process.Notify(ctx, t.Config.ChangeSignal)
+}
+
+// watchSignalKill tells the user if the reload signal kills the process. The shim
+// then starts it again, which Nomad does not see.
+func (t *task) watchSignalKill(ctx context.Context) {
+	if t.process == nil || t.changeMode() != config.ChangeSignal || !t.process.DiedOfReload() && !t.process.AwaitReloadDeath(ctx) {
+		return
+	}
+	t.rotator.CountSignalKill()
+	message := fmt.Sprintf(`%s killed the process, which was started again and will be restarted for each new certificate from now on; `+
+		`set change_signal to one that it handles, or change_mode = "restart"`, unix.SignalName(t.Config.ChangeSignal))
+	t.logger.Warn(message)
+	t.event(message)
 }
 
 func (t *task) restart(ctx context.Context) error {

@@ -20,13 +20,14 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 // Start puts a checked set in the task's directory and then starts its process,
 // if it has one. On failure nothing is left running, since Nomad does not
-// destroy a task that did not start. An error that a later attempt may not meet
-// is a *RecoverableError.
+// destroy a task that did not start. The error is a *RecoverableError unless
+// the job is at fault.
 func (d *Driver) Start(ctx context.Context, spec TaskSpec) (Handle, error) {
 	handle, err := d.start(ctx, spec)
 	if err != nil || spec.Config.Command == "" {
@@ -34,7 +35,7 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (Handle, error) {
 		// nobody has ever opened.
 		holdLogs(spec)()
 	}
-	return handle, err
+	return handle, markRecoverable(err)
 }
 
 // holdLogs keeps the task's log pipes open until release. Nomad's collector
@@ -57,7 +58,15 @@ func (d *Driver) start(ctx context.Context, spec TaskSpec) (Handle, error) {
 	d.serve()
 	began := time.Now()
 
+	// This comes first, since Nomad may be writing secrets there and starting siblings.
+	if err := sibling.Remount(spec.AllocDir, spec.Name, spec.Config.Deliver); err != nil {
+		return Handle{}, err
+	}
 	grant, user, err := d.permit(spec)
+	if err != nil {
+		return Handle{}, err
+	}
+	bootID, err := shim.ReadBootID()
 	if err != nil {
 		return Handle{}, err
 	}
@@ -66,8 +75,9 @@ func (d *Driver) start(ctx context.Context, spec TaskSpec) (Handle, error) {
 		Namespace: spec.Namespace, JobID: spec.JobID, ParentJobID: spec.ParentJobID, JobName: spec.JobName,
 		Config: spec.Config, AllocDir: spec.AllocDir, StderrPath: spec.StderrPath,
 		UID: user.UID, GID: user.GID, DynamicUser: user.Dynamic,
-		StateDir: d.config.StateDir, BootID: shim.BootID(),
+		StateDir: d.config.StateDir, BootID: bootID,
 	})
+	t.Config.Args = nil // they may hold a secret, and only this start needs them
 
 	unlock, err := d.tasks.lock(ctx, t.slot)
 	if err != nil {
@@ -81,8 +91,10 @@ func (d *Driver) start(ctx context.Context, spec TaskSpec) (Handle, error) {
 	if err := d.vacate(t); err != nil {
 		return Handle{}, err
 	}
-	if t.DynamicUser && !d.tasks.claimUser(t.UID, t.slot) {
-		return Handle{}, fmt.Errorf("another task on this node is running as user %q; leave user out of the job and reschedule it, so that Nomad picks another", user.Name)
+	// Nothing shows which of two tasks Nomad gave the user to, so this is not fatal.
+	if holder := d.tasks.claimUser(t); holder != nil {
+		return Handle{}, fmt.Errorf("user %q is in use by task %q of allocation %s; remove user from whichever job names it, so that Nomad picks another",
+			user.Name, holder.Name, holder.AllocID)
 	}
 
 	spec.Env = policy.TaskEnv(d.config, spec.Env, os.Getenv)
@@ -106,41 +118,43 @@ func (d *Driver) vacate(t *task) error {
 			return fmt.Errorf("task %s is already running", t.id)
 		}
 		if err := d.destroy(earlier); err != nil {
-			return &RecoverableError{err}
+			return err
 		}
 	}
-	if err := reap(t.slot); err != nil {
-		return &RecoverableError{err}
-	}
-	return nil
+	return reap(t.slot)
 }
 
 func (d *Driver) bringUp(ctx context.Context, t *task, spec TaskSpec, grant policy.Grant, user policy.User) (Handle, error) {
-	rec := t.loadRecord()
+	rec, err := t.loadRecord()
+	if err != nil {
+		return Handle{}, err
+	}
 	rec.ConsulToken, rec.NomadToken = policy.TaskToken(spec.Env), spec.Env["NOMAD_TOKEN"]
 	issuer := d.newIssuer(grant, rec.ConsulToken)
 
-	var err error
-	if !stillServes(rec.Current, grant) {
+	stored := stillServes(rec.Current, grant)
+	if !stored {
 		if rec.Current, err = d.firstSet(ctx, t, issuer); err != nil {
 			return Handle{}, err
 		}
 	}
-	set := rec.Current
 	// A new process loads the set on disk. Siblings may be running, and are
 	// still owed whatever they were owed.
 	delete(rec.Told, t.Name)
 
-	if err := d.openSiblings(t, rec.NomadToken, false); err != nil {
+	if err := d.openSiblings(ctx, t, rec); err != nil {
 		return Handle{}, err
 	}
 	t.rotator = d.newRotator(t, rec, issuer, nil)
+	if stored {
+		t.rotator.CatchUp(ctx)
+	}
 	if err := t.rotator.Prepare(); err != nil {
-		return Handle{}, &RecoverableError{err}
+		return Handle{}, err
 	}
 
 	if t.Config.Command != "" {
-		if t.process, err = shim.Start(ctx, t.slot.RunDir(t.id), d.processSpec(spec, user, set)); err != nil {
+		if t.process, err = shim.Start(ctx, t.slot.RunDir(t.id), d.processSpec(spec, user, rec.Current)); err != nil {
 			return Handle{}, err
 		}
 		t.Shim = new(t.process.Ref())
@@ -154,16 +168,17 @@ func (d *Driver) bringUp(ctx context.Context, t *task, spec TaskSpec, grant poli
 	return handle, d.admit(t)
 }
 
-// loadRecord returns the task's record, or an empty one.
-func (t *task) loadRecord() *record.Record {
+// loadRecord returns the task's record, or an empty one. It fails only if the
+// record may be whole, and a later attempt may read it.
+func (t *task) loadRecord() (*record.Record, error) {
 	rec, err := t.slot.Load()
-	if err == nil {
-		return rec
+	if err == nil || isShortage(err) {
+		return rec, err
 	}
 	if !errors.Is(err, fs.ErrNotExist) {
 		t.logger.Warn("replacing a record that cannot be read", "error", err)
 	}
-	return emptyRecord()
+	return emptyRecord(), nil
 }
 
 func emptyRecord() *record.Record { return &record.Record{ConsulToken: policy.TaskToken(nil)} }
@@ -220,6 +235,8 @@ func (d *Driver) abandon(t *task) {
 	if t.rotator != nil {
 		t.rotator.MarkStopped()
 	}
-	t.closeSiblings()
-	d.tasks.releaseUser(t.UID, t.slot)
+	if t.siblings != nil {
+		t.siblings.Close()
+	}
+	d.tasks.releaseUser(t)
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
@@ -38,8 +39,7 @@ type task struct {
 	supplyEnds chan struct{}
 	stopSupply func()
 
-	rotator *rotate.Rotator
-	// siblings is nil if delivery could not be resumed at recovery.
+	rotator  *rotate.Rotator
 	siblings *sibling.Group
 
 	// awaited is set once Nomad waits for the task, which shows that it has the handle.
@@ -80,7 +80,13 @@ func (d *Driver) newRotator(t *task, rec *record.Record, issuer rotate.Issuer, f
 	own := certdir.New(t.AllocDir, t.Name, certdir.Options{
 		UID: int(t.UID), GID: int(t.GID), KeyPerms: t.Config.KeyPerms, PKCS12: t.Config.PKCS12,
 	})
-	readers := []rotate.Reader{{Name: t.Name, Publish: own.Publish, Reload: t.reloader(), Splay: t.Config.SplayFor(t.Config.ChangeMode)}}
+	publish := func(set *identity.Set) (bool, error) {
+		if t.process != nil {
+			t.process.SetEnv(certdir.IdentityEnv(set)) // the ID changes when Consul is rebuilt
+		}
+		return own.Publish(set)
+	}
+	readers := []rotate.Reader{{Name: t.Name, Publish: publish, Reload: t.reloader(), Splay: t.splay}}
 	return d.rotation.NewRotator(rotate.Task{
 		Record:    rec,
 		Save:      t.saveRecord,
@@ -115,9 +121,8 @@ func (d *Driver) supervise(ctx context.Context, t *task) {
 	upkeepCtx, endUpkeep := context.WithCancel(ctx)
 	var upkeep sync.WaitGroup
 	upkeep.Go(func() { t.rotator.Run(upkeepCtx) })
-	if t.siblings != nil {
-		upkeep.Go(func() { t.siblings.Watch(upkeepCtx) })
-	}
+	upkeep.Go(func() { t.watchSignalKill(upkeepCtx) })
+	upkeep.Go(func() { t.siblings.Watch(upkeepCtx) })
 
 	exit, at, err := t.awaitEnd(ctx)
 	endUpkeep()
@@ -126,7 +131,7 @@ func (d *Driver) supervise(ctx context.Context, t *task) {
 		return // the plugin is going, and the task is not
 	}
 	t.rotator.MarkStopped()
-	d.tasks.releaseUser(t.UID, t.slot)
+	d.tasks.releaseUser(t)
 	t.exit, t.endedAt = exit, at
 	close(t.done)
 }

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io/fs"
+	"maps"
 	"math/rand/v2"
 	"path/filepath"
 	"slices"
@@ -33,7 +34,6 @@ func Env(secretsDir string, set *identity.Set, pkcs12 bool) map[string]string {
 	dir := filepath.Join(secretsDir, dirName)
 	env := map[string]string{
 		"LEAF_DIR":           dir,
-		"LEAF_SPIFFE_ID":     set.ID().String(),
 		"LEAF_CERT_FILE":     filepath.Join(dir, certFile),
 		"LEAF_KEY_FILE":      filepath.Join(dir, keyFile),
 		"LEAF_CA_FILE":       filepath.Join(dir, caFile),
@@ -43,7 +43,13 @@ func Env(secretsDir string, set *identity.Set, pkcs12 bool) map[string]string {
 		env["LEAF_KEYSTORE_FILE"] = filepath.Join(dir, keystoreFile)
 		env["LEAF_TRUSTSTORE_FILE"] = filepath.Join(dir, truststoreFile)
 	}
+	maps.Copy(env, IdentityEnv(set))
 	return env
+}
+
+// IdentityEnv is the part of Env that depends on the set.
+func IdentityEnv(set *identity.Set) map[string]string {
+	return map[string]string{"LEAF_SPIFFE_ID": set.ID().String()}
 }
 
 type file struct {

@@ -23,7 +23,7 @@ func TaskEnv(p config.Plugin, env map[string]string, getenv func(string) string)
 	maps.Copy(clean, env)
 
 	// A job can copy an inherited variable, so a secret goes under any name.
-	for _, name := range []string{"CONSUL_HTTP_TOKEN", "CONSUL_TOKEN", "CONSUL_HTTP_AUTH", "NOMAD_TOKEN", "NOMAD_HTTP_AUTH"} {
+	for _, name := range config.TokenVariables() {
 		if secret := strings.TrimSpace(getenv(name)); secret != "" {
 			maps.DeleteFunc(clean, func(_, value string) bool { return holds(value, secret) })
 		}

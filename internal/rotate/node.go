@@ -39,6 +39,7 @@ type Node struct {
 
 	mu       sync.Mutex
 	roots    *identity.Roots // as last reported, unconfirmed
+	rootsAt  time.Time
 	rotators map[*Rotator]struct{}
 }
 
@@ -72,7 +73,7 @@ func (n *Node) Run(ctx context.Context) {
 // word alone.
 func (n *Node) RootsChanged(roots *identity.Roots) {
 	n.mu.Lock()
-	n.roots = roots
+	n.roots, n.rootsAt = roots, time.Now()
 	n.mu.Unlock()
 	n.Wake()
 }
@@ -89,9 +90,14 @@ func (n *Node) Wake() {
 }
 
 func (n *Node) reportedRoots() *identity.Roots {
+	roots, _ := n.reportedRootsAndAge()
+	return roots
+}
+
+func (n *Node) reportedRootsAndAge() (*identity.Roots, time.Duration) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.roots
+	return n.roots, time.Since(n.rootsAt)
 }
 
 func (n *Node) join(r *Rotator) (leave func()) {

@@ -101,7 +101,8 @@ func (n *Node) obtain(ctx context.Context, issuer Issuer, current *identity.Set,
 	cachedRoots := roots
 	leaf, err := issuer.Issue(ctx, Request{Want: want, Urgent: urgent, Unwanted: func(leaf identity.Leaf) bool {
 		set, verdict, _ := judge(leaf, cachedRoots, true)
-		return verdict != identity.Replace || n.now().After(lifePoint(set, agentRenewsBy))
+		// A start does not wait for an agent to replace a leaf that will do.
+		return verdict != identity.Replace && (set == nil || !urgent) || n.now().After(lifePoint(set, agentRenewsBy))
 	}})
 	if err != nil {
 		return nil, err

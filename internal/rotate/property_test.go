@@ -26,7 +26,7 @@ func TestAnyOrderOfAnswersLeavesACheckedSetThatNeverGoesBackUnconfirmed(t *testi
 				if got := w.disk(); !got.Roots().Equal(w.ca.Roots()) || !got.FromActiveKey() {
 					t.Fatalf("%s on disk an hour after the faults ended, want the CA as it is now", got)
 				}
-				w.wantReloads(len(w.reloads()))
+				w.wantLatestLoaded()
 			})
 		})
 	}

@@ -32,9 +32,14 @@ const (
 	longestNotNow = 5 * time.Second
 )
 
-// ErrNotNow is Reload's word that the program cannot be told yet, and that this
-// is nobody's fault.
-var ErrNotNow = errors.New("the program cannot be reloaded yet")
+// What Reload may return that is no failure.
+var (
+	// ErrNotNow means that the program cannot be told yet.
+	ErrNotNow = errors.New("the program cannot be reloaded yet")
+	// ErrNotNeeded means that the program has loaded the files on disk, or will
+	// load them when it starts.
+	ErrNotNeeded = errors.New("the program needs no reload")
+)
 
 // Reader is a program that reads a copy of the set: the task itself or a sibling.
 type Reader struct {
@@ -44,8 +49,11 @@ type Reader struct {
 	Publish func(*identity.Set) (written bool, err error)
 	// Reload tells the program. It is nil for one that needs no telling.
 	Reload func(context.Context) error
-	// Splay is the longest random delay before a reload.
-	Splay time.Duration
+	// Splay returns the longest random delay before the next reload.
+	Splay func() time.Duration
+	// MayBeRunning is set for a program that may have started before Prepare. It is
+	// owed a reload unless the record says which set it has.
+	MayBeRunning bool
 }
 
 // reader carries the current set to one Reader. Writing and reloading take
@@ -154,6 +162,11 @@ func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Durati
 		r.deferrals++
 		return pace.Backoff(r.deferrals, firstNotNow, longestNotNow)
 	}
+	if errors.Is(err, ErrNotNeeded) {
+		r.rotator.note(func(rec *record.Record) { rec.Told[r.Name] = set })
+		r.settle()
+		return never
+	}
 	r.limiter.Allow()
 	switch {
 	case err == nil:
@@ -202,17 +215,17 @@ func (r *reader) plan(told, set *identity.Set) {
 
 // delay returns how long a program that has loaded told may wait for set.
 func (r *reader) delay(told, set *identity.Set, now time.Time) time.Duration {
-	window := r.rotator.node.window
+	window, splay := r.rotator.node.window, r.Splay()
 	switch {
 	case told == nil:
-		return pace.Within(r.Splay)
+		return pace.Within(splay)
 	case !told.TrustedBy(set.Roots(), now):
 		return 0
-	case !set.Roots().BridgedFrom(told.Roots(), now.Add(r.Splay)):
-		return pace.Within(min(r.Splay, window))
+	case !set.Roots().BridgedFrom(told.Roots(), now.Add(splay)):
+		return pace.Within(min(splay, window))
 	case !set.FromActiveKey():
 		return window + leafPatience
 	default:
-		return pace.Within(r.Splay)
+		return pace.Within(splay)
 	}
 }

@@ -61,7 +61,7 @@ func TestReloadsHaveAFloorAndEndOnTheLatestSet(t *testing.T) {
 		if n, most := len(w.reloads()), reloadBurst+int(25*time.Second/reloadInterval); n > most {
 			t.Fatalf("%d reloads in 25 s, want at most %d", n, most)
 		}
-		w.wantReloads(len(w.reloads()))
+		w.wantLatestLoaded()
 	})
 }
 

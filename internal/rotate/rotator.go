@@ -69,14 +69,14 @@ func (n *Node) NewRotator(task Task) *Rotator {
 }
 
 // Prepare saves the record and then writes its set for every reader, before a
-// task starts. A reader that has been told of no set will load this one.
+// task starts. A reader that has yet to start will load this one.
 func (r *Rotator) Prepare() error {
 	set := r.current()
 	err := r.update(func(rec *record.Record) {
 		rec.Status.NextRenewal = renewalTime(set, r.task.Issuer.Mints(), rec.Status.LastRenewal)
 		for _, reader := range r.readers {
 			reader.onDisk = set
-			if rec.Told[reader.Name] == nil {
+			if rec.Told[reader.Name] == nil && !reader.MayBeRunning {
 				rec.Told[reader.Name] = set
 			}
 		}
@@ -161,6 +161,11 @@ func (r *Rotator) Status() record.Status {
 
 // SaveAgain writes the record as it is, for when its file is missing.
 func (r *Rotator) SaveAgain() { r.note(func(*record.Record) {}) }
+
+// CountSignalKill records that the reload signal killed the task's program.
+func (r *Rotator) CountSignalKill() {
+	r.note(func(rec *record.Record) { rec.Status.SignalKills++ })
+}
 
 // MarkStopped records that the task has ended. Call it after Run has returned.
 func (r *Rotator) MarkStopped() {

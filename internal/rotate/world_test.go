@@ -100,7 +100,7 @@ func inWorld(t *testing.T, opts options, story func(*testing.T, *world)) {
 }
 
 func (w *world) build(rec *record.Record, opts options) {
-	reader := Reader{Name: "web", Publish: w.publish, Reload: w.reload, Splay: opts.splay}
+	reader := Reader{Name: "web", Publish: w.publish, Reload: w.reload, Splay: func() time.Duration { return opts.splay }}
 	if opts.noReload {
 		reader.Reload = nil
 	}
@@ -126,6 +126,22 @@ func (w *world) crash(away time.Duration, opts options) {
 	w.build(&rec, opts)
 	w.run()
 	synctest.Wait()
+}
+
+// restart is a new start of the task, whose program exits at once. It returns
+// how long the start took.
+func (w *world) restart() time.Duration {
+	w.t.Helper()
+	w.stop()
+	began := time.Now()
+	rec := read(w, func() record.Record { return w.saved })
+	rec.Told = nil
+	w.build(&rec, options{})
+	w.rotator.CatchUp(w.t.Context())
+	if err := w.rotator.Prepare(); err != nil {
+		w.t.Fatal(err)
+	}
+	return time.Since(began)
 }
 
 func (w *world) pass(d time.Duration) {
@@ -168,6 +184,12 @@ func (w *world) wantReloads(n int) {
 	if n > 0 && loaded[n-1].Fingerprint() != w.disk().Fingerprint() {
 		w.t.Fatalf("the last reload saw %s, but %s is on disk", loaded[n-1], w.disk())
 	}
+}
+
+// wantLatestLoaded checks that the program was reloaded, last with what is on disk.
+func (w *world) wantLatestLoaded() {
+	w.t.Helper()
+	w.wantReloads(max(len(w.reloads()), 1))
 }
 
 // wantEvents takes a part of each event so far, in order.

@@ -18,12 +18,11 @@ import (
 
 const (
 	taskRunning = "running"
-	taskDead    = "dead"
 
 	requestTimeout = 10 * time.Second
-	// stateTimeout is short, since the answer needs Nomad's servers and the
-	// reload that waits for it does not.
-	stateTimeout = 2 * time.Second
+	// lookupTimeout is short, since a start or a reload waits for the answer and
+	// can do without it.
+	lookupTimeout = 2 * time.Second
 	// Nomad answers a restart once the task has stopped, which takes up to its
 	// shutdown_delay and kill_timeout. Giving up sooner would restart it twice.
 	restartTimeout = 30 * time.Minute
@@ -45,25 +44,30 @@ var (
 type agent struct {
 	supplier    Supplier
 	allocations *api.Allocations
+	// unusable is why there is no client, if there is none.
+	unusable error
 }
 
-func newAgent(s Supplier) (*agent, error) {
+func newAgent(s Supplier) *agent {
 	client, err := nomadapi.New(s.Nomad)
 	if err != nil {
-		return nil, err
+		return &agent{supplier: s, unusable: err}
 	}
-	return &agent{supplier: s, allocations: client.Allocations()}, nil
+	return &agent{supplier: s, allocations: client.Allocations()}
 }
 
 func (a *agent) call(ctx context.Context, timeout time.Duration, request func(*api.Allocation, *api.QueryOptions) error) error {
+	if a.unusable != nil {
+		return a.unusable
+	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	options := &api.QueryOptions{Namespace: a.supplier.Namespace, AuthToken: a.supplier.NomadToken, AllowStale: true}
+	options := &api.QueryOptions{Namespace: a.supplier.Namespace, AuthToken: a.supplier.NomadToken}
 	return a.explain(request(&api.Allocation{ID: a.supplier.AllocID}, options.WithContext(ctx)))
 }
 
 func (a *agent) allocation(ctx context.Context) (alloc *api.Allocation, err error) {
-	err = a.call(ctx, requestTimeout, func(own *api.Allocation, options *api.QueryOptions) (err error) {
+	err = a.call(ctx, lookupTimeout, func(own *api.Allocation, options *api.QueryOptions) (err error) {
 		alloc, _, err = a.allocations.Info(own.ID, options)
 		return err
 	})
@@ -81,8 +85,6 @@ func (a *agent) jobGroup(ctx context.Context) (*api.TaskGroup, error) {
 
 // taskState returns nil if Nomad does not say.
 func (a *agent) taskState(ctx context.Context, task string) *api.TaskState {
-	ctx, cancel := context.WithTimeout(ctx, stateTimeout)
-	defer cancel()
 	alloc, err := a.allocation(ctx)
 	if err != nil {
 		return nil
@@ -94,8 +96,25 @@ func (a *agent) reload(ctx context.Context, deliver config.Deliver) error {
 	if deliver.ChangeMode == config.ChangeRestart {
 		return a.restart(ctx, deliver.Task, restartTimeout)
 	}
-	return a.call(ctx, requestTimeout, func(own *api.Allocation, options *api.QueryOptions) error {
-		return a.allocations.Signal(own, options, deliver.Task, unix.SignalName(deliver.ChangeSignal))
+	return a.signal(ctx, deliver.Task, deliver.ChangeSignal, requestTimeout)
+}
+
+// hasTask asks, with no need for read-job, about a task that Nomad has not begun
+// to start. Should it start just then, SIGCONT does it no harm.
+func (a *agent) hasTask(ctx context.Context, task string) (bool, error) {
+	switch err := a.signal(ctx, task, unix.SIGCONT, lookupTimeout); {
+	case err == nil, errors.Is(err, errNotRunning):
+		return true, nil
+	case errors.Is(err, errNoSuchTask):
+		return false, nil
+	default:
+		return false, err
+	}
+}
+
+func (a *agent) signal(ctx context.Context, task string, signal unix.Signal, timeout time.Duration) error {
+	return a.call(ctx, timeout, func(own *api.Allocation, options *api.QueryOptions) error {
+		return a.allocations.Signal(own, options, task, unix.SignalName(signal))
 	})
 }
 

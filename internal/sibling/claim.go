@@ -30,7 +30,7 @@ func claim(allocDir, sibling, supplier string) (isNew bool, err error) {
 	case err == nil && holder == supplier:
 		return false, nil
 	case err == nil:
-		return false, fmt.Errorf("task %q delivers to it already; keep one of the two deliver blocks", holder)
+		return false, ConfigError{fmt.Errorf("task %q delivers to it already; keep one of the two deliver blocks", holder)}
 	case ignoreMissing(err) != nil:
 		return false, err
 	}

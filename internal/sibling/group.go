@@ -21,8 +21,10 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
-// closeTimeout is how long Close waits for Nomad to name the group's tasks.
-const closeTimeout = 2 * time.Second
+// ConfigError is a deliver block that cannot work on this node as it is written.
+type ConfigError struct{ error }
+
+func (e ConfigError) Unwrap() error { return e.error }
 
 // Supplier is a task of this driver, with or without deliver blocks.
 type Supplier struct {
@@ -35,8 +37,8 @@ type Supplier struct {
 	Nomad config.Endpoint
 	// NomadToken is the task's own token. If set, it replaces the endpoint's.
 	NomadToken string
-	// Recovered says that the task is not new. The agent's API may then be down
-	// for a while, since it opens only after Nomad has restored every task.
+	// Recovered is set by Resume. The agent's API may then be down for a while,
+	// since it opens only after Nomad has restored every task.
 	Recovered bool
 
 	// Event shows a line to the job's owner.
@@ -51,6 +53,12 @@ type Group struct {
 	opened   time.Time
 	// started is set by Watch, which only a supplier that started gets to call.
 	started atomic.Bool
+	// jobRead is set once the job has been read from Nomad and checked.
+	jobRead atomic.Bool
+}
+
+func newGroup(s Supplier) *Group {
+	return &Group{supplier: s, agent: newAgent(s), opened: time.Now()}
 }
 
 // Open claims each sibling and mounts its secrets/, or finds that done. It
@@ -59,70 +67,49 @@ func Open(s Supplier) (*Group, error) {
 	if other, err := supplierOf(s.AllocDir, s.Task); ignoreMissing(err) != nil {
 		return nil, err
 	} else if other != "" {
-		return nil, fmt.Errorf("task %q delivers to this task, which has a certificate of its own; remove that deliver block", other)
+		return nil, ConfigError{fmt.Errorf("task %q delivers to this task, which has a certificate of its own; remove that deliver block", other)}
 	}
-	group := &Group{supplier: s, opened: time.Now()}
-	if len(s.Config.Deliver) == 0 {
-		return group, nil
+	if len(s.Config.Deliver) > 0 && os.Geteuid() != 0 {
+		return nil, ConfigError{errors.New("deliver needs a Nomad client that runs as root, to mount the sibling's secrets/ in memory")}
 	}
-	if os.Geteuid() != 0 {
-		return nil, errors.New("deliver needs a Nomad client that runs as root, to mount the sibling's secrets/ in memory")
-	}
-	var err error
-	if group.agent, err = newAgent(s); err != nil {
-		return nil, err
-	}
+	group := newGroup(s)
 	for _, deliver := range s.Config.Deliver {
 		if err := group.add(deliver); err != nil {
 			group.Close()
 			return nil, fmt.Errorf("deliver to task %q: %w", deliver.Task, err)
 		}
 	}
-	if err := keepOwnKeyOffDisk(s); err != nil {
-		group.Close()
-		return nil, err
-	}
 	return group, nil
 }
 
-// keepOwnKeyOffDisk mounts the supplier's own secrets/, which holds the same key
-// as its siblings', and which Nomad leaves on disk after a reboot. That would
-// hide what Nomad has just put there, so it is done only where no process looks.
-func keepOwnKeyOffDisk(s Supplier) error {
-	own := home{allocDir: s.AllocDir, task: s.Task}
-	if s.Config.Command != "" || !own.builtByNomad() {
-		return nil
+func (g *Group) add(deliver config.Deliver) (err error) {
+	switch {
+	case deliver.Task == g.supplier.Task:
+		return ConfigError{errors.New("that is this task, which has the files already; name another task of the group")}
+	case taskfs.CheckName(deliver.Task) != nil || deliver.Task == sharedDir || deliver.Task == claimsDir:
+		return ConfigError{errors.New("that cannot be a task's name; name another task of the group")}
 	}
-	return own.prepare()
+	s := g.newSibling(deliver)
+	if s.firstDelivery, err = s.open(); err != nil {
+		return err
+	}
+	g.siblings = append(g.siblings, s)
+	s.built = s.home.builtByNomad()
+	s.lackedFiles.Store(s.MayBeRunning() && !certdir.Published(s.home.allocDir, s.Name()))
+	return s.home.prepare()
 }
 
-func (g *Group) add(deliver config.Deliver) error {
-	s := g.supplier
-	switch {
-	case deliver.Task == s.Task:
-		return errors.New("that is this task, which has the files already; name another task of the group")
-	case taskfs.CheckName(deliver.Task) != nil || deliver.Task == sharedDir || deliver.Task == claimsDir:
-		return errors.New("that cannot be a task's name; name another task of the group")
+// Resume is Open for a task that an earlier plugin started. It cannot fail: each
+// sibling's Publish does what remains to be done, and can be tried again.
+func Resume(s Supplier) *Group {
+	s.Recovered = true
+	group := newGroup(s)
+	for _, deliver := range s.Config.Deliver {
+		sibling := group.newSibling(deliver)
+		sibling.withheld = sibling.unclaimed() && !certdir.Published(s.AllocDir, deliver.Task)
+		group.siblings = append(group.siblings, sibling)
 	}
-	owner, err := lookUpOwner(deliver.Owner)
-	if err != nil {
-		return err
-	}
-	isNew, err := claim(s.AllocDir, deliver.Task, s.Task)
-	if err != nil {
-		return err
-	}
-	sibling := &Sibling{
-		group:   g,
-		deliver: deliver,
-		home:    home{allocDir: s.AllocDir, task: deliver.Task},
-		files: certdir.New(s.AllocDir, deliver.Task, certdir.Options{
-			UID: owner.UID, GID: owner.GID, KeyPerms: s.Config.KeyPerms, PKCS12: s.Config.PKCS12,
-		}),
-	}
-	sibling.startedFirst = isNew && sibling.home.builtByNomad()
-	g.siblings = append(g.siblings, sibling)
-	return sibling.home.prepare()
+	return group
 }
 
 // Siblings returns one sibling for each deliver block.
@@ -133,20 +120,15 @@ func (g *Group) Siblings() []*Sibling { return g.siblings }
 // Nomad unmounts only for tasks that it knows.
 func (g *Group) Close() {
 	// A short job can end before Watch has learnt of a poststop sibling.
-	var inJob []string
-	if g.started.Load() && slices.ContainsFunc(g.siblings, (*Sibling).unclaimed) {
-		ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
-		defer cancel()
-		if group, _ := g.agent.jobGroup(ctx); group != nil {
-			for _, task := range group.Tasks {
-				inJob = append(inJob, task.Name)
-			}
-		}
+	if g.started.Load() && g.hasUnclaimed() {
+		g.learnTasks(context.Background())
 	}
 	for _, sibling := range g.siblings {
-		sibling.close(slices.Contains(inJob, sibling.Name()))
+		sibling.close()
 	}
 }
+
+func (g *Group) hasUnclaimed() bool { return slices.ContainsFunc(g.siblings, (*Sibling).unclaimed) }
 
 func (g *Group) warn(format string, args ...any) {
 	g.supplier.Event(fmt.Sprintf(format, args...))

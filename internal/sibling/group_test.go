@@ -162,17 +162,6 @@ func TestNoKeyGoesToDiskOnceTheMountIsGone(t *testing.T) {
 	}
 }
 
-func TestASuppliersOwnSecretsAreMountedUnlessAProcessUsesThem(t *testing.T) {
-	for command, want := range map[string]int{"": 2, "/bin/app": 1} {
-		a := newAllocation(t)
-		a.startTask(t, "certs")
-		supplier := a.supplier("certs", "app")
-		supplier.Config.Command = command
-		supply(t, supplier)
-		a.wantMounts(t, want)
-	}
-}
-
 func TestOnlyOneOfManySuppliersGetsASibling(t *testing.T) {
 	a := newAllocation(t)
 	errs := make([]error, 8)

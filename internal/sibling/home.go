@@ -18,8 +18,12 @@ const (
 	secretsSizeMiB = 1
 )
 
-// home is a sibling's task directory.
-type home struct{ allocDir, task string }
+// home is a task's directory.
+type home struct {
+	allocDir, task string
+	// idle is set where the task is known to have no process.
+	idle bool
+}
 
 // prepare leaves secrets/ mounted and marked. The marker is checked apart from
 // the mount, since a crash can fall between the two.
@@ -52,26 +56,33 @@ func (h home) openSecrets() (*taskfs.Dir, error) {
 		return nil, err
 	}
 	defer task.Close()
-	secrets, err := openOrMake(task, secretsDir, taskDirPerms)
-	if err != nil || secrets.IsTmpfsOn(task) {
-		return secrets, err
+	beneath, err := openOrMake(task, secretsDir, taskDirPerms)
+	if err != nil || beneath.IsTmpfsOn(task) {
+		return beneath, err
 	}
+	defer beneath.Close()
 
-	err = secrets.MountTmpfs(secretsSizeMiB)
-	secrets.Close()
-	if err != nil {
+	rebooted, size := h.builtByNomad(), secretsSizeMiB
+	if rebooted {
+		size = remountSizeMiB
+	}
+	if err := beneath.MountTmpfs(size); err != nil {
 		return nil, err
 	}
-	if secrets, err = task.Dir(secretsDir); err != nil {
+	secrets, err := task.Dir(secretsDir)
+	if err != nil {
 		return nil, errors.Join(err, unmountAll(task))
 	}
 	if !secrets.IsTmpfsOn(task) {
 		err = errors.Join(errors.New("secrets/ was renamed while it was being mounted"), unmountAll(task))
-	} else if err = mark(secrets); err == nil {
-		return secrets, nil
+	} else if err = mark(secrets); err == nil && rebooted {
+		err = h.restore(task, beneath, secrets)
 	}
-	secrets.Close()
-	return nil, err
+	if err != nil {
+		secrets.Close()
+		return nil, err
+	}
+	return secrets, nil
 }
 
 // unmountAll finds a mount of ours again under whatever name a task gave it.

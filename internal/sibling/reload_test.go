@@ -52,7 +52,9 @@ func (f *fakeAgent) RoundTrip(r *http.Request) (*http.Response, error) {
 	case r.Method == http.MethodGet:
 		_ = json.NewEncoder(w).Encode(api.Allocation{
 			TaskGroup: "group", TaskStates: map[string]*api.TaskState{"app": f.state},
-			Job: &api.Job{TaskGroups: []*api.TaskGroup{{Name: new("group"), Tasks: []*api.Task{{Name: "app"}}}}},
+			Job: &api.Job{TaskGroups: []*api.TaskGroup{{Name: new("group"), Tasks: []*api.Task{
+				{Name: "app"}, {Name: "certs", Lifecycle: &api.TaskLifecycle{Hook: api.TaskLifecycleHookPrestart, Sidecar: true}},
+			}}}},
 		})
 	case f.status != 0:
 		http.Error(w, f.text, f.status)
@@ -79,17 +81,20 @@ type reloadTest struct {
 	agent *fakeAgent
 	group *Group
 	app   *Sibling
+	// run is what the host's processes show of app.
+	run *run
 }
 
 func simulate(t *testing.T, mode config.ChangeMode, story func(*testing.T, reloadTest)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		r := reloadTest{allocation: newAllocation(t), agent: &fakeAgent{}}
+		r := reloadTest{allocation: newAllocation(t), agent: &fakeAgent{}, run: &run{}}
 		supplier := r.supplier("certs", "app")
 		supplier.NomadToken = "own-token"
 		supplier.Config.Deliver[0].ChangeMode, supplier.Config.Deliver[0].ChangeSignal = mode, syscall.SIGUSR2
 		r.group = supply(t, supplier)
 		r.app = r.group.Siblings()[0]
+		r.app.findRun = func(context.Context) run { return *r.run }
 		client, err := api.NewClient(&api.Config{Address: "http://fake.invalid", HttpClient: &http.Client{Transport: r.agent}})
 		testkit.Must(t, err)
 		r.group.agent.allocations = client.Allocations()
@@ -116,14 +121,14 @@ func (r reloadTest) watch(t *testing.T) {
 
 func TestASignalWaitsUntilTheTaskHasHadTimeForAHandler(t *testing.T) {
 	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
-		r.agent.state = &api.TaskState{State: "pending"}
-		r.wantReload(t, ErrPending, 0)
+		// The servers still show the start before this one.
+		r.agent.state = &api.TaskState{State: "running", StartedAt: time.Now()}
 		time.Sleep(time.Hour)
+		*r.run = run{started: time.Now(), certain: true}
+		publish(t, r.group)
+		time.Sleep(handlerGrace - time.Millisecond)
 		r.wantReload(t, ErrPending, 0)
-
-		r.agent.state = &api.TaskState{State: "running", Events: []*api.TaskEvent{{Type: api.TaskStarted, Time: time.Now().UnixNano()}}}
-		r.wantReload(t, ErrPending, 0)
-		time.Sleep(handlerGrace)
+		time.Sleep(time.Millisecond)
 		r.wantReload(t, nil, 1)
 		for _, want := range []string{"/v1/client/allocation/id/signal?", "namespace=prod", " own-token ", `"Task":"app"`, `"SIGUSR2"`} {
 			if !strings.Contains(r.agent.reloads[0], want) {
@@ -158,20 +163,67 @@ func TestAFinishedTaskIsNotRestarted(t *testing.T) {
 		r.agent.state = &api.TaskState{State: "running", StartedAt: time.Now()}
 		r.wantReload(t, nil, 1)
 		r.agent.state.State = "dead"
-		r.wantReload(t, nil, 1)
+		time.Sleep(serverLag)
+		r.wantReload(t, ErrNotNeeded, 1)
 	})
 }
 
-func TestWithoutReadJobRetriesEndForATaskThatNeverRuns(t *testing.T) {
+func TestWithoutReadJobATaskThatIsNotRunningIsOwedNothing(t *testing.T) {
 	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
 		r.wantReload(t, ErrPending, 0) // it cannot have run for long
 		time.Sleep(handlerGrace)
 		r.agent.status, r.agent.text = http.StatusInternalServerError, "Task not running"
+		r.wantReload(t, ErrNotNeeded, 0)
+	})
+}
+
+func TestRetriesEndForProcessesThatNomadNeverCallsRunning(t *testing.T) {
+	simulate(t, config.ChangeRestart, func(t *testing.T, r reloadTest) {
+		*r.run = run{started: time.Now(), certain: true}
+		r.agent.status, r.agent.text = http.StatusInternalServerError, "Task not running"
 		r.wantReload(t, ErrPending, 0)
 		time.Sleep(idleLimit)
-		r.wantReload(t, nil, 0)
-		r.wantReload(t, ErrPending, 0) // the next change gets the same patience
+		r.wantReload(t, ErrNotNeeded, 0)
 	})
+}
+
+func TestWhetherToReload(t *testing.T) {
+	written := time.Now()
+	at := func(seconds time.Duration) time.Time { return written.Add(seconds * time.Second) }
+	running := func(started time.Duration) *api.TaskState {
+		return &api.TaskState{State: "running", StartedAt: at(started)}
+	}
+	restarted := running(-100)
+	restarted.Events = []*api.TaskEvent{{Type: api.TaskStarted, Time: at(-1).UnixNano()}}
+
+	// Times are in seconds from the writing of the files.
+	for name, test := range map[string]struct {
+		now             time.Duration
+		run             run
+		state           *api.TaskState
+		signal, restart error
+	}{
+		"long running":                        {0, run{at(-100), true}, running(-100), nil, nil},
+		"just restarted, unknown to servers":  {0, run{at(-1), true}, running(-100), ErrPending, nil},
+		"just restarted, known only to them":  {0, run{}, restarted, ErrPending, nil},
+		"running, though servers say pending": {0, run{at(-100), true}, &api.TaskState{State: "pending"}, nil, nil},
+		"started with the new files":          {2, run{at(1), true}, running(-100), ErrNotNeeded, ErrNotNeeded},
+		"a container that started later":      {2, run{at(1), false}, running(1), ErrNotNeeded, ErrNotNeeded},
+		"the same, before servers know":       {2, run{at(1), false}, running(-100), ErrPending, ErrPending},
+		"a process that imitates the task":    {61, run{at(60), false}, running(-100), nil, nil},
+		"unseen, and perhaps started first":   {10, run{}, running(1), nil, nil},
+		"unseen, and surely started later":    {10, run{}, running(3), ErrNotNeeded, ErrNotNeeded},
+		"pending, as far as servers know yet": {1, run{}, &api.TaskState{State: "pending"}, ErrPending, ErrPending},
+		"still pending":                       {5, run{}, &api.TaskState{State: "pending"}, ErrNotNeeded, ErrNotNeeded},
+		"nothing known":                       {0, run{}, nil, nil, nil},
+	} {
+		seen := observation{now: at(test.now), written: written, run: test.run, state: test.state}
+		for mode, want := range map[config.ChangeMode]error{config.ChangeSignal: test.signal, config.ChangeRestart: test.restart} {
+			if got := seen.decide(mode); !errors.Is(got, want) {
+				t.Errorf("%s, %s: got %v, want %v", name, mode, got, want)
+			}
+		}
+	}
 }
 
 func TestReloadFailuresNameTheirFixAndNoToken(t *testing.T) {

@@ -2,31 +2,14 @@ package sibling
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
-	"syscall"
+	"sync/atomic"
 	"time"
-
-	"github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/certdir"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-)
-
-// ErrPending means that the sibling is not running yet, or has only just
-// started. The reload is still owed, and nothing is wrong.
-var ErrPending = errors.New("the task is not ready for a reload")
-
-const (
-	// handlerGrace is how long a new process gets to install its signal
-	// handler. Without one, SIGHUP would kill it.
-	handlerGrace = 5 * time.Second
-
-	// idleLimit ends the retries for a task that is not running, when the token
-	// may not ask whether it ever will. If it does, it reads the current files.
-	idleLimit = 5 * time.Minute
 )
 
 // Sibling is one task that a supplier delivers to.
@@ -34,22 +17,52 @@ type Sibling struct {
 	group   *Group
 	deliver config.Deliver
 	home    home
-	files   *certdir.Dir
-	// startedFirst is set where Nomad did not hold the task for its supplier.
-	startedFirst bool
+	findRun func(context.Context) run
 
-	// idleSince is when Reload first found the task not running.
-	idleSince time.Time
+	// These describe the supplier's start. firstDelivery is set if no start before
+	// it has named this task, and built if Nomad had made the task's directory.
+	firstDelivery, built bool
+	// lackedFiles is set from a start that found that directory with no files in
+	// it, as after a reboot, until the task is known to have them.
+	lackedFiles atomic.Bool
 
 	// report tells the user, once, that no task has the name.
 	report sync.Once
 
 	mu sync.Mutex
-	// firstWritten is when Publish first had to write, or zero.
-	firstWritten time.Time
+	// files is nil until open has succeeded.
+	files *certdir.Dir
+	// latest is the set that Publish was last given, and written is when it was in
+	// place. firstWritten is when a new supplier first had to write, or zero.
+	latest                *identity.Set
+	written, firstWritten time.Time
 	// inJob is set once Nomad has confirmed that the group has such a task.
-	inJob  bool
-	closed bool
+	inJob bool
+	// withheld is set while the files are kept from a name that may be no task's.
+	withheld bool
+	closed   bool
+}
+
+func (g *Group) newSibling(deliver config.Deliver) *Sibling {
+	s := &Sibling{group: g, deliver: deliver, home: home{allocDir: g.supplier.AllocDir, task: deliver.Task}}
+	s.findRun = func(ctx context.Context) run { return findRun(ctx, g.supplier.AllocID, deliver.Task) }
+	return s
+}
+
+// open claims the task and looks up the owner of its files.
+func (s *Sibling) open() (firstDelivery bool, err error) {
+	supplier := s.group.supplier
+	owner, err := lookUpOwner(s.deliver.Owner)
+	if err != nil {
+		return false, err
+	}
+	if firstDelivery, err = claim(supplier.AllocDir, s.Name(), supplier.Task); err != nil {
+		return false, err
+	}
+	s.files = certdir.New(supplier.AllocDir, s.Name(), certdir.Options{
+		UID: owner.UID, GID: owner.GID, KeyPerms: supplier.Config.KeyPerms, PKCS12: supplier.Config.PKCS12,
+	})
+	return firstDelivery, nil
 }
 
 // Name returns the task's name.
@@ -58,83 +71,52 @@ func (s *Sibling) Name() string { return s.deliver.Task }
 // Mode returns how the task is told of a change.
 func (s *Sibling) Mode() config.ChangeMode { return s.deliver.ChangeMode }
 
+// MayBeRunning reports whether the task may have started under an earlier start
+// of the supplier.
+func (s *Sibling) MayBeRunning() bool { return s.built && !s.firstDelivery }
+
+// LackedFiles reports whether the task may be running with no files at all. It
+// then needs a Reload at once, whatever it was told before.
+func (s *Sibling) LackedFiles() bool { return s.lackedFiles.Load() }
+
 // Publish makes the task's secrets/tls hold set, and reports whether it had to
 // write. It writes to whichever mount the task sees, and never to the disk.
 func (s *Sibling) Publish(set *identity.Set) (written bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed {
+	if written, err = s.publishLocked(set); err != nil {
+		return written, fmt.Errorf("deliver to task %q: %w", s.Name(), err)
+	}
+	return written, nil
+}
+
+func (s *Sibling) publishLocked(set *identity.Set) (written bool, err error) {
+	if s.latest != set {
+		s.latest, s.written = set, time.Time{}
+	}
+	if s.closed || s.withheld {
 		return false, nil
+	}
+	if s.files == nil {
+		if _, err := s.open(); err != nil {
+			return false, err
+		}
 	}
 	secrets, err := s.home.openSecrets()
 	if err != nil {
-		return false, fmt.Errorf("deliver to task %q: %w", s.Name(), err)
+		return false, err
 	}
 	defer secrets.Close()
-	written, err = s.files.PublishIn(secrets, set)
-	if written && s.firstWritten.IsZero() {
-		s.firstWritten = time.Now()
+	if written, err = s.files.PublishIn(secrets, set); err != nil {
+		return written, err
 	}
-	return written, err
-}
-
-// Reload makes one attempt to signal or restart the task. A task that has
-// finished needs neither. Calls must not overlap.
-func (s *Sibling) Reload(ctx context.Context) error {
-	s.mu.Lock()
-	closed, firstWritten := s.closed, s.firstWritten
-	s.mu.Unlock()
-	if closed || s.Mode() == config.ChangeNoop {
-		return nil
+	if written || s.written.IsZero() {
+		s.written = time.Now()
 	}
-
-	// The state comes from Nomad's servers and needs read-job, so a reload must
-	// also work without it.
-	state := s.group.agent.taskState(ctx, s.Name())
-	switch {
-	case state == nil && !s.group.supplier.Recovered && s.tooYoung(firstWritten):
-		return ErrPending
-	case state == nil:
-	case state.State == taskDead:
-		return nil
-	case state.State != taskRunning || s.tooYoung(lastStart(state)):
-		return ErrPending
+	if written && s.firstWritten.IsZero() && !s.group.supplier.Recovered {
+		s.firstWritten = s.written
 	}
-
-	err := s.group.agent.reload(ctx, s.deliver)
-	if errors.Is(err, syscall.ECONNREFUSED) && s.group.supplier.Recovered && time.Since(s.group.opened) < recoveryPatience {
-		return ErrPending // the agent is still restoring its tasks
-	}
-	if errors.Is(err, errNotRunning) {
-		if s.idleSince.IsZero() {
-			s.idleSince = time.Now()
-		}
-		if state != nil || time.Since(s.idleSince) < idleLimit {
-			return ErrPending
-		}
-		err = nil
-	}
-	s.idleSince = time.Time{}
-	if errors.Is(err, errNoSuchTask) {
-		s.disown()
-		return nil
-	}
-	return err
-}
-
-func (s *Sibling) tooYoung(started time.Time) bool {
-	return s.Mode() == config.ChangeSignal && time.Since(started).Abs() < handlerGrace
-}
-
-// lastStart looks at the events, since some releases keep the first start in StartedAt.
-func lastStart(state *api.TaskState) time.Time {
-	last := state.StartedAt
-	for _, event := range state.Events {
-		if at := time.Unix(0, event.Time); event.Type == api.TaskStarted && at.After(last) {
-			last = at
-		}
-	}
-	return last
+	return written, nil
 }
 
 // unclaimed reports whether nothing so far shows that the name is a task's.
@@ -144,22 +126,50 @@ func (s *Sibling) unclaimed() bool {
 	return !s.closed && !s.inJob && !s.home.builtByNomad()
 }
 
+// withhold removes the files until release is called. Nomad keeps "alloc fs" out
+// of secrets/ only for the group's real tasks.
+func (s *Sibling) withhold() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.withheld || s.files == nil {
+		return nil
+	}
+	if err := ignoreMissing(s.files.Remove()); err != nil {
+		return err
+	}
+	s.withheld = true
+	return nil
+}
+
+// release writes the files again if they were withheld.
+func (s *Sibling) release() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	wasWithheld := s.withheld
+	if s.withheld = false; wasWithheld && s.latest != nil {
+		_, _ = s.publishLocked(s.latest) // the next Publish tries again, and reports the error
+	}
+}
+
 func (s *Sibling) reportUnclaimed() {
 	s.report.Do(func() {
-		s.group.warn("No task %q has started to use the files delivered to it; check that deliver.task names a task of this group", s.Name())
+		s.group.advise("No task %q has started to use the files delivered to it, so they were removed; check that deliver.task names a task of this group", s.Name())
 	})
 }
 
 // disown ends delivery to a name that Nomad says is no task's.
 func (s *Sibling) disown() {
 	s.report.Do(func() {
-		s.group.warn("This group has no task %q, so nothing is delivered to it; correct deliver.task", s.Name())
+		s.group.advise("This group has no task %q, so nothing is delivered to it; correct deliver.task", s.Name())
 	})
-	s.close(false)
+	s.close()
 }
 
-func (s *Sibling) close(inJob bool) {
-	unclaimed := !inJob && s.unclaimed()
+func (s *Sibling) close() {
+	unclaimed := s.unclaimed()
+	if !unclaimed {
+		s.release()
+	}
 	s.mu.Lock()
 	s.closed = true
 	s.mu.Unlock()

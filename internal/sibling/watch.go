@@ -24,9 +24,20 @@ const (
 	// claimPatience is how long a sibling may take to appear, where Nomad does
 	// not tell us the group's tasks.
 	claimPatience = 30 * time.Second
+	// claimPoll is short, since a task that appears is about to start.
+	claimPoll = 200 * time.Millisecond
 
 	driverName = "leaf"
 )
+
+// Check asks Nomad about the group before the first Publish, so that no key goes
+// to a mistyped name, and so that the user hears of a wrong lifecycle however
+// soon the supplier ends. If Nomad does not answer, Watch asks again.
+func (g *Group) Check(ctx context.Context) {
+	if g.hasUnclaimed() || slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.firstDelivery }) {
+		g.learnTasks(ctx)
+	}
+}
 
 // Watch tells the user now of what would otherwise show at the first renewal:
 // an agent out of reach, a missing policy, a mistyped name, a lifecycle that
@@ -41,11 +52,18 @@ func (g *Group) Watch(ctx context.Context) {
 	if slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.Mode() != config.ChangeNoop }) {
 		checks.Go(func() { g.checkReloads(ctx) })
 	}
-	if group := g.fetchJobGroup(ctx); group != nil {
-		g.checkJob(group)
-	} else if ctx.Err() == nil {
-		g.checkDirectories(ctx)
-	}
+	checks.Go(func() { g.watchUnclaimed(ctx) })
+
+	advised := false
+	retry(ctx, func(waited time.Duration) bool {
+		final := g.learnTasks(ctx)
+		tooLong := waited >= g.patience()
+		if (final || tooLong) && !advised && !g.jobRead.Load() && ctx.Err() == nil {
+			advised = true
+			g.checkStartOrder()
+		}
+		return final || tooLong && !g.hasUnclaimed()
+	})
 }
 
 func (g *Group) patience() time.Duration {
@@ -81,14 +99,33 @@ func (g *Group) checkReloads(ctx context.Context) {
 	})
 }
 
-// fetchJobGroup returns nil if Nomad does not show us the job.
-func (g *Group) fetchJobGroup(ctx context.Context) (group *api.TaskGroup) {
-	retry(ctx, func(waited time.Duration) bool {
-		var err error
-		group, err = g.agent.jobGroup(ctx)
-		return err == nil || errors.Is(err, errDenied) || waited >= g.patience()
-	})
-	return group
+// learnTasks finds out which of the siblings' names are tasks of the group. It
+// reports whether asking again would be of no use.
+func (g *Group) learnTasks(ctx context.Context) (final bool) {
+	if g.jobRead.Load() {
+		return true
+	}
+	group, err := g.agent.jobGroup(ctx)
+	if group != nil {
+		g.jobRead.Store(true)
+		g.checkJob(group)
+		return true
+	}
+	final = err == nil || errors.Is(err, errDenied)
+	for _, sibling := range g.siblings {
+		if !sibling.unclaimed() {
+			continue
+		}
+		switch exists, err := g.agent.hasTask(ctx, sibling.Name()); {
+		case err != nil:
+			return final && errors.Is(err, errDenied)
+		case exists:
+			sibling.confirm(&api.Task{})
+		default:
+			sibling.disown()
+		}
+	}
+	return final
 }
 
 // advise is warn for what the user has heard already if the task is not new.
@@ -153,19 +190,32 @@ func (s *Sibling) confirm(task *api.Task) {
 	}
 }
 
-// checkDirectories infers what it can from what Nomad does on disk.
-func (g *Group) checkDirectories(ctx context.Context) {
+// checkStartOrder infers a wrong lifecycle from what Nomad did on disk.
+func (g *Group) checkStartOrder() {
 	for _, sibling := range g.siblings {
-		if sibling.startedFirst {
+		if sibling.firstDelivery && sibling.built {
 			g.advise("Task %q was not held until its files were in place; %s, and make that one a main task", sibling.Name(), lifecycleFix)
 		}
 	}
-	if g.supplier.Recovered || !pace.Sleep(ctx, claimPatience) {
-		return
-	}
-	for _, sibling := range g.siblings {
-		if sibling.unclaimed() {
-			sibling.reportUnclaimed()
+}
+
+// watchUnclaimed withholds the files of each name that is not known to be a
+// task's after claimPatience, and releases them if it turns out to be one.
+func (g *Group) watchUnclaimed(ctx context.Context) {
+	for began := time.Now(); ; {
+		waiting := false
+		for _, sibling := range g.siblings {
+			if !sibling.unclaimed() {
+				sibling.release()
+				continue
+			}
+			waiting = true
+			if time.Since(began) >= claimPatience && sibling.withhold() == nil {
+				sibling.reportUnclaimed()
+			}
+		}
+		if !waiting || !pace.Sleep(ctx, claimPoll) {
+			return
 		}
 	}
 }

@@ -1,0 +1,154 @@
+package sibling
+
+import (
+	"context"
+	"errors"
+	"syscall"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+)
+
+var (
+	// ErrPending means that the sibling has only just started, or that it is too
+	// early to tell whether it has. The reload is still owed, and nothing is wrong.
+	ErrPending = errors.New("the task is not ready for a reload")
+	// ErrNotNeeded means that the sibling has no older files in use: it is not
+	// running, or it started after they were replaced.
+	ErrNotNeeded = errors.New("the task needs no reload")
+)
+
+const (
+	// handlerGrace is how long a new process gets to install its signal
+	// handler. Without one, SIGHUP would kill it.
+	handlerGrace = 5 * time.Second
+	// serverLag is how long Nomad's servers may take to hear of a start.
+	serverLag = 5 * time.Second
+	// startMargin is how long a process may have run before Nomad records its start.
+	startMargin = 2 * time.Second
+	// longestHold limits how long a process that only claims to be the task can
+	// delay a reload.
+	longestHold = time.Minute
+	// idleLimit ends the retries for a task that has processes, but that Nomad's
+	// client says is not running.
+	idleLimit = 5 * time.Minute
+)
+
+// observation is what is known of a sibling when a reload is due.
+type observation struct {
+	now time.Time
+	// written is when the current files were in place, and firstWritten when a new
+	// task's first ones were, or zero.
+	written, firstWritten time.Time
+	run                   run
+	// state is from Nomad's servers. It is nil without them, or without read-job.
+	state *api.TaskState
+}
+
+// hasOldProcess reports whether the task was seen to be running before its files changed.
+func (o observation) hasOldProcess() bool { return o.run.found() && !o.run.started.After(o.written) }
+
+func (o observation) within(limit time.Duration, of time.Time) bool {
+	return o.now.Sub(of).Abs() < limit
+}
+
+// decide returns nil if the task is to be reloaded now, and otherwise ErrPending
+// or ErrNotNeeded.
+func (o observation) decide(mode config.ChangeMode) error {
+	mayHold := o.run.certain || o.within(longestHold, o.written)
+	if !o.hasOldProcess() {
+		margin := startMargin
+		if o.run.found() {
+			margin = 0
+		}
+		switch {
+		case o.run.certain, o.state != nil && lastStart(o.state).After(o.written.Add(margin)):
+			return ErrNotNeeded
+		case o.state != nil && o.state.State != taskRunning && o.within(serverLag, o.written):
+			return ErrPending
+		case o.state != nil && o.state.State != taskRunning:
+			return ErrNotNeeded
+		case o.within(serverLag, o.run.started) && mayHold:
+			return ErrPending // until the servers confirm this start
+		}
+	}
+	switch {
+	case mode != config.ChangeSignal:
+		return nil
+	case o.within(handlerGrace, o.run.started) && mayHold,
+		o.state != nil && o.within(handlerGrace, lastStart(o.state)),
+		o.state == nil && !o.run.found() && o.within(handlerGrace, o.firstWritten):
+		return ErrPending
+	}
+	return nil
+}
+
+// lastStart looks at the events, since some releases keep the first start in StartedAt.
+func lastStart(state *api.TaskState) time.Time {
+	last := state.StartedAt
+	for _, event := range state.Events {
+		if at := time.Unix(0, event.Time); event.Type == api.TaskStarted && at.After(last) {
+			last = at
+		}
+	}
+	return last
+}
+
+// Reload makes one attempt to signal or restart the task. Calls must not overlap.
+func (s *Sibling) Reload(ctx context.Context) error {
+	s.mu.Lock()
+	stopped := s.closed || s.withheld
+	seen := observation{written: s.written, firstWritten: s.firstWritten}
+	s.mu.Unlock()
+	switch {
+	case stopped:
+		return ErrNotNeeded
+	case s.lackedFiles.Load():
+		return s.restartIfStartedEarly(ctx, seen)
+	case s.Mode() == config.ChangeNoop:
+		return ErrNotNeeded
+	}
+	seen.state = s.group.agent.taskState(ctx, s.Name())
+	// The processes come last, so that no restart fits between them and the signal.
+	seen.run, seen.now = s.findRun(ctx), time.Now()
+	if err := seen.decide(s.Mode()); err != nil {
+		return err
+	}
+	return s.send(ctx, s.deliver, seen)
+}
+
+// restartIfStartedEarly handles a task that may have started with no files at
+// all, which no signal can be relied on to put right.
+func (s *Sibling) restartIfStartedEarly(ctx context.Context, seen observation) error {
+	err := ErrNotNeeded
+	if seen.run = s.findRun(ctx); seen.hasOldProcess() {
+		err = s.send(ctx, config.Deliver{Task: s.Name(), ChangeMode: config.ChangeRestart}, seen)
+	}
+	if err == nil {
+		s.group.warn("Restarted task %q, which Nomad had started before its certificate was in place", s.Name())
+	}
+	if err == nil || errors.Is(err, ErrNotNeeded) {
+		s.lackedFiles.Store(false)
+	}
+	return err
+}
+
+func (s *Sibling) send(ctx context.Context, deliver config.Deliver, seen observation) error {
+	err := s.group.agent.reload(ctx, deliver)
+	restoring := s.group.supplier.Recovered || s.lackedFiles.Load()
+	if errors.Is(err, syscall.ECONNREFUSED) && restoring && time.Since(s.group.opened) < recoveryPatience {
+		return ErrPending // the agent opens its API after it has restored its tasks
+	}
+	switch {
+	case errors.Is(err, errNotRunning) && seen.hasOldProcess() && time.Since(seen.written) < idleLimit:
+		return ErrPending // its driver has yet to report the start
+	case errors.Is(err, errNotRunning):
+		return ErrNotNeeded
+	case errors.Is(err, errNoSuchTask):
+		s.disown()
+		return ErrNotNeeded
+	}
+	return err
+}
