@@ -13,6 +13,8 @@ import (
 	"strings"
 	"syscall"
 	"unicode/utf16"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 // maxTokenFile leaves room for a JWT saved as UTF-16.
@@ -53,19 +55,37 @@ func Read(path string, limit int64) ([]byte, error) {
 }
 
 // Token returns the one token that a file holds, without the space around it.
+// It may be in quotes, or assigned to a variable as in an environment file.
 func Token(path string) (string, error) {
 	text, err := Read(path, maxTokenFile)
 	if err != nil {
 		return "", err
 	}
-	token := strings.TrimSpace(string(text))
+	token := unquote(withoutVariable(strings.TrimSpace(string(text))))
 	if token == "" {
-		return "", fmt.Errorf("%s is empty; write the token's secret ID into it", path)
+		return "", remedy.With(fmt.Errorf("%s is empty", path), "write the token's secret ID into it")
 	}
-	if !IsToken(token) {
-		return "", fmt.Errorf("%s holds more than a token; leave only the secret ID in it", path)
+	if !IsToken(token) || strings.Contains(token, `"`) {
+		return "", remedy.With(fmt.Errorf("%s holds more than a token", path), "leave only the secret ID in it")
 	}
 	return token, nil
+}
+
+// withoutVariable wants a name such as CONSUL_HTTP_TOKEN, since a token from
+// before Consul 1.4 may itself hold "=".
+func withoutVariable(line string) string {
+	name, value, assigned := strings.Cut(strings.TrimPrefix(line, "export "), "=")
+	if assigned && IsToken(name) && strings.HasSuffix(name, "_TOKEN") {
+		return value
+	}
+	return line
+}
+
+func unquote(text string) string {
+	if last := len(text) - 1; last > 0 && text[0] == text[last] && (text[0] == '"' || text[0] == '\'') {
+		return text[1:last]
+	}
+	return text
 }
 
 // IsToken reports whether text is one word of ASCII, fit for an HTTP header.
@@ -77,7 +97,7 @@ func decode(raw []byte) ([]byte, error) {
 	text := raw
 	if order := utf16Order(raw); order != nil {
 		if len(raw)%2 != 0 {
-			return nil, errors.New("it is UTF-16 and cut short; save it again as UTF-8")
+			return nil, remedy.With(errors.New("it is UTF-16 and cut short"), "save it again as UTF-8")
 		}
 		units := make([]uint16, len(raw)/2)
 		for i := range units {
@@ -86,7 +106,7 @@ func decode(raw []byte) ([]byte, error) {
 		text = []byte(string(utf16.Decode(units)))
 	}
 	if bytes.IndexByte(text, 0) >= 0 {
-		return nil, errors.New("it is not text; save it as UTF-8")
+		return nil, remedy.With(errors.New("it is not text"), "save it as UTF-8")
 	}
 	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
 	text = bytes.ReplaceAll(text, []byte("\r"), []byte("\n"))

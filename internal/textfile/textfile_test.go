@@ -69,15 +69,23 @@ func TestReadRefuses(t *testing.T) {
 }
 
 func TestToken(t *testing.T) {
-	for _, content := range []string{"s3cret", "s3cret\n", "\ufeffs3cret \r\n\r\n", "\n\ts3cret\u00a0"} {
+	for _, content := range []string{"s3cret", "s3cret\n", "\ufeffs3cret \r\n\r\n", "\n\ts3cret\u00a0",
+		`"s3cret"`, "'s3cret'\n", "CONSUL_HTTP_TOKEN=s3cret\n", `export NOMAD_TOKEN="s3cret"`} {
 		if got, err := Token(save(t, content)); err != nil || got != "s3cret" {
 			t.Errorf("Token(%q) = %q, %v", content, got, err)
 		}
 	}
+	if got, err := Token(save(t, "czNjcmV0IQ==")); err != nil || got != "czNjcmV0IQ==" {
+		t.Errorf("a token that holds = was read as %q, %v", got, err)
+	}
 	for content, want := range map[string]string{
-		" \r\n":             "is empty",
-		"SecretID: s3cret":  "more than a token",
-		"s3cret\nX-Evil: 1": "more than a token",
+		"CONSUL_HTTP_TOKEN=":             "is empty",
+		`{"SecretID":"s3cret"}`:          "more than a token",
+		`"s3cret`:                        "more than a token",
+		"A_TOKEN=s3cret\nB_TOKEN=s3cret": "more than a token",
+		" \r\n":                          "is empty",
+		"SecretID: s3cret":               "more than a token",
+		"s3cret\nX-Evil: 1":              "more than a token",
 	} {
 		_, err := Token(save(t, content))
 		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "s3cret") {
