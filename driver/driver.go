@@ -95,12 +95,14 @@ func (d *Driver) serve() {
 	d.serving = true
 
 	d.consul = consul.New(consul.Options{
-		Settings:  d.config.Consul,
-		Issuer:    d.config.Issuer,
-		Logger:    d.logger.Named("consul"),
-		OnRoots:   func(roots *identity.Roots) { d.rotation.RootsChanged(roots) },
-		OnHealth:  d.consulHealthChanged,
-		OnRequest: func(operation string, err error) { d.metrics.CountRequest(operation, err) },
+		Settings:    d.config.Consul,
+		Issuer:      d.config.Issuer,
+		Rules:       d.config.Rules,
+		RequireRule: d.config.RequireRule,
+		Logger:      d.logger.Named("consul"),
+		OnRoots:     func(roots *identity.Roots) { d.rotation.RootsChanged(roots) },
+		OnHealth:    d.consulHealthChanged,
+		OnRequest:   func(operation string, err error) { d.metrics.CountRequest(operation, err) },
 	})
 	d.rotation = rotate.NewNode(authority{d.consul}, d.config.RotationWindow)
 	d.metrics = metrics.New(d.statuses, d.consul.Servers)

@@ -69,7 +69,9 @@ func (i *issuer) Issue(ctx context.Context, request rotate.Request) (identity.Le
 		return identity.Leaf{}, err
 	}
 	began := time.Now()
-	leaf, err := i.driver.consul.Issue(ctx, consul.Request{Want: request.Want, Token: token, Unwanted: request.Unwanted, Urgent: request.Urgent})
+	leaf, err := i.driver.consul.Issue(ctx, consul.Request{
+		Want: request.Want, Token: token, PluginToken: i.grant.UsePluginToken, Unwanted: request.Unwanted, Urgent: request.Urgent,
+	})
 	i.driver.metrics.ObserveIssue(time.Since(began), err)
 	return leaf, markRefusal(err)
 }

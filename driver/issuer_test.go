@@ -37,6 +37,12 @@ func TestChoiceOfToken(t *testing.T) {
 			t.Errorf("%s: Start = %v, want a final refusal: %t", test.service, err, test.wantDenied)
 		}
 		requests := n.consul.Requests("leaf/" + test.service)
+		if test.wantDenied {
+			if len(requests) > 0 {
+				t.Errorf("%s: Consul saw %+v, want no request for a leaf", test.service, requests)
+			}
+			requests = slices.DeleteFunc(n.consul.Requests("token/self"), func(r consultest.Request) bool { return r.Token != test.wantToken })
+		}
 		if len(requests) != 1 || requests[0].Token != test.wantToken {
 			t.Errorf("%s: Consul saw %+v, want one request with token %q", test.service, requests, test.wantToken)
 		}

@@ -2,11 +2,15 @@ package consul
 
 import (
 	"context"
+	"errors"
+	"net/http/httptrace"
 	"time"
 
 	"github.com/hashicorp/consul/api"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 const (
@@ -16,8 +20,14 @@ const (
 	firstIndex = 1
 	// firstWait outlasts Consul's 7 s wait for a leader, to get that error.
 	firstWait = 10 * time.Second
-	// replacementWait is short, since the request holds a slot meanwhile.
+	// replacementWait is how long the agent is given to replace a leaf.
 	replacementWait = 2 * time.Second
+	// renewalHold is the part of that for which a renewal holds a slot.
+	renewalHold = 50 * time.Millisecond
+	// refreshWait outlasts the 30 s over which an agent spreads its work after
+	// a change of root. From Consul 1.16 the refresh that a request begins lasts
+	// only for the request's wait, and the next one draws its delay anew.
+	refreshWait = time.Minute
 	// urgentShareWindow is the age up to which a start joins another's request.
 	urgentShareWindow = time.Second
 )
@@ -32,19 +42,59 @@ type leafQuery struct {
 type leafReply struct {
 	leaf  identity.Leaf
 	index uint64
+	// noticesHangUp is set for Consul 1.9 and later. An earlier agent keeps an
+	// abandoned request's connection, of which it allows 200, until its wait ends.
+	noticesHangUp bool
 }
 
+var errHungUp = errors.New("the request was left with the agent")
+
 func (c *Client) issueFromAgent(ctx context.Context, request Request) (identity.Leaf, error) {
-	query := leafQuery{service: request.Want.Service, token: request.Token, index: firstIndex, urgent: request.Urgent}
-	reply, err := c.shareLeaf(ctx, query, firstWait)
-	if err == nil && request.Unwanted != nil && request.Unwanted(reply.leaf) {
-		query.index = max(reply.index, firstIndex)
-		reply, err = c.shareLeaf(ctx, query, replacementWait)
+	if err := c.checkRight(ctx, request); err != nil {
+		return identity.Leaf{}, explainDenial(err, request)
+	}
+	reply, err := c.takeLeaf(ctx, request)
+	if tokenRefused(err) {
+		// From Consul 1.16 all who wait for a leaf get the outcome of one
+		// signing, which may have been made with another caller's token.
+		reply, err = c.takeLeaf(ctx, request)
 	}
 	return reply.leaf, explainDenial(err, request)
 }
 
-func (c *Client) shareLeaf(ctx context.Context, query leafQuery, wait time.Duration) (leafReply, error) {
+func (c *Client) takeLeaf(ctx context.Context, request Request) (leafReply, error) {
+	query := leafQuery{service: request.Want.Service, token: request.Token, index: firstIndex, urgent: request.Urgent}
+	cached, err := c.shareLeaf(ctx, query, firstWait, 0)
+	if err != nil || request.Unwanted == nil || !request.Unwanted(cached.leaf) {
+		return cached, err
+	}
+
+	// A request at the leaf's own index has the agent refresh it, and that work
+	// goes on after the request has ended.
+	refresh, hold := query, renewalHold
+	refresh.index = max(cached.index, firstIndex)
+	if request.Urgent {
+		hold = replacementWait
+	}
+	wait, hangUpAfter := hold, time.Duration(0)
+	if cached.noticesHangUp {
+		wait, hangUpAfter = refreshWait, hold
+	}
+	if reply, err := c.shareLeaf(ctx, refresh, wait, hangUpAfter); !errors.Is(err, errHungUp) && (err != nil || reply.index != cached.index) {
+		return reply, err
+	}
+	if request.Urgent {
+		return cached, nil
+	}
+	if !pace.Sleep(ctx, replacementWait-hold) {
+		return leafReply{}, context.Cause(ctx)
+	}
+	return c.shareLeaf(ctx, query, firstWait, 0)
+}
+
+// shareLeaf returns errHungUp if hangUpAfter is not zero, and no reply came in
+// that time.
+func (c *Client) shareLeaf(ctx context.Context, query leafQuery, wait, hangUpAfter time.Duration) (leafReply, error) {
 	window := requestTimeout
 	if query.urgent {
 		window = urgentShareWindow
@@ -52,21 +102,37 @@ func (c *Client) shareLeaf(ctx context.Context, query leafQuery, wait time.Durat
 	return c.leaves.share(ctx, query, window, func(ctx context.Context, sending func()) (reply leafReply, err error) {
 		err = c.sign(ctx, query.urgent, func(ctx context.Context) error {
 			sending()
-			reply, err = c.readLeaf(ctx, query, wait)
+			if hangUpAfter > 0 {
+				var cancel func()
+				ctx, cancel = withHangUp(ctx, hangUpAfter)
+				defer cancel()
+			}
+			if reply, err = c.readLeaf(ctx, query, wait); err != nil && errors.Is(context.Cause(ctx), errHungUp) {
+				return errHungUp
+			}
 			return err
 		})
 		return reply, err
 	})
 }
 
+// withHangUp counts from when the request is written, so that a slow handshake
+// cannot keep it from the agent.
+func withHangUp(ctx context.Context, after time.Duration) (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	return httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{WroteRequest: func(httptrace.WroteRequestInfo) {
+		time.AfterFunc(after, func() { cancel(errHungUp) })
+	}}), func() { cancel(nil) }
+}
+
 func (c *Client) readLeaf(ctx context.Context, query leafQuery, wait time.Duration) (reply leafReply, err error) {
-	err = c.ask(ctx, "leaf", requestTimeout, func(ctx context.Context, agent *api.Client) error {
+	err = c.ask(ctx, "leaf", requestTimeout, func(ctx context.Context, agent *consulapi.Agent) error {
 		options := api.QueryOptions{Token: query.token, WaitIndex: query.index, WaitTime: wait}
 		leaf, meta, err := agent.Agent().ConnectCALeaf(query.service, options.WithContext(ctx))
 		if err != nil {
 			return err
 		}
-		reply.index = meta.LastIndex
+		reply.index, reply.noticesHangUp = meta.LastIndex, meta.DefaultACLPolicy != ""
 		reply.leaf, err = identity.ParseLeaf([]byte(leaf.CertPEM), []byte(leaf.PrivateKeyPEM))
 		return err
 	})

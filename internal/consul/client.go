@@ -9,13 +9,14 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
@@ -39,6 +40,10 @@ type Options struct {
 	Settings config.Consul
 	Issuer   config.Issuer
 	Logger   hclog.Logger
+	// Rules and RequireRule are the plugin's. They tell Run which jobs depend
+	// on the plugin's token.
+	Rules       []config.Rule
+	RequireRule bool
 
 	// OnRoots is called by Run, in order, with the first roots and whenever
 	// the watch or ConfirmRoots finds different ones.
@@ -46,7 +51,7 @@ type Options struct {
 	// OnHealth is called by Run with the first verdict and each change of it.
 	OnHealth func(Health)
 	// OnRequest is called after each request that was not abandoned, from any
-	// goroutine. The operation is roots, leaf, members or sign.
+	// goroutine. The operation is roots, acl, leaf, members or sign.
 	OnRequest func(operation string, err error)
 }
 
@@ -55,6 +60,8 @@ type Request struct {
 	Want identity.Want
 	// Token is sent as it is, and must not be empty.
 	Token string
+	// PluginToken says that Token is the plugin's, and not the task's.
+	PluginToken bool
 	// Unwanted, if set, judges the leaf in the agent's cache. Should it return
 	// true, the agent is given a moment to replace that leaf, and whatever it
 	// then holds is returned.
@@ -67,17 +74,22 @@ type Request struct {
 // Client is a node's one link to Consul. It is safe for concurrent use.
 type Client struct {
 	options Options
-	agent   func() (*api.Client, error)
+	agent   func() (*consulapi.Agent, error)
 
 	reads, signings *pool
 	confirmations   flights[struct{}, rootsReply]
+	checks          flights[rightQuery, struct{}]
 	leaves          flights[leafQuery, leafReply]
 	discoveries     flights[string, struct{}]
+
+	// serversWithoutACLs is set while the servers last said that ACLs are off.
+	serversWithoutACLs atomic.Bool
 
 	roots    latestRoots
 	health   healthTracker
 	servers  serverList
 	throttle *throttle
+	cached   cachedLeaves
 	// changed wakes Run to make the callbacks.
 	changed pace.Bell
 }
@@ -89,25 +101,34 @@ func New(options Options) *Client {
 	}
 	c := &Client{
 		options:  options,
-		agent:    sync.OnceValues(func() (*api.Client, error) { return consulapi.New(options.Settings.Endpoint) }),
+		agent:    sync.OnceValues(func() (*consulapi.Agent, error) { return consulapi.NewAgent(options.Settings.Endpoint) }),
 		reads:    newPool(readSlots, 0),
 		signings: newPool(signSlots, startSlots),
 		throttle: newThrottle(),
 		changed:  pace.NewBell(),
 	}
-	c.servers.stale = pace.NewBell()
+	for _, condition := range c.health.checked() {
+		condition.wake = pace.NewBell()
+	}
+	c.servers.stale = c.health.servers.wake
 	c.health.needsServers = options.Issuer == config.IssuerServers
+	c.health.needsToken = options.RequireRule && options.Settings.HasToken()
 	return c
 }
 
-// Run watches the roots and keeps the list of servers fresh until ctx ends.
-// The other methods work without it.
+// Run watches the roots, and keeps the health and the list of servers fresh,
+// until ctx ends. The other methods work without it.
 func (c *Client) Run(ctx context.Context) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	wg.Go(func() { c.watchRoots(ctx) })
+	for _, m := range c.monitors() {
+		wg.Go(func() { c.monitor(ctx, m) })
+	}
 	if c.options.Issuer == config.IssuerServers {
-		wg.Go(func() { c.refreshServers(ctx) })
+		if err := discover.ClearTextRisk(c.options.Settings); err != nil {
+			c.options.Logger.Warn(err.Error())
+		}
 	}
 
 	var toldRoots *identity.Roots
@@ -141,12 +162,15 @@ func (c *Client) Issue(ctx context.Context, request Request) (identity.Leaf, err
 	}
 	if c.options.Issuer == config.IssuerServers {
 		leaf, err := c.issueFromServers(ctx, request)
+		c.noteRefusal(err)
 		if err != nil {
 			return leaf, fmt.Errorf("have Consul's servers sign a certificate for service %q: %w", request.Want.Service, err)
 		}
 		return leaf, nil
 	}
 	leaf, err := c.issueFromAgent(ctx, request)
+	c.noteRefusal(err)
+	c.noteCached(request, leaf, err)
 	if err != nil {
 		return leaf, fmt.Errorf("get a certificate for service %q from Consul at %s: %w",
 			request.Want.Service, c.options.Settings.Address, err)
@@ -155,14 +179,18 @@ func (c *Client) Issue(ctx context.Context, request Request) (identity.Leaf, err
 }
 
 // ask makes one request of the agent under a deadline.
-func (c *Client) ask(ctx context.Context, operation string, timeout time.Duration, send func(context.Context, *api.Client) error) error {
+func (c *Client) ask(ctx context.Context, operation string, timeout time.Duration, send func(context.Context, *consulapi.Agent) error) error {
 	agent, err := c.agent()
 	if err != nil {
-		return permanent(err)
+		return nodeFault{permanent(err)}
 	}
 	limited, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	if err = send(limited, agent); err != nil {
+	switch err = send(limited, agent); {
+	case errors.Is(err, consulapi.ErrACLsOff):
+		c.count(ctx, operation, nil) // an answer, not a failure
+		return err
+	case err != nil:
 		err = c.explainAgent(err)
 	}
 	c.count(ctx, operation, err)

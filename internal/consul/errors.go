@@ -15,6 +15,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 // kind says what can be done about a failure.
@@ -50,8 +51,34 @@ func Permanent(err error) bool { return kindOf(err) == kindPermanent }
 // Permanent, because a token made a moment ago may not have been replicated.
 func UnknownToken(err error) bool { return kindOf(err) == kindUnknownToken }
 
-// errDenied is completed by explainDenial, which knows the service.
-var errDenied = errors.New("permission denied")
+// nodeFault marks a failure that no change to the job can mend.
+type nodeFault struct{ error }
+
+func (f nodeFault) Unwrap() error { return f.error }
+
+// NodeFault reports whether a Permanent or UnknownToken error lies with the
+// plugin's token or settings, or with Consul's. Any other is the job's mistake.
+func NodeFault(err error) bool {
+	_, ok := errors.AsType[nodeFault](err)
+	return ok
+}
+
+// misconfigured is a Permanent error of the node's, with its fix.
+func misconfigured(problem, fix string) error {
+	return nodeFault{permanent(remedy.With(errors.New(problem), fix))}
+}
+
+func rateLimited(problem, fix string) error {
+	return failure{kindRateLimited, remedy.With(errors.New(problem), "if this lasts, "+fix)}
+}
+
+// These two are replaced by explainDenial, which knows whose token it was.
+var (
+	errDenied       = errors.New("permission denied")
+	errUnknownToken = errors.New("the token is unknown to Consul (ACL not found)")
+)
+
+func tokenRefused(err error) bool { return errors.Is(err, errDenied) || UnknownToken(err) }
 
 // explainRefusal classifies an error that Consul sent. Every forwarding hop
 // adds a prefix, so it matches by substring.
@@ -59,14 +86,18 @@ func explainRefusal(text string) error {
 	text = strings.Join(strings.Fields(strings.ReplaceAll(text, "rpc error making call: ", "")), " ")
 	has := func(part string) bool { return strings.Contains(text, part) }
 	switch {
-	case has("ACL not found"):
-		return failure{kindUnknownToken, errors.New("the token is unknown to Consul (ACL not found); it was deleted, has expired or is mistyped")}
+	case has("ACL not found"), has("Supplied token does not exist"):
+		return failure{kindUnknownToken, errUnknownToken}
 	case has("Permission denied"):
 		return permanent(errDenied)
 	case has("Connect must be enabled"):
-		return permanent(errors.New("the service mesh (Connect) is off; set connect { enabled = true } on Consul's servers and this agent"))
-	case has("Rate limit reached"), has("rate limit exceeded"):
-		return failure{kindRateLimited, errors.New("the datacenter's rate limit was reached; if this lasts, raise csr_max_per_second in Consul's CA configuration")}
+		return misconfigured("the service mesh (Connect) is off", "set connect { enabled = true } on Consul's servers and this agent")
+	case has("Rate limit reached"):
+		return rateLimited("the datacenter's rate limit was reached", "raise csr_max_per_second in Consul's CA configuration")
+	case has("RPC rate limit exceeded"):
+		return rateLimited("the agent's limit on requests to its servers was reached", "raise limits.rpc_rate on the Consul agent")
+	case has("rate limit exceeded"):
+		return rateLimited("the servers' limit on requests was reached", "raise limits.request_limits on Consul's servers")
 	case has("CA provider is nil"), has("CA is uninitialized"), has("no CA bootstrapped"):
 		return errNoCA
 	case has("response type not correct"):
@@ -75,17 +106,37 @@ func explainRefusal(text string) error {
 	return errors.New(text)
 }
 
-var errNoCA = fmt.Errorf("%w, so Consul's CA is not set up yet; if this lasts, see the log of Consul's leader", identity.ErrNoRoots)
+var errNoCA = remedy.With(fmt.Errorf("%w, so Consul's CA is not set up yet", identity.ErrNoRoots), "if this lasts, see the log of Consul's leader")
 
+// explainDenial says whose token Consul refused, and how to mend it.
 func explainDenial(err error, request Request) error {
-	if !errors.Is(err, errDenied) {
-		return err
-	}
 	grant := fmt.Sprintf(`service %q { policy = "write" }`, request.Want.Service)
-	if request.Token == consulapi.Anonymous {
-		return fmt.Errorf("%w: the task has no Consul token; give it one with %s, or give the plugin one and an allow rule for this job", err, grant)
+	var problem, fix string
+	switch {
+	case NodeFault(err):
+		return err
+	case errors.Is(err, errUnknownToken):
+		return unknownToken(request.PluginToken)
+	case !errors.Is(err, errDenied):
+		return err
+	case request.PluginToken:
+		return misconfigured("permission denied: the plugin's Consul token lacks service:write", "grant it "+grant)
+	case request.Token == consulapi.Anonymous:
+		problem, fix = "the task has no Consul token", "give it one with "+grant+", or give the plugin one and an allow rule for this job"
+	default:
+		problem, fix = "the task's Consul token lacks service:write", "grant it "+grant
 	}
-	return fmt.Errorf("%w: the Consul token lacks service:write; grant it %s", err, grant)
+	return permanent(remedy.With(errors.New("permission denied: "+problem), fix))
+}
+
+func unknownToken(pluginToken bool) error {
+	const problem = "the %s's token is unknown to Consul (ACL not found): it was deleted, has expired or is mistyped"
+	if pluginToken {
+		return nodeFault{failure{kindUnknownToken, remedy.With(fmt.Errorf(problem, "plugin"),
+			"put the SecretID of a token that exists into the plugin's token_file, or set it as token and restart the Nomad client")}}
+	}
+	return failure{kindUnknownToken, remedy.With(fmt.Errorf(problem, "task"),
+		"give the task the SecretID of a token that exists, or replace the allocation if Nomad supplies its token")}
 }
 
 // explainAgent words an error from a request to the agent, and adds the fix.
@@ -119,11 +170,11 @@ func explainStatus(status api.StatusError) error {
 	case kindOf(err) != kindPassing, errors.Is(err, errNoCA):
 		return err
 	case status.Code == http.StatusTooManyRequests:
-		return failure{kindRateLimited, errors.New("too many requests (status 429); if this lasts, raise limits.http_max_conns_per_client on the agent")}
+		return rateLimited("too many requests (status 429)", "raise limits.http_max_conns_per_client on the agent")
 	case strings.Contains(status.Body, "HTTP request to an HTTPS server"):
-		return permanent(errors.New("this port serves HTTPS; begin the address with https://"))
+		return misconfigured("this port serves HTTPS", "begin the address with https://")
 	case strings.Contains(status.Body, "different trust domain"):
-		return fmt.Errorf("%w; the agent's cache is from before the cluster was rebuilt, so restart the Consul agent", err)
+		return remedy.With(fmt.Errorf("%w: %w", errOldCluster, err), restartAgent)
 	}
 	return fmt.Errorf("%w (status %d)", err, status.Code)
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 const (
@@ -99,4 +100,50 @@ func eventually(t *testing.T, what string, done func() bool) {
 			t.Fatalf("gave up waiting for %s", what)
 		}
 	}
+}
+
+// onEachRelease runs a test with a new agent of each release.
+func onEachRelease(t *testing.T, test func(*testing.T, *consultest.Agent)) {
+	t.Parallel()
+	consultest.OnEachRelease(t, test)
+}
+
+// waitUnhealthy returns the first reason that holds part.
+func (r running) waitUnhealthy(t *testing.T, part string) string {
+	t.Helper()
+	for {
+		if health := next(t, r.health); !health.Ready && strings.Contains(health.Reason, part) {
+			return health.Reason
+		}
+	}
+}
+
+// waitFor returns the first verdict that is as wanted.
+func (r running) waitFor(t *testing.T, wanted func(Health) bool) Health {
+	t.Helper()
+	for {
+		if health := next(t, r.health); wanted(health) {
+			return health
+		}
+	}
+}
+
+func flawless(health Health) bool { return health.Ready && health.Impaired == "" }
+
+func impaired(health Health) bool { return health.Impaired != "" }
+
+func unready(health Health) bool { return !health.Ready }
+
+// wantFix holds part against the fix that err carries as a field.
+func wantFix(t *testing.T, err error, part string) {
+	t.Helper()
+	wantError(t, err)
+	if problem, fix := remedy.Split(err); !strings.Contains(fix, part) {
+		t.Errorf("%q has the fix %q, want one with %q", problem, fix, part)
+	}
+}
+
+func (r running) waitReady(t *testing.T) {
+	t.Helper()
+	eventually(t, "a ready verdict", func() bool { return next(t, r.health).Ready })
 }

@@ -79,7 +79,7 @@ func (c *Client) rootsError(err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("read the CA roots from Consul at %s: %w", c.options.Settings.Address, err)
+	return nodeFault{fmt.Errorf("read the CA roots from Consul at %s: %w", c.options.Settings.Address, err)}
 }
 
 func (c *Client) watchRoots(ctx context.Context) {
@@ -91,6 +91,12 @@ func (c *Client) watchRoots(ctx context.Context) {
 			return
 		}
 		c.report(&c.health.roots, "the watch of Consul's CA roots", c.rootsError(err))
+		if err != nil || failures > 0 {
+			// An outage, and its end, put every other finding in doubt.
+			for _, condition := range c.health.checked() {
+				condition.wake.Ring()
+			}
+		}
 
 		took := time.Since(began)
 		pause := watchFloor - took
@@ -132,9 +138,9 @@ type rootList struct {
 // for ten minutes after a restore. Roots are public, and asking without rights
 // keeps a deleted token from stopping the watch.
 func (c *Client) readRoots(ctx context.Context, query api.QueryOptions, timeout time.Duration) (reply rootsReply, err error) {
-	_, generation := c.roots.get()
+	before, generation := c.roots.get()
 	query.Token = consulapi.Anonymous
-	err = c.ask(ctx, "roots", timeout, func(ctx context.Context, agent *api.Client) error {
+	err = c.ask(ctx, "roots", timeout, func(ctx context.Context, agent *consulapi.Agent) error {
 		var list rootList
 		meta, err := agent.Raw().Query("/v1/connect/ca/roots", &list, query.WithContext(ctx))
 		if err != nil {
@@ -151,6 +157,9 @@ func (c *Client) readRoots(ctx context.Context, query api.QueryOptions, timeout 
 	if err == nil {
 		reply.latest = c.roots.offer(reply.roots, generation)
 		c.changed.Ring()
+		if !reply.roots.Equal(before) {
+			c.health.cache.wake.Ring()
+		}
 	}
 	return reply, err
 }

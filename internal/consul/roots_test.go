@@ -146,20 +146,20 @@ func TestHealthFollowsConsul(t *testing.T) {
 func TestShortFaultsDoNotChangeHealth(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var c condition
-		failFor := func(d time.Duration) (reason string) {
+		failFor := func(d time.Duration) error {
 			c.report(nil)
 			c.report(errors.New("no leader"))
 			time.Sleep(d)
 			c.report(errors.New("no leader"))
-			_, reason = c.state()
-			return reason
+			_, fault := c.state()
+			return fault
 		}
 		for range 3 {
-			if reason := failFor(healthGrace - time.Second); reason != "" {
-				t.Errorf("a blip gave the reason %q", reason)
+			if fault := failFor(healthGrace - time.Second); fault != nil {
+				t.Errorf("a blip gave the reason %q", fault)
 			}
 		}
-		if failFor(healthGrace) == "" {
+		if failFor(healthGrace) == nil {
 			t.Error("a lasting fault went unreported")
 		}
 	})

@@ -6,22 +6,13 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
-	"github.com/hashicorp/consul/api"
-
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
-const (
-	refreshInterval   = 2 * time.Minute
-	maxRefreshBackoff = 10 * time.Second
-	// refreshFloor bounds the refreshes that failed signings ask for.
-	refreshFloor = 2 * time.Second
-)
-
-var errNeedsServerTLS = errors.New("the servers use TLS, and a token will not be sent to them in clear text; " +
+var errNeedsServerTLS = misconfigured("the servers use TLS, and a token will not be sent to them in clear text",
 	"add a server_tls block to the plugin's consul block")
 
 // serverList is the last list of servers that worked.
@@ -32,6 +23,8 @@ type serverList struct {
 	mu         sync.Mutex
 	datacenter string
 	addresses  []string // the next to use is first
+	// lost is set while none of them answers. They are still tried.
+	lost bool
 	// token is the task's token that last listed the servers, kept for
 	// refreshes in the background where the plugin has none.
 	token string
@@ -78,11 +71,15 @@ func (l *serverList) drop(address string) {
 	l.stale.Ring()
 }
 
-// Servers returns the addresses that signing requests go to, sorted.
+// Servers returns the addresses that signing requests go to, sorted, or none
+// while no server answers.
 func (c *Client) Servers() []string {
-	_, addresses := c.servers.get()
-	slices.Sort(addresses)
-	return addresses
+	c.servers.mu.Lock()
+	defer c.servers.mu.Unlock()
+	if c.servers.lost {
+		return nil
+	}
+	return slices.Sorted(slices.Values(c.servers.addresses))
 }
 
 // Datacenter returns the agent's datacenter. If the servers have yet to be
@@ -116,16 +113,25 @@ func (c *Client) listServers(ctx context.Context, token string) (members discove
 		token = ""
 	}
 	err = c.reads.do(ctx, true, func(ctx context.Context) error {
-		return c.ask(ctx, "members", requestTimeout, func(ctx context.Context, agent *api.Client) error {
-			members, err = discover.Consul{Agent: agent, Settings: c.options.Settings}.List(ctx, token)
+		return c.ask(ctx, "members", requestTimeout, func(ctx context.Context, agent *consulapi.Agent) error {
+			members, err = discover.Consul{Agent: agent.Client, Settings: c.options.Settings}.List(ctx, token)
 			return err
 		})
 	})
 	if err != nil {
+		switch pluginToken := c.options.Settings.HasToken(); {
+		case UnknownToken(err) && (pluginToken || token != ""):
+			err = unknownToken(pluginToken)
+		case errors.Is(err, discover.ErrHiddenByACLs) && pluginToken:
+			err = fmt.Errorf("the plugin's token: %w", err)
+		}
+		if token == "" {
+			err = nodeFault{err}
+		}
 		return members, fmt.Errorf("list the servers through Consul at %s: %w", c.options.Settings.Address, err)
 	}
 	if members.UseTLS && c.options.Settings.ServerTLS == nil {
-		return members, permanent(errNeedsServerTLS)
+		return members, errNeedsServerTLS
 	}
 	return members, nil
 }
@@ -163,37 +169,10 @@ func (c *Client) discover(ctx context.Context, token string) error {
 			}
 			return struct{}{}, fmt.Errorf("find Consul's servers: %w", err)
 		}
-		l.addresses = live
+		l.addresses, l.lost = live, false
 		return struct{}{}, nil
 	})
 	return err
-}
-
-func (c *Client) refreshServers(ctx context.Context) {
-	for failures := 0; ; {
-		err := c.checkServers(ctx)
-		if ctx.Err() != nil {
-			return
-		}
-		c.report(&c.health.servers, "the search for Consul's servers", err)
-		if err != nil {
-			failures++
-			if !pace.Sleep(ctx, pace.Backoff(failures, firstBackoff, maxRefreshBackoff)) {
-				return
-			}
-			continue
-		}
-		failures = 0
-		if !pace.Sleep(ctx, refreshFloor) {
-			return
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-c.servers.stale:
-		case <-time.After(pace.Jitter(refreshInterval)):
-		}
-	}
 }
 
 // checkServers refreshes the list, and returns an error only if a task could
@@ -207,17 +186,19 @@ func (c *Client) checkServers(ctx context.Context) error {
 	if err == nil || errors.Is(err, errNeedsServerTLS) {
 		return err
 	}
+	datacenter, known := c.servers.get()
+	_, lost := discover.Reachable(c.probe(ctx, discover.Members{Datacenter: datacenter, Addresses: known}))
+	c.servers.mu.Lock()
+	c.servers.lost = lost != nil
+	c.servers.mu.Unlock()
+
 	switch hidden := errors.Is(err, discover.ErrHiddenByACLs); {
 	case !c.options.Settings.HasToken() && (hidden || UnknownToken(err)):
 		return nil // the next task brings a token of its own
-	case hidden:
-		// Each start says so too, which tells more than a node that takes no work.
-		c.options.Logger.Warn("the plugin's token cannot list Consul's servers", "error", err)
-		return nil
+	case lost != nil:
+		return err
+	case hidden, UnknownToken(err):
+		c.options.Logger.Warn("the plugin's token cannot list Consul's servers, so new ones will not be found", "error", err)
 	}
-	datacenter, known := c.servers.get()
-	if _, lost := discover.Reachable(c.probe(ctx, discover.Members{Datacenter: datacenter, Addresses: known})); lost == nil {
-		return nil
-	}
-	return err
+	return nil
 }

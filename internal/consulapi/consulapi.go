@@ -28,15 +28,34 @@ const (
 	idleTimeout = 30 * time.Second
 )
 
-// New returns a client for the endpoint. It contacts nothing and reads no
+// Agent is consul/api's client, with the calls that it lacks.
+type Agent struct {
+	*api.Client
+	settings *api.Config
+}
+
+// NewAgent returns a client for the endpoint. It contacts nothing and reads no
 // file: the token file is read for each request, and the TLS files for each
 // connection. A token in QueryOptions replaces the endpoint's.
-func New(endpoint config.Endpoint) (*api.Client, error) {
+func NewAgent(endpoint config.Endpoint) (*Agent, error) {
 	settings, err := settingsFor(endpoint)
 	if err != nil {
 		return nil, err
 	}
-	return api.NewClient(settings)
+	client, err := api.NewClient(settings)
+	if err != nil {
+		return nil, err
+	}
+	return &Agent{Client: client, settings: settings}, nil
+}
+
+// New is NewAgent for a caller that needs only consul/api's calls.
+func New(endpoint config.Endpoint) (*api.Client, error) {
+	agent, err := NewAgent(endpoint)
+	if err != nil {
+		return nil, err
+	}
+	return agent.Client, nil
 }
 
 func settingsFor(endpoint config.Endpoint) (*api.Config, error) {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 const (
@@ -88,7 +89,7 @@ func (g *guard) setToken(header http.Header) (token string, err error) {
 // CheckToken refuses a token that no request can carry.
 func CheckToken(token string) error {
 	if strings.ContainsFunc(token, func(r rune) bool { return r < ' ' || r > '~' }) {
-		return errors.New("the Consul token holds a line break or another character that no token has; give the token's SecretID alone")
+		return remedy.With(errors.New("the Consul token holds a line break or another character that no token has"), "give the token's SecretID alone")
 	}
 	return nil
 }
@@ -120,7 +121,7 @@ func readJSON(response *http.Response, limit int64) ([]byte, error) {
 	case err != nil || len(body) == 0 || endsEarly(body):
 		return nil, fmt.Errorf("%w: it was cut short after %d bytes", ErrBadReply, len(body))
 	}
-	return nil, fmt.Errorf("%w: it is not JSON; check that the address is that of Consul's HTTP API", ErrBadReply)
+	return nil, remedy.With(fmt.Errorf("%w: it is not JSON", ErrBadReply), "check that the address is that of Consul's HTTP API")
 }
 
 func endsEarly(body []byte) bool {

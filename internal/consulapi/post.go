@@ -2,6 +2,7 @@ package consulapi
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"io"
@@ -13,13 +14,19 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 )
 
-// Post exchanges JSON with a path that takes only POST, for which consul/api
-// has no raw call. It sends the endpoint's token.
+// Post is a question to the endpoint, with its token.
 func Post(ctx context.Context, endpoint config.Endpoint, path string, in, out any) error {
-	settings, err := settingsFor(endpoint)
+	agent, err := NewAgent(endpoint)
 	if err != nil {
 		return err
 	}
+	return agent.post(ctx, path, "", in, out)
+}
+
+// post asks a question of a path that takes only POST, for which consul/api has
+// no raw call. An empty token means the endpoint's.
+func (a *Agent) post(ctx context.Context, path, token string, in, out any) error {
+	settings := a.settings
 	body, err := json.Marshal(in)
 	if err != nil {
 		return err
@@ -29,8 +36,9 @@ func Post(ctx context.Context, endpoint config.Endpoint, path string, in, out an
 	if err != nil {
 		return err
 	}
-	request.Header.Set(tokenHeader, endpointToken)
-	request.Close = true // nothing else uses this client
+	request.Header.Set(tokenHeader, cmp.Or(token, endpointToken))
+	// This has net/http retry on a connection that the agent had already closed.
+	request.Header["Idempotency-Key"] = nil
 	response, err := settings.HttpClient.Do(request)
 	if err != nil {
 		return err

@@ -32,7 +32,9 @@ type Agent struct {
 	faultsChanged chan struct{}
 	limiter       *rate.Limiter
 	tokens        map[string][]string // nil while ACLs are off
-	cache         map[cacheKey]*cachedLeaf
+	cache         map[cacheKey]*cacheEntry
+	release       Release
+	rotationDelay func() time.Duration
 	members       []api.AgentMember
 	catalog       []api.CatalogService
 	requests      []Request
@@ -54,12 +56,16 @@ func NewAgentOn(t testing.TB, listener net.Listener) *Agent {
 	a := &Agent{
 		CA: NewCA(t), Addr: listener.Addr().String(), t: t,
 		faultsChanged: make(chan struct{}),
-		cache:         map[cacheKey]*cachedLeaf{},
+		cache:         map[cacheKey]*cacheEntry{},
+		release:       Consul116,
+		rotationDelay: func() time.Duration { return 0 },
 		members:       []api.AgentMember{{Name: "client", Addr: "127.0.0.1", Status: 1, Tags: map[string]string{"role": "node", "dc": Datacenter}}},
 	}
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /v1/connect/ca/roots", a.serveRoots)
 	mux.HandleFunc("GET /v1/agent/connect/ca/leaf/{service}", a.serveLeaf)
+	mux.HandleFunc("POST /v1/internal/acl/authorize", a.serveAuthorize)
+	mux.HandleFunc("GET /v1/acl/token/self", a.serveOwnToken)
 	mux.HandleFunc("GET /v1/agent/members", a.serveMembers)
 	mux.HandleFunc("GET /v1/catalog/service/{service}", a.serveCatalog)
 	mux.HandleFunc("GET /v1/catalog/datacenters", func(w http.ResponseWriter, _ *http.Request) {
@@ -121,9 +127,13 @@ func (a *Agent) intercept(next http.Handler) http.Handler {
 		a.mu.Lock()
 		a.requests = append(a.requests, Request{Path: r.URL.Path, Query: r.URL.Query(), Token: tokenOf(r)})
 		faults := a.faults
+		if a.release.namesDefaultPolicy {
+			w.Header().Set("X-Consul-Default-ACL-Policy", map[bool]string{true: "allow", false: "deny"}[a.tokens == nil])
+		}
 		a.mu.Unlock()
 		switch {
 		case faults.Silent:
+			_, _ = io.Copy(io.Discard, r.Body) // net/http notices a hang-up only after the body
 			<-r.Context().Done()
 		case faults.TooManyRequests:
 			http.Error(w, "Your IP is issuing too many concurrent connections, please rate limit your calls", http.StatusTooManyRequests)
@@ -135,25 +145,25 @@ func (a *Agent) intercept(next http.Handler) http.Handler {
 
 func tokenOf(r *http.Request) string { return r.Header.Get("X-Consul-Token") }
 
-// blockingQuery returns the request's index, and when its wait ends.
-func blockingQuery(r *http.Request) (index uint64, timeout <-chan time.Time) {
+// blockingQuery returns the request's index and wait.
+func blockingQuery(r *http.Request) (index uint64, wait time.Duration) {
 	index, _ = strconv.ParseUint(r.URL.Query().Get("index"), 10, 64)
 	wait, err := time.ParseDuration(r.URL.Query().Get("wait"))
 	if err != nil {
 		wait = 5 * time.Minute
 	}
-	return index, time.After(wait)
+	return index, wait
 }
 
 func (a *Agent) serveRoots(w http.ResponseWriter, r *http.Request) {
-	index, timeout := blockingQuery(r)
+	index, wait := blockingQuery(r)
 	state, changed := a.CA.watch()
 	faults, faultsChanged := a.currentFaults()
-	if index >= state.rootsIndex && !faults.ConnectOff && !faults.NoLeader {
+	if index >= state.rootsIndex && !faults.ConnectOff && faults.readError(r) == nil {
 		select {
 		case <-r.Context().Done():
 			return
-		case <-timeout:
+		case <-time.After(wait):
 		case <-faultsChanged:
 		case <-changed:
 			// The watch in flight during a restore returns the old data.
@@ -177,8 +187,8 @@ func (a *Agent) serveRoots(w http.ResponseWriter, r *http.Request) {
 	case faults.ConnectOff:
 		writeError(w, errConnectOff)
 		return
-	case faults.NoLeader:
-		writeError(w, errNoLeader)
+	case faults.readError(r) != nil:
+		writeError(w, faults.readError(r))
 		return
 	case !faults.EmptyRoots:
 		for _, listed := range state.listRoots() {

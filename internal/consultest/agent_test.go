@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/consul/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
 // readLeaf asks as a plain user of consul/api would.
@@ -18,7 +20,7 @@ func readLeaf(t *testing.T, a *Agent, index uint64, patience time.Duration) (*ap
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
-	options := api.QueryOptions{WaitIndex: index, WaitTime: 10 * time.Millisecond}
+	options := api.QueryOptions{WaitIndex: index, WaitTime: 500 * time.Millisecond}
 	leaf, _, err := client.Agent().ConnectCALeaf("web", options.WithContext(ctx))
 	return leaf, err
 }
@@ -48,15 +50,44 @@ func TestNaiveRequestHangsAfterAWatch(t *testing.T) {
 	}
 }
 
-func TestLeafIsNotRenewedUnwatched(t *testing.T) {
+func TestOnlyConsul17RenewsALeafUnasked(t *testing.T) {
 	t.Parallel()
-	a := NewAgent(t)
-	first := mustReadLeaf(t, a, 1)
-	a.CA.Rotate(true)
-	if mustReadLeaf(t, a, 1).CertPEM != first.CertPEM {
-		t.Error("a request below the leaf's index renewed it")
-	}
-	if mustReadLeaf(t, a, first.ModifyIndex).CertPEM == first.CertPEM {
-		t.Error("a request at the leaf's index did not renew it")
-	}
+	OnEachRelease(t, func(t *testing.T, a *Agent) {
+		first := mustReadLeaf(t, a, 1)
+		a.CA.Rotate(true)
+		renewedAt := func(index uint64) func() bool {
+			return func() bool { return mustReadLeaf(t, a, index).CertPEM != first.CertPEM }
+		}
+		if a.Release() == Consul17 {
+			if !pace.Poll(time.Minute, renewedAt(1)) {
+				t.Error("the leaf was not renewed in the background")
+			}
+			return
+		}
+		if renewedAt(1)() {
+			t.Error("a request below the leaf's index renewed it")
+		}
+		if !pace.Poll(time.Minute, renewedAt(first.ModifyIndex)) {
+			t.Error("a request at the leaf's index did not renew it")
+		}
+	})
+}
+
+func TestOnlyConsul116GivesACachedLeafToAnotherToken(t *testing.T) {
+	t.Parallel()
+	OnEachRelease(t, func(t *testing.T, a *Agent) {
+		a.Grant("test", "web")
+		mustReadLeaf(t, a, 1)
+		a.Revoke("test")
+		mustReadLeaf(t, a, 1) // no release checks the token for a cached leaf
+
+		client, err := api.NewClient(&api.Config{Address: a.Addr, Scheme: "http", Token: "anonymous"})
+		if err != nil {
+			t.Fatal(err)
+		}
+		_, _, err = client.Agent().ConnectCALeaf("web", &api.QueryOptions{WaitIndex: 1})
+		if given := err == nil; given != (a.Release() == Consul116) {
+			t.Errorf("a request without rights got the error %v", err)
+		}
+	})
 }

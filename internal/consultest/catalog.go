@@ -41,8 +41,8 @@ func (a *Agent) serveMembers(w http.ResponseWriter, r *http.Request) {
 func (a *Agent) serveCatalog(w http.ResponseWriter, r *http.Request) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.faults.NoLeader && !r.URL.Query().Has("stale") {
-		writeError(w, errNoLeader)
+	if err := a.faults.readError(r); err != nil {
+		writeError(w, err)
 		return
 	}
 	tag := r.URL.Query().Get("tag")

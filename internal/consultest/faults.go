@@ -3,7 +3,7 @@ package consultest
 import (
 	"errors"
 	"fmt"
-	"slices"
+	"net/http"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -23,6 +23,13 @@ type Faults struct {
 	// NoLeader fails the servers' reads and signings. The agent still serves
 	// the leaves in its cache.
 	NoLeader bool
+	// NoServers cuts the agent off from its servers, so stale reads fail too.
+	NoServers bool
+	// AgentWithoutACLs leaves ACLs off in the agent's own configuration, whether
+	// or not the servers enforce them.
+	AgentWithoutACLs bool
+	// OldTrustDomain has the agent ask for leaves of a cluster that is gone.
+	OldTrustDomain bool
 	// TooManyRequests answers everything with status 429.
 	TooManyRequests bool
 	// SignsPerSecond is the datacenter's signing limit, if not zero. A request
@@ -67,8 +74,10 @@ var (
 	errUnknownToken = errors.New("ACL not found")
 	errRateLimit    = errors.New("Rate limit reached, try again later")
 	errNoLeader     = errors.New("No cluster leader")
+	errNoServers    = errors.New("No known Consul servers")
 	errConnectOff   = errors.New("Connect must be enabled in order to use this endpoint")
 	errNoCA         = errors.New("internal error: CA provider is nil")
+	errCAUnready    = errors.New("CA is uninitialized and unable to sign certificates yet: provider is nil")
 )
 
 // SetFaults replaces the faults of the agent and its servers. Watches of the
@@ -90,35 +99,13 @@ func (a *Agent) currentFaults() (Faults, <-chan struct{}) {
 	return a.faults, a.faultsChanged
 }
 
-// Grant turns ACLs on, with a default of deny, and gives a token the service
-// identities. Like those, it may then read nodes and services.
-func (a *Agent) Grant(token string, services ...string) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.tokens == nil {
-		a.tokens = map[string][]string{"": nil, "anonymous": nil}
-	}
-	a.tokens[token] = services
-}
-
-// Revoke deletes a token. Leaves that the agent cached for it are still served.
-func (a *Agent) Revoke(token string) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	delete(a.tokens, token)
-}
-
-// authorize checks service:write, or with no service the right to read. The
-// caller holds a.mu.
-func (a *Agent) authorize(token, service string) error {
-	services, known := a.tokens[token]
+// readError returns why no server can answer a read, or nil.
+func (f Faults) readError(r *http.Request) error {
 	switch {
-	case a.tokens == nil:
-		return nil
-	case !known:
-		return errUnknownToken
-	case len(services) == 0, service != "" && !slices.Contains(services, service):
-		return errDenied
+	case f.NoServers:
+		return errNoServers
+	case f.NoLeader && !r.URL.Query().Has("stale"):
+		return errNoLeader
 	}
 	return nil
 }
@@ -128,10 +115,14 @@ func (a *Agent) authorize(token, service string) error {
 func (a *Agent) admitSigning(token, service string) (turn time.Time, err error) {
 	err = a.authorize(token, service)
 	switch {
+	case a.faults.NoServers:
+		return turn, errNoServers
 	case a.faults.ConnectOff:
 		err = errConnectOff
 	case a.faults.NoLeader:
 		err = errNoLeader
+	case a.faults.EmptyRoots && a.release != Consul17:
+		err = errCAUnready
 	case a.faults.EmptyRoots:
 		err = errNoCA
 	case err == nil:

@@ -1,10 +1,12 @@
 package consultest
 
 import (
+	"context"
 	"crypto"
 	"crypto/ecdsa"
 	"crypto/x509"
 	"encoding/pem"
+	"errors"
 	"net/http"
 	"slices"
 	"time"
@@ -15,98 +17,72 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 )
 
-// watchLingers is how long the fetch behind a blocking query outlives it.
-const watchLingers = 10 * time.Minute
-
-type cacheKey struct{ service, token string }
-
-// cachedLeaf is renewed only by a request, as in Consul 1.9 and later.
-type cachedLeaf struct {
-	key        crypto.Signer
-	chain      []*x509.Certificate
-	index      uint64
-	rootsIndex uint64
-	signedAt   time.Time
-	// fetchEnds is when the fetch of the last blocking query gives up.
-	fetchEnds time.Time
-}
-
-// due misses a restore, whose roots have a lower index, as the real cache does.
-func (l *cachedLeaf) due(ca Snapshot) bool {
-	cert := l.chain[0]
-	return ca.rootsIndex > l.rootsIndex || time.Since(cert.NotBefore) > cert.NotAfter.Sub(cert.NotBefore)*6/10
-}
-
-// ForgetLeaves empties the cache, as a restart of the agent does.
-func (a *Agent) ForgetLeaves() {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	clear(a.cache)
-}
-
+// serveLeaf checks no token. Only the servers do, when they sign.
 func (a *Agent) serveLeaf(w http.ResponseWriter, r *http.Request) {
-	key := cacheKey{r.PathValue("service"), tokenOf(r)}
-	index, timeout := blockingQuery(r)
-	if !pace.Sleep(r.Context(), a.holdFor(key, index)) {
+	ctx := r.Context()
+	if a.Release().ignoresHangUp {
+		ctx = a.t.Context()
+	}
+	index, wait := blockingQuery(r)
+	wanted := refresh{service: r.PathValue("service"), token: tokenOf(r), lasts: wait}
+	wanted.entry = a.entryFor(wanted.service, wanted.token)
+	wanted.revalidate = index == 0 && !a.Release().renewsUnasked
+	if !pace.Sleep(ctx, a.holdFor(wanted.entry, index)) {
 		return
 	}
-	for waited := false; ; {
-		_, changed := a.CA.watch()
-		leaf, err := a.fetchLeaf(key, index)
-		if err != nil {
-			writeError(w, err)
-			return
-		}
-		if leaf.index > index || waited {
-			if pace.Sleep(r.Context(), time.Until(leaf.signedAt)) {
-				a.writeLeaf(w, key.service, leaf)
-			}
-			return
-		}
-		select {
-		case <-r.Context().Done():
-			return
-		case <-changed:
-		case <-timeout:
-			waited = true
-		}
+	switch leaf, err := a.awaitLeaf(ctx, wanted, index); {
+	case err != nil:
+		writeError(w, err)
+	case pace.Sleep(ctx, time.Until(leaf.signedAt)):
+		a.writeLeaf(w, wanted.service, *leaf)
 	}
 }
 
-func (a *Agent) holdFor(key cacheKey, index uint64) time.Duration {
+func (a *Agent) holdFor(entry *cacheEntry, index uint64) time.Duration {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if leaf := a.cache[key]; leaf != nil && index == 0 && a.faults.HangAfterWatch {
-		return max(time.Until(leaf.fetchEnds), a.faults.LeafDelay)
+	if index == 0 && a.faults.HangAfterWatch {
+		return max(time.Until(entry.watchedUntil), a.faults.LeafDelay)
+	}
+	if entry.leaf != nil && index >= entry.leaf.index {
+		entry.watchedUntil = time.Now().Add(longestRefresh)
 	}
 	return a.faults.LeafDelay
 }
 
-// fetchLeaf answers from the cache, unchecked, if the index is below the cached
-// leaf's. No index, or the leaf's own, replaces a leaf that is due.
-func (a *Agent) fetchLeaf(key cacheKey, index uint64) (cachedLeaf, error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	state := a.CA.Snapshot()
-	if leaf := a.cache[key]; leaf != nil {
-		if index >= leaf.index {
-			leaf.fetchEnds = time.Now().Add(watchLingers)
+// awaitLeaf returns the cached leaf once its index is above the given one, or
+// the wait is over. Until then it keeps a refresh running.
+func (a *Agent) awaitLeaf(ctx context.Context, wanted refresh, index uint64) (*signedLeaf, error) {
+	timeout := time.After(wanted.lasts)
+	for first := true; ; first = false {
+		a.mu.Lock()
+		leaf, err := wanted.entry.leaf, wanted.entry.err
+		revalidating := first && wanted.revalidate && wanted.entry.refreshed == nil
+		switch {
+		case leaf != nil && leaf.index > index && !revalidating:
+			a.mu.Unlock()
+			return leaf, nil
+		case err != nil && !first:
+			a.mu.Unlock()
+			return nil, err
 		}
-		if (index > 0 && index < leaf.index) || !leaf.due(state) {
-			return *leaf, nil
+		refreshed := a.startRefresh(wanted)
+		a.mu.Unlock()
+
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-refreshed:
+		case <-timeout:
+			if leaf == nil {
+				return nil, errors.New("internal error: response type not correct")
+			}
+			return leaf, nil
 		}
 	}
-	turn, err := a.admitSigning(key.token, key.service)
-	if err != nil {
-		return cachedLeaf{}, err
-	}
-	leaf := &cachedLeaf{key: a.CA.newKey(), rootsIndex: state.rootsIndex, signedAt: turn}
-	leaf.chain, leaf.index = a.CA.sign(leaf.key.Public(), identity.Want{Service: key.service}, 0)
-	a.cache[key] = leaf
-	return *leaf, nil
 }
 
-func (a *Agent) writeLeaf(w http.ResponseWriter, service string, leaf cachedLeaf) {
+func (a *Agent) writeLeaf(w http.ResponseWriter, service string, leaf signedLeaf) {
 	faults, _ := a.currentFaults()
 	if faults.Leaf != "" {
 		leaf.chain = a.CA.signSpoiled(leaf.key.Public(), identity.Want{Service: service}, faults.Leaf)

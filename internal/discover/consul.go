@@ -8,16 +8,30 @@ import (
 	"fmt"
 	"net"
 	"strconv"
+	"syscall"
 
 	"github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
 )
 
 // ErrHiddenByACLs means that the agent listed no member, not even itself.
-var ErrHiddenByACLs = errors.New(`ACLs hide every member of the Consul cluster from this token; grant it node_prefix "" { policy = "read" }`)
+var ErrHiddenByACLs = remedy.With(errors.New("ACLs hide every member of the Consul cluster from this token"),
+	`grant it node_prefix "" { policy = "read" }`)
+
+// ClearTextRisk returns a warning if tokens may go in clear text to servers that
+// have TLS. Only the member list says whether they do, and configured servers
+// replace it.
+func ClearTextRisk(settings config.Consul) error {
+	if len(settings.Servers) == 0 || settings.ServerTLS != nil {
+		return nil
+	}
+	return remedy.With(errors.New("tokens go in clear text to the servers listed in the plugin's consul block"),
+		"if those servers have TLS, add a server_tls block there")
+}
 
 // Consul finds the servers of a Consul agent's datacenter. It reads the member
 // list and not the catalog, where any job can register a service named consul.
@@ -94,10 +108,10 @@ func (c Consul) serversAmong(members []api.AgentMember, datacenter string) (Memb
 	case len(found.Addresses) > 0:
 		return found, nil
 	case servers == 0:
-		return Members{}, errors.New("the agent lists no live server; check that it has joined them, and that the token may read their nodes")
+		return Members{}, remedy.With(errors.New("the agent lists no live server"), "check that it has joined them, and that the token may read their nodes")
 	case c.Settings.Transport == config.TransportGRPC:
-		return Members{}, errors.New(`no server advertises a gRPC port, which takes Consul 1.13 or later ` +
-			`with ports.grpc_tls or ports.grpc; otherwise set transport = "rpc"`)
+		return Members{}, remedy.With(errors.New("no server advertises a gRPC port"),
+			`set ports.grpc_tls or ports.grpc on servers of Consul 1.13 or later; otherwise set transport = "rpc"`)
 	}
 	return Members{}, errors.New("no server advertises an RPC port")
 }
@@ -158,6 +172,9 @@ func (c Consul) Explain(err error) error {
 		return nil
 	case neterr.Unverified(err):
 		return neterr.WithFix(err, "check ca_file and server_name in server_tls")
+	case c.Settings.Transport == config.TransportGRPC && errors.Is(err, syscall.ECONNREFUSED):
+		return neterr.WithFix(err, `Consul binds gRPC to loopback by default, so set addresses.grpc_tls or addresses.grpc `+
+			`on the servers; otherwise set transport = "rpc"`)
 	case !hungUp(err):
 		return neterr.Plain(err)
 	case settings == nil:

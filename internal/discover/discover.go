@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
 )
 
@@ -67,12 +68,16 @@ func Reachable(servers []Server) ([]string, error) {
 	return live, nil
 }
 
-// Failures describes failed servers in one line, naming a shared cause once.
+// Failures describes failed servers in one line, naming a shared cause once. It
+// carries their fixes.
 func Failures(servers []Server) error {
-	var causes []string
+	var causes, fixes []string
 	addresses := map[string][]string{}
 	for _, server := range servers {
-		cause := server.Err.Error()
+		cause, fix := remedy.Split(server.Err)
+		if fix != "" && !slices.Contains(fixes, fix) {
+			fixes = append(fixes, fix)
+		}
 		if addresses[cause] == nil {
 			causes = append(causes, cause)
 		}
@@ -85,7 +90,11 @@ func Failures(servers []Server) error {
 	if len(causes) > maxExplained {
 		parts = append(parts, "and more")
 	}
-	return errors.New(strings.Join(parts, "; "))
+	err := errors.New(strings.Join(parts, "; "))
+	if len(fixes) > 0 {
+		return remedy.With(err, strings.Join(fixes, "; "))
+	}
+	return err
 }
 
 // peersRequest suits both products, each of which ignores the other's field.

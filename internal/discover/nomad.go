@@ -16,6 +16,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
 )
 
@@ -55,10 +56,10 @@ func (n Nomad) List(ctx context.Context) ([]string, error) {
 	}
 	rights := fmt.Sprintf(`service %q { policy = "read" } and node_prefix "" { policy = "read" }`, n.Service)
 	if meta.ResultsFilteredByACLs {
-		return nil, fmt.Errorf("ACLs hide Nomad's servers from this Consul token; grant it %s", rights)
+		return nil, remedy.With(errors.New("ACLs hide Nomad's servers from this Consul token"), "grant it "+rights)
 	}
-	return nil, fmt.Errorf("no Nomad server is listed in Consul as service %q with the tag rpc; "+
-		"check server_service_name on the servers, and under ACLs that the Consul token has %s", n.Service, rights)
+	return nil, remedy.With(fmt.Errorf("no Nomad server is listed in Consul as service %q with the tag rpc", n.Service),
+		"check server_service_name on the servers, and under ACLs that the Consul token has "+rights)
 }
 
 // registeredByJob knows the prefixes that Nomad gives to the IDs of jobs'
