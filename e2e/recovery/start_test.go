@@ -51,7 +51,7 @@ func TestStartOnAFullStateDirIsTriedAgain(t *testing.T) {
 	task.WaitEvent(t, "Received")
 
 	filler := n.StateDir + "/filler"
-	if err := os.WriteFile(filler, make([]byte, 1<<20), 0o600); err == nil {
+	if err := os.WriteFile(filler, make([]byte, 2<<20), 0o600); err == nil {
 		t.Fatal("the file system is not full")
 	}
 	testkit.Must(t, os.WriteFile(task.AllocDir+"/open", nil, 0o644))
