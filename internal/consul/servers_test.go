@@ -17,18 +17,22 @@ import (
 
 const serverName = "server.dc1.consul"
 
-// overEachTransport runs a test with a new agent that has no servers yet.
+// overEachTransport runs a test with a new agent that has no servers yet, for
+// each release that has the transport.
 func overEachTransport(t *testing.T, test func(*testing.T, *consultest.Agent, Options)) {
 	t.Parallel()
-	for _, transport := range []config.Transport{config.TransportRPC, config.TransportGRPC} {
-		t.Run(string(transport), func(t *testing.T) {
-			t.Parallel()
-			a := consultest.NewAgent(t)
-			options := agentOptions(a)
-			options.Issuer, options.Settings.Transport = config.IssuerServers, transport
-			test(t, a, options)
-		})
+	over := func(transport config.Transport, t *testing.T, a *consultest.Agent) {
+		options := agentOptions(a)
+		options.Issuer, options.Settings.Transport = config.IssuerServers, transport
+		test(t, a, options)
 	}
+	t.Run("rpc", func(t *testing.T) {
+		onEachRelease(t, func(t *testing.T, a *consultest.Agent) { over(config.TransportRPC, t, a) })
+	})
+	t.Run("grpc", func(t *testing.T) {
+		t.Parallel()
+		over(config.TransportGRPC, t, consultest.NewAgent(t))
+	})
 }
 
 func addServers(a *consultest.Agent, count int) (servers []*consultest.Server) {
