@@ -114,6 +114,8 @@ func (d *Driver) firstSet(ctx context.Context, t *task, issuer rotate.Issuer) (*
 			t.event(warning)
 		}
 		return set, nil
+	case is[*rotate.RefusedError](err) && consul.NodeFault(err):
+		return nil, err
 	case is[*rotate.RefusedError](err):
 		return nil, jobError{err}
 	}

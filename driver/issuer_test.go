@@ -131,3 +131,42 @@ func TestJobThatLostItsGrantRunsOnAndIsToldWhy(t *testing.T) {
 		t.Errorf("the task is not running: %+v, %v", status, err)
 	}
 }
+
+func TestOnlyTheTasksOwnTokenFailsAStartForGood(t *testing.T) {
+	t.Parallel()
+	const agent, servers = "agent", "servers"
+	for name, test := range map[string]struct {
+		issuer, pluginToken, service, taskToken string
+		faults                                  consultest.Faults
+		want                                    string
+		fatal                                   bool
+	}{
+		"task's denied":            {issuer: agent, service: "db", taskToken: "web's", want: "the task's Consul token lacks", fatal: true},
+		"task's unknown":           {issuer: servers, service: "db", taskToken: "deleted", want: "the task's token is unknown", fatal: true},
+		"plugin's denied":          {issuer: agent, pluginToken: "web's", service: "ruled", want: "the plugin's Consul token lacks"},
+		"plugin's denied to sign":  {issuer: servers, pluginToken: "web's", service: "ruled", want: "the plugin's Consul token lacks"},
+		"plugin's unknown":         {issuer: agent, pluginToken: "deleted", service: "ruled", want: "the plugin's token is unknown"},
+		"plugin's finds no server": {issuer: servers, pluginToken: "deleted", service: "web", taskToken: "web's", want: "the plugin's token is unknown"},
+		"servers hidden":           {issuer: servers, service: "web", want: "ACLs hide"},
+		"Connect off":              {issuer: agent, service: "web", taskToken: "web's", faults: consultest.Faults{ConnectOff: true}, want: "(Connect) is off"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			consul := consultest.NewAgent(t)
+			consul.AddServer(consultest.ServerOptions{})
+			consul.Grant("web's", "web")
+			consul.SetFaults(test.faults)
+			settings := block{"issuer": test.issuer, "allow": ruleFor("ruled")}
+			if test.pluginToken != "" {
+				settings["consul"] = block{"token": test.pluginToken}
+			}
+			n := newNodeBeside(t, consul, settings)
+			spec := n.spec(block{"service": test.service})
+			spec.Env["CONSUL_HTTP_TOKEN"] = test.taskToken
+			_, err := n.Start(t.Context(), spec)
+			if err == nil || !strings.Contains(err.Error(), test.want) || is[*RecoverableError](err) == test.fatal {
+				t.Errorf("Start = %v, want %q, fatal: %t", err, test.want, test.fatal)
+			}
+		})
+	}
+}
