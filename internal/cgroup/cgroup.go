@@ -38,6 +38,7 @@ func Detect() Mode {
 	case os.Geteuid() != 0:
 		return Off
 	case isWritableMount(root, unix.CGROUP2_SUPER_MAGIC):
+		nomadsScale() // now, at the first fingerprint: the plugin may outlive its parent
 		return V2
 	case isWritableMount(filepath.Join(root, "freezer"), unix.CGROUP_SUPER_MAGIC):
 		return V1

@@ -68,7 +68,7 @@ func TestSettings(t *testing.T) {
 		{v2, Resources{CPUSet: "1"}, "cpuset.cpus=1"},
 	} {
 		var got []string
-		for _, s := range c.group.settings(c.resources) {
+		for _, s := range c.group.settings(c.resources, curved) {
 			if s.dir != "" {
 				got = append(got, fmt.Sprint(s.file, "=", s.value))
 			}
@@ -84,6 +84,23 @@ func TestCurrentCgroup(t *testing.T) {
 	for controller, want := range map[string]string{"cpuset": "/a", "cpu": "/b:c", "": "/d", "memory": "/"} {
 		if got := currentCgroup(membership, controller); got != want {
 			t.Errorf("controller %q: got %q, want %q", controller, got, want)
+		}
+	}
+}
+
+// The end-to-end suite holds the weights against raw_exec's, in a guest.
+func TestWeightOnEachScale(t *testing.T) {
+	for shares, want := range map[int64][2]int64{2: {1, 1}, 3: {1, 2}, 100: {4, 17}, 1024: {39, 100}, 2048: {79, 174}, 262143: {9999, 10000}, 262144: {10000, 10000}} {
+		if got := [2]int64{linear.weight(shares), curved.weight(shares)}; got != want {
+			t.Errorf("%d shares: got %v on the line and the curve, want %v", shares, got, want)
+		}
+	}
+}
+
+func TestProgramThatIsNotNomadGetsTheCurrentScale(t *testing.T) {
+	for _, path := range []string{"/proc/self/exe", "/bin/sh", "/no/such/program"} {
+		if scaleOfProgram(path) != curved {
+			t.Errorf("%s got the old scale", path)
 		}
 	}
 }

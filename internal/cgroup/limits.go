@@ -34,15 +34,17 @@ func (g Group) Prepare(r Resources) error {
 	if err := g.Kill(); err != nil {
 		return err
 	}
+	var scale weightScale
 	if g.Unified != "" {
 		enableControllers(g.Unified)
+		scale = nomadsScale()
 	}
 	if g.CPUSet != "" {
 		if err := inheritCPUSet(g.CPUSet); err != nil {
 			return fmt.Errorf("prepare cpuset: %w", err)
 		}
 	}
-	for _, s := range g.settings(r) {
+	for _, s := range g.settings(r, scale) {
 		if s.dir == "" {
 			continue
 		}
@@ -66,7 +68,7 @@ func hasController(file string) bool {
 	return err != nil || strings.Contains(" "+available+" ", " "+name+" ")
 }
 
-func (g Group) settings(r Resources) []setting {
+func (g Group) settings(r Resources, scale weightScale) []setting {
 	var all []setting
 	add := func(v1Dir, v1File, v1Value, v2File, v2Value string, optional bool) {
 		if g.Unified != "" {
@@ -91,7 +93,7 @@ func (g Group) settings(r Resources) []setting {
 	}
 	if r.CPUShares > 0 {
 		shares := min(max(r.CPUShares, minShares), maxShares)
-		weight := 1 + (shares-minShares)*9999/(maxShares-minShares)
+		weight := scale.weight(shares)
 		add(g.CPU, "cpu.shares", strconv.FormatInt(shares, 10), "cpu.weight", strconv.FormatInt(weight, 10), false)
 	}
 	if r.CPUSet != "" {
