@@ -71,8 +71,8 @@ func planAccess(c Config, held *places) (*plan, error) {
 		p.privateTmp = p.privateTmp && target.path != "/tmp"
 	}
 	c.step("find the paths to hide from the task")
-	p.hidden = hiddenPaths(c)
-	return p, nil
+	p.hidden, err = hiddenPaths(c)
+	return p, err
 }
 
 var errOwn = errors.New("the task has this path already")
@@ -101,11 +101,15 @@ func (p *plan) openUnveiled(path string, all []config.Unveil, held *places) (pla
 
 // hiddenPaths lists what exists of the agents' configuration, which is often
 // readable by everyone although it holds tokens.
-func hiddenPaths(c Config) []string {
+func hiddenPaths(c Config) ([]string, error) {
 	paths := append([]string{"/etc/systemd"}, c.Hide...)
 	for _, dir := range []string{"/etc", "/etc/default", "/etc/sysconfig", "/usr/local/etc"} {
-		for _, name := range entryNames(dir) {
-			if strings.HasPrefix(name, "nomad") || strings.HasPrefix(name, "consul") || strings.HasPrefix(name, "vault") {
+		entries, err := os.ReadDir(dir)
+		if isShortage(err) {
+			return nil, fmt.Errorf("find the paths to hide from the task: %w", err)
+		}
+		for _, entry := range entries {
+			if name := entry.Name(); strings.HasPrefix(name, "nomad") || strings.HasPrefix(name, "consul") || strings.HasPrefix(name, "vault") {
 				paths = append(paths, filepath.Join(dir, name))
 			}
 		}
@@ -117,11 +121,14 @@ func hiddenPaths(c Config) []string {
 	}
 	var hidden []string
 	for _, path := range paths {
-		if resolved, err := filepath.EvalSymlinks(path); err == nil && filepath.IsAbs(resolved) {
+		switch resolved, err := filepath.EvalSymlinks(path); {
+		case isShortage(err):
+			return nil, fmt.Errorf("find the paths to hide from the task: %w", err)
+		case err == nil && filepath.IsAbs(resolved):
 			hidden = append(hidden, resolved)
 		}
 	}
-	return hidden
+	return hidden, nil
 }
 
 // entryNames lists a directory, or nothing if it cannot be read.

@@ -3,6 +3,9 @@ package sandbox
 import (
 	"bufio"
 	"bytes"
+	"cmp"
+	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -59,7 +62,7 @@ func mountPointsFrom(parent string) ([]string, error) {
 // mountAgain stands in for Nomad's mounts of the task's directories. After a
 // reboot Nomad starts the task without them, yet points its variables there.
 func (p *plan) mountAgain(c Config, held *places) error {
-	if filepath.Base(c.MountDir) != filepath.Base(p.allocDir)+"-"+c.Task || p.task.isAt(c.MountDir) {
+	if !p.isNamedAsByNomad(c) || p.task.isAt(c.MountDir) {
 		return nil
 	}
 	path, err := filepath.EvalSymlinks(c.MountDir)
@@ -80,6 +83,52 @@ func (p *plan) mountAgain(c Config, held *places) error {
 		return err
 	}
 	return bind(p.shared, point.handle(), 0)
+}
+
+func (p *plan) isNamedAsByNomad(c Config) bool {
+	return filepath.IsAbs(c.MountDir) && filepath.Base(c.MountDir) == filepath.Base(p.allocDir)+"-"+c.Task
+}
+
+// hasLostMountPoint is true after a reboot has emptied alloc_mounts_dir.
+func (p *plan) hasLostMountPoint(c Config) bool {
+	var st unix.Stat_t
+	return p.isNamedAsByNomad(c) && unix.Lstat(c.MountDir, &st) != nil
+}
+
+// remakeMountPoint mounts the task's directory where its variables say that it
+// is. A job can forge those, so the mount point is made on a cover, never on the
+// host, and after all else, so that no path is restored past a closed directory.
+func (s *Sandbox) remakeMountPoint(p *plan, held *places) error {
+	parent, err := s.inspect(filepath.Dir(s.config.MountDir))
+	if err != nil {
+		return err
+	}
+	// Without either, the parent is beneath a cover already, or the job made it up.
+	if dir := cmp.Or(parent.barrier, parent.resolved); dir != "" && !parent.isFile() {
+		if err := p.covers.hide(dir); err != nil {
+			return err
+		}
+	}
+	point, err := p.covers.mountPoint(s.config.MountDir, true, held)
+	if err != nil {
+		return err
+	}
+	return bind(p.task, point.handle(), unix.MS_REC)
+}
+
+// shareWithinTask mounts the shared directory in the task's real one, as Nomad
+// does in its alias, and adds that path to the given ones.
+func (p *plan) shareWithinTask(sharedPaths []string, held *places) ([]string, error) {
+	point, err := held.beneath(p.task, "alloc")
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, errLink), err == nil && !point.isDir():
+		return sharedPaths, nil
+	case err != nil:
+		return nil, err
+	case p.shared.isAt(point.handle()): // the host's mounts are shared, and it is listed
+		return sharedPaths, nil
+	}
+	return append(sharedPaths, point.path), bind(p.shared, point.handle(), 0)
 }
 
 // isOutOfReach reports whether no task can rename path or a directory above it.

@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+var errNoCover = errors.New("has been moved, or leads through a link into a hidden directory")
+
 // covers are the empty file systems that we mounted. No task can reach those
 // yet, so they are the only places where we make mount points.
 type covers []cover
@@ -68,8 +70,7 @@ func (c *covers) hide(path string) error {
 
 // restore mounts a place at its path, unless it is still to be had there.
 func (c *covers) restore(p place, bindFlags, restrictions uintptr, held *places) error {
-	// A parent that was restored before may withhold more than this place should.
-	if p.isAt(p.path) && mountFlags(p.path)&^(mountFlags(p.handle())|restrictions) == 0 {
+	if p.isInPlace(restrictions) {
 		return nil
 	}
 	point, err := c.mountPoint(p.path, p.isDir(), held)
@@ -80,6 +81,30 @@ func (c *covers) restore(p place, bindFlags, restrictions uintptr, held *places)
 		return err
 	}
 	return remount(p.path, restrictions)
+}
+
+// isInPlace reports whether p's path leads to it with no more than the given
+// restrictions. A parent that was restored may withhold more than p should.
+func (p place) isInPlace(restrictions uintptr) bool {
+	return p.isAt(p.path) && mountFlags(p.path)&^(mountFlags(p.handle())|restrictions) == 0
+}
+
+// hideWithin covers those of the paths that lie beneath p, once that has been
+// restored: a bind mount comes without the covers inside it.
+func (c *covers) hideWithin(p place, paths []string) (found bool, err error) {
+	source, err := os.Readlink(p.handle())
+	if err != nil {
+		return false, err
+	}
+	for _, path := range paths {
+		if relative, ok := within(source, path); ok && relative != "." {
+			if err := c.hide(filepath.Join(p.path, relative)); err != nil {
+				return false, err
+			}
+			found = true
+		}
+	}
+	return found, nil
 }
 
 // mountPoint opens path, and first makes what is missing of it.
@@ -93,7 +118,7 @@ func (c *covers) mountPoint(path string, isDir bool, held *places) (place, error
 		return place{}, err
 	}
 	if !c.has(parent) {
-		return place{}, fmt.Errorf("%s has been moved, or leads through a link into a hidden directory", path)
+		return place{}, fmt.Errorf("%s %w", path, errNoCover)
 	}
 	name := filepath.Base(path)
 	if isDir {

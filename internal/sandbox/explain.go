@@ -99,7 +99,7 @@ func (s *Sandbox) explainDenied(what string, file pathInfo) error {
 		}
 	}
 	switch {
-	case mountFlags(file.resolved)&unix.MS_NOEXEC != 0 && (!s.config.Landlock || strings.HasPrefix(file.path, s.dir+"/")):
+	case mountFlags(file.resolved)&unix.MS_NOEXEC != 0 && (!s.config.Landlock || holdsAny(s.dir, []string{file.path}) || holdsAny(s.config.AllocDir, []string{file.path})):
 		return jobErrorf("%s %q is on a file system mounted noexec, as secrets/ is: put it in local/", what, file.path)
 	case s.config.Landlock:
 		return jobErrorf("the sandbox blocks %s %q: %s", what, file.path, unveilFix("rx", filepath.Dir(file.resolved)))

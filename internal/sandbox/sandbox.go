@@ -134,11 +134,7 @@ func (s *Sandbox) serve() {
 }
 
 func (s *Sandbox) do(f func()) {
-	done := make(chan struct{})
-	s.work <- func() {
-		defer close(done)
-		f()
-	}
+	done, _ := s.offer(f, nil) // it fails only by timing out
 	<-done
 }
 
@@ -163,7 +159,7 @@ func (s *Sandbox) confineThread(logs []*os.File) error {
 	}
 	c.step("build the task's view of the file system")
 	if s.privileged {
-		if s.dir, err = buildView(c, p, &held); err != nil {
+		if s.dir, err = s.buildView(p, &held); err != nil {
 			return fmt.Errorf("build the task's view of the file system: %w", err)
 		}
 		for _, log := range logs {

@@ -12,6 +12,8 @@ import (
 
 	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
 // Command is a program to start in the sandbox.
@@ -43,7 +45,8 @@ func (s *Sandbox) Start(cmd Command) (pid int, err error) {
 		return 0, jobErrorf("an argument or variable of %q holds a NUL byte", cmd.Argv[0])
 	}
 	if !filepath.IsAbs(cmd.Dir) {
-		cmd.Dir = filepath.Join(s.dir, cmd.Dir)
+		// By its real path, as under raw_exec: only there does ../alloc lead anywhere.
+		cmd.Dir = filepath.Join(s.config.AllocDir, s.config.Task, cmd.Dir)
 	}
 	program, err := s.resolveInTime(cmd)
 	if err != nil {
@@ -63,30 +66,52 @@ func (s *Sandbox) Start(cmd Command) (pid int, err error) {
 
 // resolveInTime can abandon the lookup, because that changes nothing.
 func (s *Sandbox) resolveInTime(cmd Command) (pathInfo, error) {
-	var timeout <-chan time.Time
-	if cmd.LookupTimeout > 0 {
-		timer := time.NewTimer(cmd.LookupTimeout)
-		defer timer.Stop()
-		timeout = timer.C
-	}
+	timeout := after(cmd.LookupTimeout)
 	var program pathInfo
-	done := make(chan error, 1)
-	lookUp := func() {
-		var err error
+	var err error
+	done, busy := s.offer(func() {
+		defer blockChildSignal()()
 		program, err = s.resolve(cmd)
-		done <- err
+	}, timeout)
+	if busy != nil {
+		return pathInfo{}, busy
 	}
 	select {
-	case s.work <- lookUp:
-	case <-timeout:
-		return pathInfo{}, errors.New("the lookup of an earlier command has not returned: check the node for a hung mount")
-	}
-	select {
-	case err := <-done:
+	case <-done:
 		return program, err
 	case <-timeout:
-		return pathInfo{}, fmt.Errorf("the lookup of program %q timed out after %s: check the node for a hung mount", cmd.Argv[0], cmd.LookupTimeout)
+		return pathInfo{}, remedy.With(fmt.Errorf("the lookup of program %q timed out after %s", cmd.Argv[0], cmd.LookupTimeout), hungFix)
 	}
+}
+
+// blockChildSignal makes the kernel give SIGCHLD to another thread. It prefers
+// the one that forked the child, even while that waits for a hung mount.
+func blockChildSignal() (unblock func()) {
+	var child, before unix.Sigset_t
+	child.Val[0] = 1 << (unix.SIGCHLD - 1)
+	_ = unix.PthreadSigmask(unix.SIG_BLOCK, &child, &before) // fails only for bad arguments
+	return func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) }
+}
+
+const hungFix = "check the node for a hung mount"
+
+// offer hands f to the sandbox's thread, unless an abandoned lookup still holds that.
+func (s *Sandbox) offer(f func(), timeout <-chan time.Time) (<-chan struct{}, error) {
+	done := make(chan struct{})
+	select {
+	case s.work <- func() { defer close(done); f() }:
+		return done, nil
+	case <-timeout:
+		return nil, remedy.With(errors.New("the lookup of an earlier command has not returned"), hungFix)
+	}
+}
+
+// after is time.After, with zero for never.
+func after(d time.Duration) <-chan time.Time {
+	if d <= 0 {
+		return nil
+	}
+	return time.After(d)
 }
 
 func (s *Sandbox) attributes(cmd Command) *syscall.ProcAttr {
@@ -141,10 +166,15 @@ func (u User) mayExecute(st *unix.Stat_t) bool {
 }
 
 // OpenTerminal returns both ends of a new terminal that belongs to the task's user.
-func (s *Sandbox) OpenTerminal() (master, slave *os.File, err error) {
+// It waits no longer than timeout for an earlier lookup to return.
+func (s *Sandbox) OpenTerminal(timeout time.Duration) (master, slave *os.File, err error) {
 	if s.privileged {
 		// The task's view may have terminals of its own.
-		s.do(func() { master, slave, err = pty.Open() })
+		done, busy := s.offer(func() { master, slave, err = pty.Open() }, after(timeout))
+		if busy != nil {
+			return nil, nil, busy
+		}
+		<-done
 	} else {
 		master, slave, err = pty.Open()
 	}

@@ -19,8 +19,10 @@ import (
 //  2. Empty file systems cover what the task must not see, and any directory
 //     that would bar its user's way to its own files.
 //  3. What the task should have and step 2 covered is mounted in its old place.
-//  4. Under Landlock, the mounts that the task cannot use are dropped.
-func buildView(c Config, p *plan, held *places) (dir string, err error) {
+//  4. A mount point that a reboot took from Nomad is made again.
+//  5. Under Landlock, the mounts that the task cannot use are dropped.
+func (s *Sandbox) buildView(p *plan, held *places) (dir string, err error) {
+	c := s.config
 	defer unix.Umask(unix.Umask(0o022)) // this thread's own, like its mounts
 	if err := p.mountAgain(c, held); err != nil {
 		return "", err
@@ -28,6 +30,12 @@ func buildView(c Config, p *plan, held *places) (dir string, err error) {
 	taskPaths, sharedPaths, err := p.aliases()
 	if err != nil {
 		return "", err
+	}
+	lost := p.hasLostMountPoint(c)
+	if lost || len(taskPaths) > 1 {
+		if sharedPaths, err = p.shareWithinTask(sharedPaths, held); err != nil {
+			return "", err
+		}
 	}
 	for _, path := range sharedPaths {
 		if err := p.protectLogs(path, held); err != nil {
@@ -53,25 +61,46 @@ func buildView(c Config, p *plan, held *places) (dir string, err error) {
 	for _, alias := range taskPaths[1:] {
 		crowded = append(crowded, filepath.Dir(alias))
 	}
+	concealed := slices.Concat(p.hidden, withTargets(crowded))
 	if c.Landlock {
 		if err := p.coverHost(crowded); err != nil {
 			return "", err
 		}
 	}
-	for _, dir := range own {
-		if err := p.coverBarrier(dir.path, c.User); err != nil {
+	restoreOwn := func() error { return p.restoreOwn(own, c.User, held) }
+	if err := restoreOwn(); err != nil {
+		return "", err
+	}
+	if err := p.restoreUnveiled(concealed, restoreOwn, held); err != nil {
+		return "", err
+	}
+	dir = taskPaths[len(taskPaths)-1]
+	if lost {
+		switch err := s.remakeMountPoint(p, held); {
+		case err == nil:
+			dir, crowded = c.MountDir, append(crowded, filepath.Dir(c.MountDir))
+		case !errors.Is(err, errNoCover) && !errors.Is(err, fs.ErrExist) && !isBadPath(err): // else the job made the path up
 			return "", err
+		}
+	}
+	if c.Landlock {
+		err = p.shedMounts(crowded, held)
+	}
+	return dir, err
+}
+
+func (p *plan) restoreOwn(own []place, user User, held *places) error {
+	for _, dir := range own {
+		if err := p.coverBarrier(dir.path, user); err != nil {
+			return err
 		}
 	}
 	for _, dir := range own {
 		if err := p.covers.restore(dir, unix.MS_REC, 0, held); err != nil {
-			return "", err
+			return err
 		}
 	}
-	if err = p.restoreUnveiled(held); err == nil && c.Landlock {
-		err = p.shedMounts(crowded, held)
-	}
-	return taskPaths[len(taskPaths)-1], err
+	return nil
 }
 
 func (p *plan) protectLogs(sharedPath string, held *places) error {
@@ -167,7 +196,7 @@ func (p *plan) coverBarrier(path string, user User) error {
 
 // restoreUnveiled brings back unveiled paths that lie beneath a cover. They
 // may inherit Landlock's rights from it, so the mount withholds what it can.
-func (p *plan) restoreUnveiled(held *places) error {
+func (p *plan) restoreUnveiled(concealed []string, restoreOwn func() error, held *places) error {
 	// Outer paths come before inner ones, and a link's target before the link.
 	depth := func(r rule) int {
 		resolved, _ := os.Readlink(r.handle()) // a descriptor that we hold
@@ -187,7 +216,17 @@ func (p *plan) restoreUnveiled(held *places) error {
 		if granted&accessExecute != accessExecute {
 			flags |= unix.MS_NOEXEC
 		}
+		if r.isInPlace(flags) {
+			continue
+		}
 		if err := p.covers.restore(r.place, 0, flags, held); err != nil {
+			return err
+		}
+		covered, err := p.covers.hideWithin(r.place, concealed)
+		if covered {
+			err = restoreOwn()
+		}
+		if err != nil {
 			return err
 		}
 	}

@@ -57,7 +57,10 @@ func (p *Process) open(ctx context.Context, req request, files ...*os.File) (*ex
 	if err != nil {
 		return nil, err
 	}
-	hangUp := func() { _ = c.Close() } // wakes whoever is blocked on it
+	hangUp := func() {
+		_ = c.CloseWrite() // tells the shim at once, though a child that we are forking holds a copy
+		_ = c.Close()      // wakes whoever is blocked on it
+	}
 	stopCaller, stopDetach := context.AfterFunc(ctx, hangUp), context.AfterFunc(p.attached, hangUp)
 	e := &exchange{conn: c, process: p, ctx: ctx, release: func() {
 		stopCaller()
@@ -65,7 +68,14 @@ func (p *Process) open(ctx context.Context, req request, files ...*os.File) (*ex
 		hangUp()
 	}}
 	req.Version, req.Token, req.Env = protocolVersion, token, p.changedEnv()
-	if err := c.send(req, files...); err != nil {
+	if req.Operation == opExec {
+		// The command may take as long as it likes, but not its start.
+		err = c.SetDeadline(time.Now().Add(patience))
+	}
+	if err == nil {
+		err = c.send(req, files...)
+	}
+	if err != nil {
 		e.close()
 		return nil, e.explain(err)
 	}
@@ -124,6 +134,9 @@ func (e *exchange) next() (reply, error) {
 func (e *exchange) explain(err error) error {
 	if obstacle := e.process.obstacle(e.ctx); obstacle != nil {
 		return obstacle
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return e.process.silence()
 	}
 	// An exiting shim closes its sockets a moment before it is dead.
 	hungUp := errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)

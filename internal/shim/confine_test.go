@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
@@ -24,11 +25,22 @@ func allowed(t *testing.T, p *Process, scripts ...string) {
 	}
 }
 
+// denied wants the kernel to refuse each script. A missing file is no refusal.
 func denied(t *testing.T, p *Process, scripts ...string) {
 	t.Helper()
 	for _, script := range scripts {
-		if out, code := inside(t, p, script); code == 0 || code == 127 {
+		if out, code := inside(t, p, script); code == 0 || !testkit.IsRefusal(out) {
 			t.Errorf("%s: ended with %d, want it denied: %s", script, code, out)
+		}
+	}
+}
+
+// hidden wants the task to get nothing from files or directories that hold something on the host.
+func hidden(t *testing.T, p *Process, paths ...string) {
+	t.Helper()
+	for _, path := range paths {
+		if out, _ := inside(t, p, testkit.Peek(t, path, path)); out != "looked" {
+			t.Errorf("the task reads %s: %q", path, out)
 		}
 	}
 }
@@ -98,22 +110,37 @@ func TestTaskReachesNothingElse(t *testing.T) {
 		k.spec.Hide = append(k.spec.Hide, "/etc/group")
 		p := k.start()
 
-		for _, path := range []string{
-			open + "/file", other.path("secrets/key.pem"), sibling, "../db/secrets/key.pem", k.base + "/data/client/state.db",
-			k.dir + "/token", "/etc/group", "/etc/shadow", fmt.Sprintf("/proc/%d/environ", os.Getpid()),
-			fmt.Sprintf("/proc/%d/root%s/file", os.Getpid(), open), fmt.Sprintf("/proc/%d/environ", p.Ref().PID),
-		} {
-			denied(t, p, "grep . '"+path+"'")
+		hidden(t, p, open+"/file", other.path("secrets/key.pem"), sibling, k.base+"/data/client/state.db", k.dir+"/token", "/etc/group",
+			fmt.Sprintf("/proc/%d/environ", os.Getpid()), fmt.Sprintf("/proc/%d/root%s/file", os.Getpid(), open))
+		out, _ := inside(t, p, testkit.Peek(t, sibling, "../db/secrets/key.pem"))
+		equal(t, "what a relative path shows of a sibling's key", out, "looked")
+		if os.Geteuid() == 0 { // nobody else can show that these hold anything
+			hidden(t, p, fmt.Sprintf("/proc/%d/environ", p.Ref().PID))
+			if _, err := os.Stat("/etc/shadow"); err == nil || !vm.Inside() { // a foreign guest has none
+				hidden(t, p, "/etc/shadow")
+			}
 		}
 		for _, pid := range other.processes() {
-			denied(t, p, fmt.Sprintf("cat /proc/%d/environ", pid), fmt.Sprintf("ls /proc/%d/cwd/secrets", pid))
+			if pid != neighbour.Ref().PID {
+				hidden(t, p, fmt.Sprintf("/proc/%d/environ", pid), fmt.Sprintf("/proc/%d/cwd/secrets", pid))
+			}
 			if sandbox.LandlockABI() >= 6 {
 				denied(t, p, fmt.Sprint("kill -0 ", pid))
 			}
 		}
-		denied(t, p, "touch "+open+"/new", "echo x >>"+open+"/file", "ls "+open, "touch '"+k.dir+"/exit.json'",
-			`"$SELF" probe stop-shim '`+other.dir+"/shim.sock'")
+		denied(t, p, "touch "+open+"/new", "echo x >>"+open+"/file", "ls "+open)
+
+		inside(t, p, "touch '"+k.dir+"/exit.json'")
+		if _, err := os.Stat(k.dir + "/exit.json"); err == nil {
+			t.Error("the task wrote its own result")
+		}
+		// The same request from outside the sandbox shows that it is well made.
+		socket := other.dir + "/shim.sock"
+		_, code := inside(t, p, `"$SELF" probe stop-shim '`+socket+"'")
+		equal(t, "the exit code of a request to another task's shim", code, 1)
 		allowed(t, neighbour, "true")
+		testkit.Must(t, probe("stop-shim", []string{socket}))
+		wait(t, neighbour)
 	})
 }
 
@@ -122,7 +149,7 @@ func TestRootClientHidesProcessesTokensAndTemporaryFiles(t *testing.T) {
 	forEachUser(t, idle, func(t *testing.T, k *task) {
 		writeFile(t, k.path("private/vault_token"), "secret", 0o666)
 		p := k.start()
-		denied(t, p, fmt.Sprintf("cat /proc/%d/cmdline", os.Getpid()), "cat private/vault_token")
+		hidden(t, p, fmt.Sprintf("/proc/%d/cmdline", os.Getpid()), k.path("private/vault_token"))
 		allowed(t, p, `touch /tmp/$TEST_TASK /dev/shm/$TEST_TASK`)
 		for _, dir := range []string{"/tmp/", "/dev/shm/"} {
 			if os.Remove(dir+k.spec.AllocID) == nil {
@@ -132,7 +159,7 @@ func TestRootClientHidesProcessesTokensAndTemporaryFiles(t *testing.T) {
 	})
 }
 
-func TestAgentsConfigurationIsHidden(t *testing.T) {
+func TestGuestAgentsConfigurationIsHidden(t *testing.T) {
 	needGuest(t)
 	files := []string{"/etc/nomad.d/nomad.hcl", "/etc/consul.d/consul.hcl", "/etc/default/consul", "/etc/systemd/system/nomad.service"}
 	for _, path := range append(files, "/etc/consul.d/ca.pem") {
@@ -141,9 +168,7 @@ func TestAgentsConfigurationIsHidden(t *testing.T) {
 	forEachUser(t, idle, func(t *testing.T, k *task) {
 		k.spec.Unveil = append(k.spec.Unveil, config.Unveil{Path: "/etc/consul.d/ca.pem", Read: true})
 		p := k.start()
-		for _, path := range files {
-			denied(t, p, "grep secret "+path)
-		}
+		hidden(t, p, files...)
 		allowed(t, p, "grep secret /etc/consul.d/ca.pem")
 	})
 }
@@ -188,7 +213,8 @@ func TestUnveilOpensWhatItSaysAndNoMore(t *testing.T) {
 		for _, base := range bases {
 			in := func(script string) string { return "cd '" + base + "' || exit 127; " + script }
 			allowed(t, p, in("cat r/file"), in("rx/file"), in("echo x >r/rwc/new"))
-			denied(t, p, in("r/file"), in("echo x >>r/file"), in("touch rx/new"), in("r/rwc/file"), in("cat closed/file"))
+			denied(t, p, in("r/file"), in("echo x >>r/file"), in("touch rx/new"), in("r/rwc/file"))
+			hidden(t, p, base+"/closed/file")
 		}
 	})
 }
@@ -376,6 +402,54 @@ func TestTaskGetsItsDirectoriesWhereNomadSaysTheyAre(t *testing.T) {
 		testkit.Must(t, p.Destroy())
 
 		k.spec.Env["NOMAD_TASK_DIR"] = forged + "/local"
-		denied(t, k.start(), `cd "$NOMAD_TASK_DIR"`)
+		allowed(t, k.start(), `test -d `+forged+` && test ! -e "$NOMAD_TASK_DIR"`)
 	})
+}
+
+// The base lies under /tmp, which the task's own covers, so the unveiled path is mounted anew.
+func TestHiddenPathsStayHiddenInAnUnveiledPathBeneathACover(t *testing.T) {
+	testkit.NeedRoot(t, "to confine a task")
+	forEachUser(t, idle, func(t *testing.T, k *task) {
+		secrets := []string{"/token", "/conf/key.pem", "/conf/tls/key.pem", "/data/alloc/other/web/secrets/key.pem"}
+		for _, name := range append(secrets, "/open", "/conf/tls/ca.pem") {
+			writeFile(t, k.base+name, "text", 0o644)
+		}
+		testkit.Must(t, os.Chmod(k.base+"/data", 0o755))
+		link := k.base + "-link"
+		testkit.Must(t, os.Symlink(k.base, link))
+		t.Cleanup(func() { testkit.Must(t, os.Remove(link)) })
+		k.spec.Hide = append(k.spec.Hide, k.base+"/token", k.base+"/conf", k.base+"/conf/tls/key.pem")
+		k.spec.Unveil = append(k.spec.Unveil, config.Unveil{Path: link, Read: true, Write: true, Create: true})
+		k.unveil(k.base + "/conf/tls")
+		p := k.start()
+		for _, name := range secrets {
+			hidden(t, p, k.base+name, link+name)
+		}
+		hidden(t, p, k.dir+"/token")
+		allowed(t, p, "cat '"+k.base+"/open' '"+link+"/open' '"+k.base+"/conf/tls/ca.pem'", `touch local/new "$SHARED/new"`)
+		denied(t, p, `touch "$SHARED/logs/new"`)
+	})
+}
+
+func TestGuestPasswordsAndHostKeysAreHiddenFromRoot(t *testing.T) {
+	needGuest(t)
+	files := []string{"/etc/shadow", "/etc/gshadow", "/etc/ssh/ssh_host_key", "/etc/ssl/private/key.pem", "/etc/pki/tls/private/key.pem"}
+	for _, path := range files {
+		writeFile(t, path, "secret", 0o600)
+	}
+	k := newTask(t, idle)
+	k.spec.User = sandbox.User{Name: "root"}
+	hidden(t, k.start(), files...)
+}
+
+func TestWhatATaskLacksWithoutRoot(t *testing.T) {
+	if os.Geteuid() == 0 {
+		t.Skip("runs within TestSuitePassesWithoutRoot")
+	}
+	t.Parallel()
+	k := newTask(t, idle)
+	p := k.start()
+	denied(t, p, "touch /tmp/$TEST_TASK", `ln -s / "$SHARED/link"`, `mkdir "$SHARED/dir"; rmdir "$SHARED/dir"`)
+	allowed(t, p, `test -d "$SHARED/dir"`, `touch "$SHARED/logs/new" /dev/shm/$TEST_TASK`, fmt.Sprintf("grep -q . /proc/%d/cmdline", os.Getpid()))
+	testkit.Must(t, os.Remove("/dev/shm/"+k.spec.AllocID))
 }

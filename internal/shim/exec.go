@@ -97,16 +97,20 @@ func (p *Process) execOnTerminal(ctx context.Context, s Session) (*exchange, []*
 }
 
 // begin sends an exec request and waits until the command has started.
-func (p *Process) begin(ctx context.Context, req request, files ...*os.File) (*exchange, error) {
-	e, err := p.open(ctx, req, files...)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := e.next(); err != nil {
-		e.close()
-		return nil, err
-	}
-	return e, nil
+func (p *Process) begin(ctx context.Context, req request, files ...*os.File) (e *exchange, err error) {
+	err = p.untilRunning(ctx, func() (err error) {
+		if e, err = p.open(ctx, req, files...); err != nil {
+			return err
+		}
+		if _, err = e.next(); err == nil {
+			err = e.SetDeadline(time.Time{})
+		}
+		if err != nil {
+			e.close()
+		}
+		return err
+	})
+	return e, err
 }
 
 // feed copies a session's input. Errors only mean that one side has finished.

@@ -29,7 +29,7 @@ func TestExecPassesInputOutputAndExitCode(t *testing.T) {
 
 func TestExecSharesAllThatTheTaskHas(t *testing.T) {
 	t.Parallel()
-	const describe = `id; pwd; env | sort; readlink /proc/self/ns/mnt; readlink /proc/self/ns/net; cat /proc/self/cgroup
+	const describe = `id; pwd; env | grep -v ^_LEAF_SESSION= | sort; readlink /proc/self/ns/mnt; readlink /proc/self/ns/net; cat /proc/self/cgroup
 		grep -E '^(Cap|NoNewPrivs)' /proc/self/status; ls /var 2>&1; echo ready`
 	k := newTask(t, describe+"; "+idle)
 	k.spec.WorkDir = k.path("local")
@@ -153,4 +153,24 @@ func TestBadExecLeavesTheTaskRunning(t *testing.T) {
 	}
 	_, code := inside(t, p, "true")
 	equal(t, "exit code", code, 0)
+}
+
+func TestAbandonedScriptLeavesNothingThatItDetached(t *testing.T) {
+	t.Parallel()
+	k := newTask(t, detached+idle)
+	p := k.start()
+	allowed(t, p, "setsid sleep 1000 >/dev/null 2>&1 &")
+	ctx, cancel := context.WithCancel(t.Context())
+	ended := make(chan error)
+	go func() {
+		_, err := p.Exec(ctx, Session{Command: []string{"sh", "-c", `setsid env -i TEST_TASK=$TEST_TASK sleep 1000 &
+			(setsid sh -c 'sleep 1000; :' >/dev/null 2>&1 &); sleep 1000; :`}})
+		ended <- err
+	}()
+	k.awaitSleepers(7)
+	cancel()
+	equal(t, "error", <-ended, context.Canceled)
+	k.awaitSleepers(4)
+	allowed(t, p, "true")
+	k.awaitSleepers(4)
 }

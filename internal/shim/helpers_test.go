@@ -292,7 +292,10 @@ func writeFile(t testing.TB, path, text string, mode os.FileMode) {
 
 func needGuest(t testing.TB) {
 	t.Helper()
+	if !strings.HasPrefix(t.Name(), "TestGuest") {
+		t.Fatal("make test-guest runs only the tests named TestGuest*, so this one would never run")
+	}
 	if !vm.Inside() || os.Geteuid() != 0 {
-		t.Skip("this test changes the machine, so it runs in a guest: make test-cgroup2")
+		t.Skip("this test changes the machine, so it runs in a guest: make test-guest")
 	}
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
-func TestLimitsAreSet(t *testing.T) {
+func TestGuestLimitsAreSet(t *testing.T) {
 	needGuest(t)
 	t.Parallel()
 	k := newTask(t, idle)
@@ -25,10 +25,11 @@ func TestLimitsAreSet(t *testing.T) {
 	}
 	p := k.start()
 	g := p.Ref().Cgroup
-	want := map[string]string{g.Unified + "/memory.low": "33554432", g.Unified + "/memory.max": "67108864", g.Unified + "/cpu.weight": "79"}
+	want := map[string]string{g.Unified + "/memory.low": "33554432", g.Unified + "/memory.max": "67108864", g.Unified + "/cpu.weight": "174"}
+	want[g.Unified+"/memory.swap.max"] = "0"
 	if g.Unified == "" {
 		// Not the soft limit: current kernels take it and ignore it.
-		want = map[string]string{g.Memory + "/memory.limit_in_bytes": "67108864", g.CPU + "/cpu.shares": "2048"}
+		want = map[string]string{g.Memory + "/memory.limit_in_bytes": "67108864", g.Memory + "/memory.swappiness": "0", g.CPU + "/cpu.shares": "2048"}
 	}
 	for path, value := range want {
 		got, _ := inside(t, p, "cat "+path)
@@ -44,7 +45,7 @@ func TestLimitsAreSet(t *testing.T) {
 	}
 }
 
-func TestOOMKillIsReportedAndSparesTheShim(t *testing.T) {
+func TestGuestOOMKillIsReportedAndSparesTheShim(t *testing.T) {
 	needGuest(t)
 	// As under Nomad's own service unit.
 	testkit.Must(t, os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0))
@@ -58,7 +59,7 @@ func TestOOMKillIsReportedAndSparesTheShim(t *testing.T) {
 	}
 }
 
-func TestEarlierOOMKillIsNotBlamedForAStop(t *testing.T) {
+func TestGuestEarlierOOMKillIsNotBlamedForAStop(t *testing.T) {
 	needGuest(t)
 	t.Parallel()
 	k := newTask(t, `"$SELF" probe allocate 128; echo survived; `+idle)
@@ -69,7 +70,7 @@ func TestEarlierOOMKillIsNotBlamedForAStop(t *testing.T) {
 	equal(t, "OOMKilled", wait(t, p).OOMKilled, false)
 }
 
-func TestMemoryMaxLetsATaskPassItsReservation(t *testing.T) {
+func TestGuestMemoryMaxLetsATaskPassItsReservation(t *testing.T) {
 	needGuest(t)
 	t.Parallel()
 	for _, limit := range []int64{128, -1} {
@@ -79,7 +80,7 @@ func TestMemoryMaxLetsATaskPassItsReservation(t *testing.T) {
 	}
 }
 
-func TestShimStaysOutsideTheTasksCgroups(t *testing.T) {
+func TestGuestShimStaysOutsideTheTasksCgroups(t *testing.T) {
 	needGuest(t)
 	t.Parallel()
 	k := newTask(t, idle)
@@ -96,7 +97,7 @@ func TestShimStaysOutsideTheTasksCgroups(t *testing.T) {
 }
 
 // From 1.7 on Nomad makes the cgroups, and keeps them from one start to the next.
-func TestNomadsCgroupsAreClearedOfLeftoversAndKept(t *testing.T) {
+func TestGuestNomadsCgroupsAreClearedOfLeftoversAndKept(t *testing.T) {
 	needGuest(t)
 	t.Parallel()
 	k := newTask(t, detached+idle)
@@ -115,5 +116,16 @@ func TestNomadsCgroupsAreClearedOfLeftoversAndKept(t *testing.T) {
 	testkit.Must(t, p.Destroy())
 	for _, dir := range nomads.Ours {
 		testkit.Must(t, os.Remove(dir))
+	}
+}
+
+func TestGuestTemporaryFilesCountAgainstTheLimit(t *testing.T) {
+	needGuest(t)
+	t.Parallel()
+	for _, dir := range []string{"/tmp", "/dev/shm"} {
+		k := newTask(t, "head -c 4000000 /dev/zero >"+dir+"/small && echo fits && exec head -c 64000000 /dev/zero >"+dir+"/large")
+		k.spec.Resources.MemoryMB = 16
+		equal(t, "whether filling "+dir+" ended in an OOM kill", wait(t, k.start()).OOMKilled, true)
+		k.stdout.await(t, "fits", 1)
 	}
 }

@@ -65,7 +65,7 @@ func newSupervisor(l launch) (*supervisor, error) {
 	s := &supervisor{
 		dir: l.Dir, ref: l.Ref, token: rand.Text(),
 		childEnded: make(chan os.Signal, 1), republish: make(chan os.Signal, 1),
-		calls: make(chan call), hangUps: make(chan *conn), sessions: map[int]*conn{},
+		calls: make(chan call), hangUps: make(chan *conn), sessions: map[int]session{},
 	}
 	signal.Notify(s.childEnded, unix.SIGCHLD)
 	signal.Notify(s.republish, signalRepublish)

@@ -96,6 +96,10 @@ func allProcesses() ([]procStat, error) {
 // descendants lists the processes beneath pid, parents first.
 func descendants(pid int) ([]procStat, error) {
 	all, err := allProcesses()
+	return beneath(pid, all), err
+}
+
+func beneath(pid int, all []procStat) []procStat {
 	children := map[int][]procStat{}
 	for _, stat := range all {
 		children[stat.parent] = append(children[stat.parent], stat)
@@ -106,7 +110,7 @@ func descendants(pid int) ([]procStat, error) {
 		found = append(found, children[found[i].pid]...)
 		delete(children, found[i].pid)
 	}
-	return found, err
+	return found
 }
 
 var bootID atomic.Pointer[string]
@@ -126,12 +130,6 @@ func ReadBootID() (string, error) {
 	}
 	bootID.Store(&id)
 	return id, nil
-}
-
-// BootID is ReadBootID with an empty result for an error.
-func BootID() string {
-	id, _ := ReadBootID()
-	return id
 }
 
 // processState is what can be proved about a process.

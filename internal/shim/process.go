@@ -36,7 +36,8 @@ type Process struct {
 	// env is what SetEnv was given. Guarded by mu; replaced, never changed.
 	env map[string]string
 
-	reloads reloadWatch
+	reloads  reloadWatch
+	restarts restarts
 
 	destroyMu sync.Mutex
 	destroyed bool // guarded by destroyMu
@@ -150,11 +151,6 @@ func (p *Process) changedEnv() map[string]string {
 	return p.env
 }
 
-// Signal signals the task's main process.
-func (p *Process) Signal(ctx context.Context, sig syscall.Signal) error {
-	return p.command(ctx, request{Operation: opSignal, Signal: sig}, 0)
-}
-
 // Notify is Signal for a reload. It holds back a signal that would kill the
 // process for want of a handler, with ErrNotReady while one may yet come.
 func (p *Process) Notify(ctx context.Context, sig syscall.Signal) error {
@@ -166,6 +162,7 @@ func (p *Process) Notify(ctx context.Context, sig syscall.Signal) error {
 // Restart stops the task's processes as Stop does, and starts the main one
 // again on the same log pipes. Wait does not notice. A Stop meanwhile wins.
 func (p *Process) Restart(ctx context.Context, sig syscall.Signal, timeout time.Duration) error {
+	defer p.restarts.begin()()
 	p.reloads.forget(p.dir)
 	return p.command(ctx, request{Operation: opRestart, Signal: sig, Timeout: timeout}, max(timeout, 0)+2*patience)
 }

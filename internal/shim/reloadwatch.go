@@ -125,6 +125,7 @@ func (p *Process) AwaitReloadDeath(ctx context.Context) bool {
 		case state == stateAlive && time.Now().After(until):
 			tick = nil
 		case state == stateGone && p.ping(ctx) == nil && p.reloads.confirm(p.dir, note):
+			p.restarts.begin()()
 			return true
 		}
 	}

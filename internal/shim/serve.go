@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -125,9 +126,9 @@ func (s *supervisor) setEnv(changes map[string]string) {
 
 func (s *supervisor) hangUp(c *conn) {
 	s.waiting = slices.DeleteFunc(s.waiting, func(other *conn) bool { return other == c })
-	for pid, owner := range s.sessions {
-		if owner == c {
-			_ = unix.Kill(-pid, unix.SIGKILL) // not yet reaped, so the group is still its own
+	for pid, running := range s.sessions {
+		if running.owner == c {
+			s.endSession(pid, running.mark)
 		}
 	}
 }
@@ -137,12 +138,16 @@ func (s *supervisor) exec(c call) error {
 	if s.pid == 0 {
 		return ErrNotRunning
 	}
+	if c.conn.hasLeft() {
+		return errors.New("the caller has given up")
+	}
+	started := session{owner: c.conn}
 	cmd := s.command
 	cmd.Argv, cmd.Terminal, cmd.MakeExecutable = c.Command, c.TTY, false
 	var forCaller []*os.File
 	switch {
 	case c.TTY:
-		master, slave, err := s.sandbox.OpenTerminal()
+		master, slave, err := s.sandbox.OpenTerminal(lookupTimeout)
 		if err != nil {
 			return err
 		}
@@ -157,7 +162,9 @@ func (s *supervisor) exec(c call) error {
 			cmd.Env = append(slices.Clone(cmd.Env), "TERM=xterm")
 		}
 	case len(c.files) == len(cmd.Files):
-		cmd.Files = [3]*os.File(c.files)
+		s.marks++
+		started.mark = sessionVariable + "=" + strconv.Itoa(s.marks)
+		cmd.Files, cmd.Env = [3]*os.File(c.files), append(slices.Clip(cmd.Env), started.mark)
 		for _, pipe := range c.files {
 			if err := s.sandbox.Give(pipe); err != nil {
 				return err
@@ -170,7 +177,7 @@ func (s *supervisor) exec(c call) error {
 	if err != nil {
 		return err
 	}
-	s.sessions[pid] = c.conn
+	s.sessions[pid] = started
 	answer(c.conn, reply{}, forCaller...)
 	return nil
 }

@@ -74,7 +74,7 @@ func start(ctx context.Context, dir string, spec Spec, timeout time.Duration) (*
 	if err != nil {
 		return nil, err
 	}
-	err = instruct(ctx, c, directory(dir), ref, spec, timeout)
+	err = instruct(ctx, c, directory(dir), ref, withReachablePaths(spec), timeout)
 	_ = c.Close() // it has said all that it will
 	if err != nil {
 		return nil, errors.Join(err, ref.destroy(), os.RemoveAll(dir))

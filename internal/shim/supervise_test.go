@@ -256,3 +256,14 @@ func TestCancelledStartLeavesNothing(t *testing.T) {
 	equal(t, "error", errors.Is(err, context.Canceled), true)
 	k.requireNothingRuns()
 }
+
+func TestPathsThatNomadGivesAConnectNativeTaskAreTranslated(t *testing.T) {
+	t.Parallel()
+	k := newTask(t, `cat "$CONSUL_CACERT" "$CONSUL_CLIENT_KEY" "$1" "${2#*=}" "$3"; echo "$CONSUL_CLIENT_CERT $CONSUL_HTTP_ADDR"`)
+	writeFile(t, k.path("secrets/consul_ca_file.pem"), "ca ", 0o644)
+	writeFile(t, k.path("secrets/consul_key_file.pem"), "key ", 0o644)
+	k.spec.Env["CONSUL_CACERT"], k.spec.Env["CONSUL_CLIENT_KEY"] = "/secrets/consul_ca_file.pem", "/secrets/consul_key_file.pem"
+	k.spec.Env["CONSUL_CLIENT_CERT"], k.spec.Env["CONSUL_HTTP_ADDR"] = "/secrets/the-jobs.pem", "unix:///alloc/tmp/consul_http.sock"
+	k.spec.Args = append(k.spec.Args, "sh", "/secrets/consul_ca_file.pem", "-key=/secrets/consul_key_file.pem", k.path("secrets/consul_ca_file.pem"))
+	equal(t, "output", k.run(), "ca key ca key ca /secrets/the-jobs.pem unix://"+k.spec.AllocDir+"/alloc/tmp/consul_http.sock\n")
+}

@@ -36,8 +36,10 @@ type supervisor struct {
 	stopping   bool
 	restarting []*conn
 	waiting    []*conn
-	sessions   map[int]*conn
-	served     int
+	sessions   map[int]session
+	// marks counts the sessions that were given one.
+	marks  int
+	served int
 }
 
 // mainProcess is one run of the task's program.
@@ -177,9 +179,9 @@ func (s *supervisor) reap() (remain bool) {
 			// A shell whose child was killed exits with the same code.
 			exit.OOMKilled = exit.Code == 128+int(unix.SIGKILL) && !s.killed && s.ref.Cgroup.OOMKills() > s.oomKills
 			s.pid, s.exit = 0, exit
-		} else if owner, ok := s.sessions[pid]; ok {
+		} else if ended, ok := s.sessions[pid]; ok {
 			delete(s.sessions, pid)
-			answer(owner, reply{Exit: &exit})
+			answer(ended.owner, reply{Exit: &exit})
 		}
 	}
 }

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
@@ -179,4 +180,39 @@ func probeAttachStarved(dir string) error {
 	exit, err := p.Wait(context.Background())
 	fmt.Println("ended with", exit.Code)
 	return err
+}
+
+func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
+	testkit.NeedRoot(t, "to mount")
+	if vm.Inside() {
+		t.Skip("the guest has no FUSE")
+	}
+	t.Parallel()
+	hung := hostDir(t) + "/hung"
+	testkit.MountHung(t, hung)
+	for want, change := range map[string]func(*task){
+		"open the unveiled path " + hung: func(k *task) { k.unveil(hung + "/data") },
+		"open work_dir":                  func(k *task) { k.spec.Landlock, k.spec.WorkDir = false, hung+"/data" },
+		"find program":                   func(k *task) { k.spec.Landlock, k.spec.Command = false, hung+"/tool" },
+	} {
+		k := newTask(t, idle)
+		change(k)
+		_, err := start(bounded(t), k.dir, k.spec, 3*time.Second)
+		if err == nil || isJobError(err) || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "hung mount") {
+			t.Errorf("got %v, want the node's error with %q", err, want)
+		}
+		k.requireNothingRuns()
+	}
+
+	k := newTask(t, exitsOnUSR1)
+	k.spec.Landlock = false
+	p := k.startReady()
+	if _, err := p.Exec(bounded(t), Session{Command: []string{hung + "/tool"}}); err == nil || !strings.Contains(err.Error(), "hung mount") {
+		t.Errorf("got %v, want an error that suspects a hung mount", err)
+	}
+	if _, err := p.Exec(bounded(t), Session{Command: []string{"true"}, TTY: true}); err == nil || !strings.Contains(err.Error(), "hung mount") {
+		t.Errorf("got %v, want an error that suspects a hung mount", err)
+	}
+	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
+	equal(t, "exit code", wait(t, p).Code, 23)
 }
