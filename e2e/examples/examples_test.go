@@ -32,8 +32,10 @@ type stage struct {
 // many run at once.
 func TestExamples(t *testing.T) {
 	testkit.NeedRoot(t, "the examples switch users and bind port 443")
+	page, err := os.ReadFile("../../docs/recipes.md")
+	testkit.Must(t, err)
 	c := cluster.Start(t, cluster.Config{Client: cluster.NomadConfig{
-		Plugin:  pagesSettings(t) + `rotation_window = "1s"`,
+		Plugin:  pluginSettings(t, page) + `rotation_window = "1s"`,
 		Drivers: []string{"exec"},
 		HCL:     smallChroot(t),
 	}})
@@ -66,14 +68,12 @@ func TestExamples(t *testing.T) {
 	stranger.Task.WaitNewCertificate(t, oldStranger)
 }
 
-// pagesSettings returns the plugin's settings that the page of recipes asks for.
-func pagesSettings(t *testing.T) string {
+// pluginSettings returns the body of config in the first plugin block of a page.
+func pluginSettings(t *testing.T, page []byte) string {
 	t.Helper()
-	page, err := os.ReadFile("../../docs/recipes.md")
-	testkit.Must(t, err)
 	block := regexp.MustCompile(`(?s)plugin "nomad-driver-leaf" \{\s+config \{(.*?)\}`).FindSubmatch(page)
 	if block == nil {
-		t.Fatal("docs/recipes.md has no plugin block")
+		t.Fatalf("no plugin block in:\n%s", page)
 	}
 	return string(block[1])
 }
