@@ -74,13 +74,13 @@ test-e2e: build agents $(VAULT) $(call tool,nomad,1.6.3) ## Run the end-to-end s
 	$(E2E) $(E2E_TEST) $(E2E_PACKAGES)
 
 .PHONY: test-long
-test-long: build agents $(call tool,nomad,1.5.0) ## Run the large and slow end-to-end tests
+test-long: build agents $(VAULT) $(call tool,nomad,1.5.0) ## Run the large and slow end-to-end tests
 	$(E2E) $(E2E_TEST) -tags long -run '^TestLong' -timeout 60m $(E2E_PACKAGES) ./driver
 
 .PHONY: test-matrix
 test-matrix: $(NOMAD_MATRIX:%=test-nomad-%) ## Run the core of the suite on each supported Nomad
 
-test-nomad-%: build $(CONSUL) FORCE
+test-nomad-%: build $(CONSUL) $(VAULT) FORCE
 	@$(MAKE) --no-print-directory -s $(call tool,nomad,$*)
 	$(E2E) NOMAD_BIN='$(abspath $(call tool,nomad,$*))' $(E2E_TEST) -run '^TestCore' $(E2E_PACKAGES)
 
