@@ -34,7 +34,9 @@ type fleet struct {
 }
 
 func startFleet(t *testing.T, release string) *fleet {
-	c := cluster.Start(t, cluster.Config{ConsulACL: true, NoNomad: true})
+	c := cluster.Start(t, cluster.Config{ConsulACL: true, ConsulClient: true, NoNomad: true})
+	// An agent that meets the signing limit waits another half minute.
+	c.ConfigureCA(t, map[string]any{"CSRMaxPerSecond": 0})
 	c.WriteFile(t, "consul.token", c.ServiceToken(t, "ruled").SecretID)
 	c.WriteFile(t, "nomad.token", c.NomadToken)
 	c.WriteFile(t, "bin/program.sh", programScript)
@@ -76,7 +78,7 @@ func (f *fleet) startJobs(t *testing.T, generation string) {
 		for _, name := range []string{bySignal, byScript, flakyScript, byRestart, idle, sibling} {
 			p := &program{Task: job.Task(t, name), label: job.ID + "/" + name}
 			p.WaitRunning(t)
-			p.pair = p.Certificate(t)
+			p.build, p.pair = p.Client.Config.PluginBinary, p.Certificate(t)
 			p.expect("start")
 			f.programs = append(f.programs, p)
 		}
@@ -158,14 +160,19 @@ func (f *fleet) restartIdlePrograms(t *testing.T) {
 	for _, p := range f.named(idle) {
 		p.Restart(t)
 		p.restarts++
+		p.build = p.Client.Config.PluginBinary
 		p.expect("start")
 	}
 	f.check(t)
+	for _, p := range slices.Concat(f.named(idle), f.named(byRestart)) {
+		p.wantShim(t)
+	}
 }
 
 func (f *fleet) rotate(t *testing.T) {
 	t.Helper()
 	f.RotateCA(t)
+	f.ConsulAgent.Restart(t) // or it spreads its new leaves over half a minute
 	for _, p := range f.programs {
 		p.expectNewCertificate(t)
 	}

@@ -1,6 +1,7 @@
 package upgrade
 
 import (
+	"bytes"
 	"crypto/tls"
 	"fmt"
 	"io"
@@ -87,6 +88,7 @@ job %q {
         hook    = "prestart"
         sidecar = true
       }
+      logs { disabled = true }
       env { CONSUL_HTTP_TOKEN = %[3]q }
       config {
         service = "own"
@@ -118,6 +120,7 @@ note() { echo "$1 $(openssl x509 -noout -serial -in "$NOMAD_SECRETS_DIR/tls/comb
 const programScript = note + `
 trap 'note reload' USR1
 trap 'exit 0' INT TERM
+echo $PPID >"$NOMAD_TASK_DIR/shim"
 note start
 sleep 100000 &
 while :; do wait $!; done
@@ -133,6 +136,8 @@ type program struct {
 	*cluster.Task
 	label string
 
+	// build is the plugin under which Nomad last started it.
+	build    string
 	pair     tls.Certificate
 	journal  string
 	restarts uint64
@@ -211,6 +216,18 @@ func (p *program) waitExec(t *testing.T) {
 		}
 		return err
 	})
+}
+
+// wantShim checks that the task still has the shim of the build that started it.
+func (p *program) wantShim(t *testing.T) {
+	t.Helper()
+	running, err := os.ReadFile("/proc/" + strings.TrimSpace(p.ReadFile(t, "local/shim")) + "/exe")
+	testkit.Must(t, err)
+	want, err := os.ReadFile(p.build)
+	testkit.Must(t, err)
+	if !bytes.Equal(running, want) {
+		t.Errorf("the shim of %s is not %s", p.label, p.build)
+	}
 }
 
 // wantCleanEnd checks a program whose job has stopped.

@@ -4,6 +4,7 @@ package upgrade
 
 import (
 	"testing"
+	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
@@ -17,29 +18,33 @@ func TestUpgradeFromTheReleaseAndRollBack(t *testing.T) {
 	testkit.NeedRoot(t, "delivery to a sibling mounts a tmpfs")
 	release := releaseBinary(t)
 	f := startFleet(t, release)
-	current := f.PluginBinary(t)
+	current, began := f.PluginBinary(t), time.Now()
+	step := func(text string) { t.Logf("%3.0f s: %s", time.Since(began).Seconds(), text) }
 
-	t.Log("Start tasks under the release.")
+	step("Start tasks under the release.")
 	f.startJobs(t, "old")
 	f.wantCommandsToWork(t, current)
 	f.breakScripts(t)
 	f.renew(t, release, flakyScript)
 
-	t.Log("Upgrade, with a reload still owed.")
+	step("Upgrade, with a reload still owed.")
 	f.switchTo(t, current)
 	f.wantCommandsToWork(t, release)
 	f.restartIdlePrograms(t)
 
-	t.Log("Start tasks under this build, and rotate.")
+	step("Start tasks under this build, and rotate.")
 	f.startJobs(t, "new")
 	f.breakScripts(t)
 	f.rotate(t)
 
-	t.Log("Roll back, with reloads still owed, and rotate.")
+	step("Roll back, with reloads still owed.")
 	f.switchTo(t, release)
 	f.restartIdlePrograms(t)
+
+	step("Rotate under the release.")
 	f.rotate(t)
 	f.wantCommandsToWork(t, current)
 
+	step("Stop the jobs.")
 	f.stopJobs(t)
 }
