@@ -140,6 +140,12 @@ func fromClone(t *testing.T, root string) installation {
 	testkit.Must(t, os.MkdirAll(data, 0o700))
 	run(t, []string{"MAKEFLAGS="}, "make", "-C", clone, "install", "DESTDIR="+root, "PREFIX=/usr/local", "VERSION="+sourceVersion)
 	wantIn(t, run(t, nil, "stat", "-c", "mode %a", data), "mode 700")
+
+	other := t.TempDir()
+	run(t, []string{"MAKEFLAGS="}, "make", "-C", clone, "install", "uninstall", "DESTDIR="+other)
+	if left := run(t, nil, "find", other, "!", "-type", "d"); left != "" {
+		t.Errorf("make uninstall left:\n%s", left)
+	}
 	testkit.Must(t, os.RemoveAll(clone))
 	return packaged(t, root, "/usr/local", sourceVersion)
 }

@@ -104,6 +104,14 @@ func TestBrokenNSSIsNotTakenForAnAnswer(t *testing.T) {
 	}
 }
 
+// A user must not run with only some of its groups.
+func TestGroupsThatCannotBeReadFailTheLookup(t *testing.T) {
+	useGetent(t, `[ "$1" != initgroups ] || exit 1`+directory)
+	if got, err := UserByName("ann lee"); !errors.Is(err, ErrUnavailable) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
 func BenchmarkTaken(b *testing.B) {
 	for b.Loop() {
 		if _, err := Taken(80123); err != nil {

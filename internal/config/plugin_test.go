@@ -117,6 +117,16 @@ func TestConsulBlockAndVariables(t *testing.T) {
 	}
 }
 
+func TestMetricsAddress(t *testing.T) {
+	for text, want := range map[string]string{
+		"9464": "127.0.0.1:9464", ":9464": ":9464", "http://10.0.0.5:9464/": "10.0.0.5:9464", "[fd00::5]:9464": "[fd00::5]:9464",
+	} {
+		if got, err := parseListenAddress(text); got != want || err != nil {
+			t.Errorf("%s: got %q, %v; want %q", text, got, err, want)
+		}
+	}
+}
+
 func TestEndpointsFromTheEnvironmentAlone(t *testing.T) {
 	got, err := NomadFromEnv(environment{"NOMAD_ADDR": "https://n:4646", "NOMAD_TOKEN": "t", "NOMAD_CACERT": "ca"}.get)
 	if want := (Endpoint{Address: "https://n:4646", Token: "t", TLS: TLS{CAFile: "ca"}}); err != nil || got != want {
@@ -138,40 +148,42 @@ func TestPluginErrorsNameTheKeyAndHoldNoSecret(t *testing.T) {
 		rule    = `allow { namespace = "*" job = "*" `
 	)
 	for text, want := range map[string]string{
-		`issuer = "vault"`:                                         `issuer: "vault" is not known; write one of ["agent" "servers"]`,
-		`start_timeout = 60`:                                       `start_timeout: 60 has no unit`,
-		`start_timeout = "0s"`:                                     `start_timeout: "0s" leaves no time`,
-		`state_dir = "state"`:                                      `state_dir: "state" is not an absolute path`,
-		`allow_commands = "no"`:                                    `allow_commands: write true or false`,
-		`allow_users = ["*"]`:                                      `allow_users: "*" is not a user`,
-		`allow_users = "nobody, www"`:                              `is not a user; list each one`,
-		`metrics_address = "localhost"`:                            `metrics_address: "localhost" is not an address`,
-		`sandbox = "none" unveil_paths = ["r:/a"]`:                 `unveil_paths: has no effect without sandbox = "landlock"`,
-		`allow { job = "a" services = ["a"] }`:                     `allow block 1: namespace: is required`,
-		`allow { namespace = "a" services = ["a"] }`:               `allow block 1: job: is required`,
-		rule + `services = "a" }`:                                  `services: write a list in brackets`,
-		rule + `}`:                                                 `grants nothing`,
-		rule + `services = ["{service}"] }`:                        `services: "{service}" can match no service`,
-		rule + `dns_names = ["a"] }`:                               `dns_names: has no effect without issuer = "servers"`,
-		servers + rule + `dns_names = ["{jobs}.a"] }`:              `can match no DNS name`,
-		servers + rule + `ip_ranges = ["10.0.0.5/8"] }`:            `write "10.0.0.0/8" or "10.0.0.5"`,
-		servers + rule + `ip_ranges = ["10.0.0.*"] }`:              `is not a range of addresses`,
-		servers + `consul { servers = ["a:0"] }`:                   `consul.servers: "a:0" is not a host and a port`,
-		servers + `consul { server_tls { key_file = 1 }}`:          `consul.server_tls.cert_file: is required`,
-		`consul { transport = "grpc" }`:                            `consul.transport: has no effect without issuer = "servers"`,
-		`consul { server_tls {} }`:                                 `consul.server_tls: has no effect`,
-		`consul { address = "tcp://a:1" }`:                         `consul.address: the scheme "tcp" is not known`,
-		`consul { address = "unix://a.sock" }`:                     `needs an absolute path`,
-		`consul { address = "https://me:s3cret@a" }`:               `consul.address: write only a host and a port`,
-		`consul { address = "a:1/?token=s3cret" }`:                 `consul.address: write only a host and a port`,
-		`consul { address = "http://a" ca_file = "ca" }`:           `consul.ca_file: has no effect without an https:// address`,
-		`consul { token = "s3cret" token_file = "f" }`:             `consul.token: token_file is set too`,
-		`consul { token = "Bearer s3cret" }`:                       `consul.token: it holds more than a token`,
-		`consul { token = ["s3cret"] }`:                            `consul.token: write one value`,
-		`nomad { token = "s3cret" }`:                               `nomad."token": unknown key`,
-		`nomad { server_service_name = "n" }`:                      `nomad.server_service_name: has no effect without rejoin = true`,
-		`allow { namespace = "{job}" job = "*" services = ["a"] }`: `namespace: "{job}" holds a placeholder`,
-		strings.Repeat(rule+`services = ["a"] } `, 1001):           `allow: 1001 entries are more than the limit of 1000`,
+		`issuer = "vault"`:                                             `issuer: "vault" is not known; write one of ["agent" "servers"]`,
+		`start_timeout = 60`:                                           `start_timeout: 60 has no unit`,
+		`start_timeout = "0s"`:                                         `start_timeout: "0s" leaves no time`,
+		`state_dir = "state"`:                                          `state_dir: "state" is not an absolute path`,
+		`allow_commands = "no"`:                                        `allow_commands: write true or false`,
+		`allow_users = ["*"]`:                                          `allow_users: "*" is not a user`,
+		`allow_users = "nobody, www"`:                                  `is not a user; list each one`,
+		`metrics_address = "localhost"`:                                `metrics_address: "localhost" is not an address`,
+		`sandbox = "none" unveil_paths = ["r:/a"]`:                     `unveil_paths: has no effect without sandbox = "landlock"`,
+		`allow { job = "a" services = ["a"] }`:                         `allow block 1: namespace: is required`,
+		`allow { namespace = "a" services = ["a"] }`:                   `allow block 1: job: is required`,
+		rule + `services = "a" }`:                                      `services: write a list in brackets`,
+		rule + `}`:                                                     `grants nothing`,
+		rule + `services = ["{service}"] }`:                            `services: "{service}" can match no service`,
+		rule + `dns_names = ["a"] }`:                                   `dns_names: has no effect without issuer = "servers"`,
+		servers + rule + `dns_names = ["{jobs}.a"] }`:                  `can match no DNS name`,
+		servers + rule + `ip_ranges = ["10.0.0.5/8"] }`:                `write "10.0.0.0/8" or "10.0.0.5"`,
+		servers + rule + `ip_ranges = ["10.0.0.*"] }`:                  `is not a range of addresses`,
+		servers + rule + `ip_ranges = ["::ffff:10.0.0.0/104"] }`:       `is not a range of addresses`,
+		`allow { namespace = "a" job = "{service}" services = ["a"] }`: `job: "{service}" holds a placeholder`,
+		servers + `consul { servers = ["a:0"] }`:                       `consul.servers: "a:0" is not a host and a port`,
+		servers + `consul { server_tls { key_file = 1 }}`:              `consul.server_tls.cert_file: is required`,
+		`consul { transport = "grpc" }`:                                `consul.transport: has no effect without issuer = "servers"`,
+		`consul { server_tls {} }`:                                     `consul.server_tls: has no effect`,
+		`consul { address = "tcp://a:1" }`:                             `consul.address: the scheme "tcp" is not known`,
+		`consul { address = "unix://a.sock" }`:                         `needs an absolute path`,
+		`consul { address = "https://me:s3cret@a" }`:                   `consul.address: write only a host and a port`,
+		`consul { address = "a:1/?token=s3cret" }`:                     `consul.address: write only a host and a port`,
+		`consul { address = "http://a" ca_file = "ca" }`:               `consul.ca_file: has no effect without an https:// address`,
+		`consul { token = "s3cret" token_file = "f" }`:                 `consul.token: token_file is set too`,
+		`consul { token = "Bearer s3cret" }`:                           `consul.token: it holds more than a token`,
+		`consul { token = ["s3cret"] }`:                                `consul.token: write one value`,
+		`nomad { token = "s3cret" }`:                                   `nomad."token": unknown key`,
+		`nomad { server_service_name = "n" }`:                          `nomad.server_service_name: has no effect without rejoin = true`,
+		`allow { namespace = "{job}" job = "*" services = ["a"] }`:     `namespace: "{job}" holds a placeholder`,
+		strings.Repeat(rule+`services = ["a"] } `, 1001):               `allow: 1001 entries are more than the limit of 1000`,
 	} {
 		_, err := DecodePlugin(parse(t, text), environment{}.get)
 		wantError(t, text, err, want)
@@ -182,6 +194,9 @@ func TestPluginErrorsNameTheKeyAndHoldNoSecret(t *testing.T) {
 }
 
 func TestCurrentTokenFollowsItsFile(t *testing.T) {
+	if got, err := (Endpoint{Token: "fixed"}).CurrentToken(); got != "fixed" || err != nil {
+		t.Errorf("with no file: got %q, %v", got, err)
+	}
 	endpoint := Endpoint{TokenFile: filepath.Join(t.TempDir(), "token")}
 	_, err := endpoint.CurrentToken()
 	wantError(t, "no file yet", err, "read token_file")

@@ -117,6 +117,9 @@ func TestTaskErrorsNameTheKeyAndTheFix(t *testing.T) {
 		signalled + `work_dir = "local"`:                                `work_dir: "local" is not an absolute path`,
 		signalled + `unveil = ["/srv"]`:                                 `unveil: "/srv" is not MODES:/absolute/path`,
 		signalled + `unveil = ["ro:/srv"]`:                              `unveil: "ro:/srv" is not MODES`,
+		signalled + `unveil = [":/srv"]`:                                `unveil: ":/srv" is not MODES`,
+		signalled + `unveil = ["r:srv"]`:                                `unveil: "r:srv" is not MODES`,
+		signalled + `change_signal = "stop"`:                            `change_signal: no program can reload on SIGSTOP`,
 		signalled + `splay = 30`:                                        `splay: 30 has no unit; write "30s"`,
 		signalled + `splay = "1d"`:                                      `splay: "1d" is not a duration`,
 		signalled + `splay = "-1s"`:                                     `splay: "-1s" is out of range`,
@@ -145,6 +148,8 @@ func TestTaskErrorsNameTheKeyAndTheFix(t *testing.T) {
 		`ip_addresses = ["10.0.0.0/8"]`:                                 `ip_addresses: "10.0.0.0/8" is not an IP address`,
 		`ip_addresses = ["fe80::1%eth0"]`:                               `is not an IP address`,
 		`ip_addresses = ["0.0.0.0"]`:                                    `is not the address of one host`,
+		`ip_addresses = ["224.0.0.1"]`:                                  `is not the address of one host`,
+		strings.Replace(deliver, "1", "-1:1", 1):                        `owner: "-1:1" is not user[:group]`,
 		deliver + deliver:                                               `deliver block 2: task: "db" is named by an earlier block`,
 		deliver + `deliver { task = "x" }`:                              `deliver block 2: owner: is required`,
 		`deliver { task = "x" owner = "1" }`:                            `deliver block 1: change_mode: is required`,
@@ -158,6 +163,10 @@ func TestTaskErrorsNameTheKeyAndTheFix(t *testing.T) {
 	} {
 		_, err := DecodeTask(parse(t, `service = "web" `+text))
 		wantError(t, text, err, want)
+	}
+	for _, name := range []string{".", "alloc", "../db", `a\b`, strings.Repeat("a", 256)} {
+		_, err := parseTaskName(name)
+		wantError(t, name, err, "cannot be a task's name")
 	}
 	_, err := DecodeTask(nil)
 	wantError(t, "no keys", err, "service: is required")
@@ -176,6 +185,9 @@ func TestParseSignal(t *testing.T) {
 		if got, err := ParseSignal(name); got != syscall.SIGHUP || err != nil {
 			t.Errorf("ParseSignal(%q) = %v, %v", name, got, err)
 		}
+	}
+	if got, err := ParseSignal("SIGIOT"); got != syscall.SIGABRT || err != nil {
+		t.Errorf("ParseSignal(SIGIOT) = %v, %v", got, err)
 	}
 	for _, name := range []string{"", "SIG", "0", "-1", "200", "SIGSIGHUP"} {
 		_, err := ParseSignal(name)

@@ -54,7 +54,9 @@ func TestBadTLSFilesAreNamed(t *testing.T) {
 	set, roots := ca.Set("web"), string(ca.Roots().PEM())
 	cert, key := save(t, dir, "cert", string(set.ChainPEM())), save(t, dir, "key", string(set.KeyPEM()))
 	locked := strings.ReplaceAll(string(set.KeyPEM()), "PRIVATE", "ENCRYPTED PRIVATE")
+	lockedTheOldWay := strings.Replace(string(set.KeyPEM()), "-\n", "-\nProc-Type: 4,ENCRYPTED\n\n", 1)
 	for want, files := range map[string]config.TLS{
+		"old has a passphrase":          {CertFile: cert, KeyFile: save(t, dir, "old", lockedTheOldWay)},
 		"read ca_file: open":            {CAFile: dir + "/absent"},
 		"holds no certificate":          {CAFile: key},
 		"damaged or cut short":          {CAFile: save(t, dir, "cut", roots+roots[:100])},

@@ -138,6 +138,7 @@ func TestWhatRulesGrant(t *testing.T) {
 		{`dns_names = ["*.example.com"]`, "web", asks("x", "a.b.example.com"), ""},
 		{`dns_names = ["*.example.com"]`, "web", asks("x", "example.com"), refused},
 		{`dns_names = ["*.example.com"]`, "web", asks("x", "a.example.com.evil"), refused},
+		{`dns_names = ["a*b*c"]`, "web", asks("x", "x-b-c"), refused},
 		{`dns_names = ["ab*ba"]`, "web", asks("x", "aba"), refused},
 		{`dns_names = ["*"]`, "web", asks("x", "server.global.nomad"), refused},
 		{`dns_names = ["*"]`, "web", asks("x", "localhost"), refused},
@@ -157,7 +158,7 @@ func TestNoRuleGrantsConsulsOwnNames(t *testing.T) {
 	p := pluginConfig(t, servers+`consul { domain = "mesh.corp" }`+anyJob+`services = ["*"] dns_names = ["*"] }`)
 	for _, name := range []string{
 		"server.dc1.mesh.corp", "server.dc2.mesh.corp", "node1.server.dc1.mesh.corp", "server.dc1.consul", "SERVER.dc1.Consul.",
-		"server.dc1.peering." + trustDomain, "db.default.dc1.internal." + trustDomain,
+		"server.dc1.peering.other.example", "db.default.dc1.internal." + trustDomain,
 		"consul.service.consul", "consul.service.dc1.mesh.corp", "leader.consul.service.consul",
 	} {
 		_, err := decide(p, web, asks("web", name))
@@ -171,6 +172,8 @@ func TestNoRuleGrantsConsulsOwnNames(t *testing.T) {
 	grant, _ := Authorize(p, web, asks("server"))
 	_, err = grant.Want("service", trustDomain)
 	wantError(t, `the service "server" in the datacenter "service"`, err, "belongs to Consul itself")
+	_, err = grant.Want("", trustDomain)
+	wantError(t, "an unknown datacenter", err, "datacenter, which is not known")
 }
 
 func TestTheRuleInARefusalAllowsTheJob(t *testing.T) {
