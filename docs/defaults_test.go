@@ -25,7 +25,10 @@ func TestDocumentedDefaultsAreTheRealOnes(t *testing.T) {
 		task+`change_mode = "signal" @ deliver { task = "b" owner = "1" change_mode = "signal" @deliver }`,
 		task+`change_mode = "script" change_script { command = "reload" @change_script }`)
 	checkDefaults(t, "plugin.md", func(raw map[string]any) (config.Plugin, error) {
-		return config.DecodePlugin(raw, func(string) string { return "" })
+		plugin, err := config.DecodePlugin(raw, func(string) string { return "" })
+		// These say only whether the address was written.
+		plugin.Consul.DefaultAddress, plugin.Nomad.DefaultAddress = false, false
+		return plugin, err
 	}, `@ nomad { @nomad }`, `issuer = "servers" consul { @consul } nomad { rejoin = true @nomad }`)
 }
 

@@ -60,6 +60,10 @@ func TestSecuredCluster(t *testing.T) {
 		"workload identity":             testWorkloadIdentity,
 		"ways to reach Consul":          testWaysToReachConsul,
 		"Nomad over mutual TLS":         testNomadOverTLS,
+		"a rule is required":            testRequiredRule,
+		"where secrets are":             testWhereSecretsAre,
+		"a supplier's own Nomad token":  testSuppliersOwnToken,
+		"mistakes with Consul":          testMistakesWithConsul,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -190,7 +194,7 @@ func testWaysToReachConsul(t *testing.T, s secured) {
 }
 
 func testNomadOverTLS(t *testing.T, s secured) {
-	testkit.NeedRoot(t, "delivery mounts a tmpfs")
+	testkit.NeedRoot(t, needsMount)
 	port := cluster.FreePort(t)
 	n := launchNode(t, s.Cluster, cluster.NomadConfig{
 		HCL: fmt.Sprintf(`
@@ -213,11 +217,9 @@ func testNomadOverTLS(t *testing.T, s secured) {
 			}`, port, s.files.CAFile, s.files.CertFile, s.files.KeyFile, s.WriteFile(t, "nomad.token", s.NomadToken)),
 	})
 	n.waitHealthy(t)
-	supplied := n.run(t, job{
-		task:   sidecar + env("CONSUL_HTTP_TOKEN", s.ServiceToken(t, "web").SecretID),
-		config: "deliver {\ntask = \"app\"\nowner = \"nobody\"\nchange_mode = \"signal\"\n}",
-		group:  rawExec("app", "trap 'echo hangup' HUP; trap 'exit 0' INT; echo start; "+idle),
-	}.hcl())
+	supplier := supplying("app", "nobody", "signal")
+	supplier.task += env("CONSUL_HTTP_TOKEN", s.ServiceToken(t, "web").SecretID)
+	supplied := n.run(t, supplier.hcl())
 	app := supplied.Task(t, "app")
 	wantOutput(t, app, "start\n")
 	n.renew(t, supplied.Task(t, "task"))

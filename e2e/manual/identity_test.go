@@ -114,6 +114,9 @@ func testWorkloadIdentity(t *testing.T, s secured) {
 	nightly := inProd("nightly", "nightly")
 	nightly.more = parameterized
 	dispatched := launch(t, s.Cluster, n.run(t, nightly.hcl()), parameterized)
+	yearly := inProd("yearly", "yearly")
+	yearly.more = periodic
+	forced := launch(t, s.Cluster, n.run(t, yearly.hcl()), periodic)
 	// Jobs of other drivers log in through the same rule.
 	var bystanders []*cluster.Job
 	for _, id := range []string{"api.v2", "-api", "team/api", strings.Repeat("a", 300)} {
@@ -126,13 +129,16 @@ func testWorkloadIdentity(t *testing.T, s secured) {
 		"an ID in another case": {inProd("WEB", "web"), denied},
 		"another namespace":     {job{id: "web", task: identity}, denied},
 	}
+	brief := outcome{job{namespace: "prod", id: "brief", service: "brief", task: "consul {}"}, noToken}
 	if s.Server.Version.AtLeast(1, 10) {
-		cases["the servers' identity"] = outcome{job{namespace: "prod", id: "brief", service: "brief", task: "consul {}"}, ""}
+		brief.refusal = ""
 	}
+	cases["the servers' identity"] = brief
 	wantOutcomes(t, n, cases)
 
 	wantCertificate(t, web.Task(t, "web"), "web")
 	wantCertificate(t, dispatched.Task(t, "task"), "nightly")
+	wantCertificate(t, forced.Task(t, "task"), "yearly")
 	audience, _ := s.login.audiences.Load("nightly")
 	equal(t, "the audience of the page's identity block", fmt.Sprint(audience), "consul.io")
 	for _, bystander := range bystanders {

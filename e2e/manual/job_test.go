@@ -63,6 +63,23 @@ func TestMistakeInAJobFailsItOnceAndNamesTheKey(t *testing.T) {
 	})
 }
 
+func TestServiceNames(t *testing.T) {
+	c := share(t)
+	const notAName = "is not a service name"
+	for _, n := range []struct {
+		node
+		consul string
+	}{{defaultNode(c), ""}, {serversNode(c), "belongs to Consul itself"}} {
+		wantOutcomes(t, n.node, map[string]outcome{
+			"consul": {job{service: "consul"}, n.consul},
+			"_x":     {job{service: "_x"}, ""},
+			"0.A-_":  {job{service: "0.A-_"}, ""},
+			"-x":     {job{service: "-x"}, notAName},
+			".x":     {job{service: ".x"}, notAName},
+		})
+	}
+}
+
 func TestNomadItselfRefusesAnEmptyConfig(t *testing.T) {
 	c := share(t)
 	task := defaultNode(c).run(t, replace(t, job{}.hcl(), `service = "web"`, "")).Task(t, "task")
@@ -157,16 +174,24 @@ func TestChangeScriptRunsInsideTheTaskAndHasATimeout(t *testing.T) {
 	slow.WaitEvent(t, "timeout of 500ms")
 }
 
+// dirOutsideTmp is open to everyone. In /tmp, a path would inherit rights from
+// the task's own /tmp.
+func dirOutsideTmp(t *testing.T) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("/var/tmp", "leaf")
+	testkit.Must(t, err)
+	t.Cleanup(func() { testkit.Must(t, os.RemoveAll(dir)) })
+	testkit.Must(t, os.Chmod(dir, 0o777))
+	return dir
+}
+
 func TestUnveilLetters(t *testing.T) {
 	n := serversNode(share(t))
 	tasks := map[*cluster.Task]string{}
 	for letters, want := range map[string]string{"r": "r", "w": "w", "rx": "rx", "rwc": "rwc"} {
-		// Not in /tmp, where a path inherits rights from the task's own /tmp.
-		dir, err := os.MkdirTemp("/var/tmp", "leaf")
-		testkit.Must(t, err)
-		t.Cleanup(func() { testkit.Must(t, os.RemoveAll(dir)) })
+		dir := dirOutsideTmp(t)
 		program := dir + "/program"
-		testkit.Must(t, errors.Join(os.WriteFile(program, []byte("#!/bin/sh\n"), 0o600), os.Chmod(dir, 0o777), os.Chmod(program, 0o777)))
+		testkit.Must(t, errors.Join(os.WriteFile(program, []byte("#!/bin/sh\n"), 0o600), os.Chmod(program, 0o777)))
 		tasks[job{config: fmt.Sprintf(`unveil = ["%s:%s"]`, letters, dir), script: fmt.Sprintf(`
 			cat %[1]s >/dev/null && printf r
 			(echo >>%[1]s) && printf w

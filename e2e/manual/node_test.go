@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
@@ -124,12 +125,18 @@ func (n node) run(t *testing.T, hcl string) *cluster.Job {
 	return n.submit(t, n.c.Parse(t, hcl))
 }
 
+// command is one of the operator's commands on this node.
+func (n node) command(t *testing.T, name string, args ...string) *exec.Cmd {
+	t.Helper()
+	return n.client.Command(t, append([]string{n.c.PluginBinary(t), name, "-state-dir", n.client.StateDir}, args...)...)
+}
+
 // renew returns once the task has a new certificate.
 func (n node) renew(t *testing.T, task *cluster.Task) {
 	t.Helper()
 	old := task.Certificate(t)
 	cluster.Eventually(t, "a renewal", func() error {
-		out, err := n.client.Command(t, n.c.PluginBinary(t), "renew", "-state-dir", n.client.StateDir, task.AllocID, task.Name).CombinedOutput()
+		out, err := n.command(t, "renew", task.AllocID, task.Name).CombinedOutput()
 		if err != nil {
 			return fmt.Errorf("%w: %s", err, out)
 		}

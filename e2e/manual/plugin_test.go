@@ -130,4 +130,30 @@ func TestCoreOnlyOlderNomadLoadsThePluginWithoutItsBlock(t *testing.T) {
 	n := addNode(t, c, config)
 	_, loaded := n.client.Node(t).Drivers["leaf"]
 	equal(t, "whether the driver is loaded", loaded, !n.client.Version.AtLeast(1, 10))
+	if loaded {
+		return
+	}
+	testkit.Must(t, missing(n.client.Log(), "plugin not referenced in the agent configuration file"))
+	unplaced := n.run(t, job{}.hcl())
+	cluster.Eventually(t, "the job to find no node", func() error {
+		out, _ := c.NomadCommand(t, "job", "status", unplaced.ID).CombinedOutput() // a failure shows as a missing phrase
+		return missing(string(out), "missing drivers")
+	})
+}
+
+func TestInstallPagesBlockNeedsNothingAdded(t *testing.T) {
+	c := share(t)
+	config := asInstalled(t, c, codeBlock(t, "docs/install.md", `plugin "`))
+	config.Binary = nomadWithOwnRun(t, c, "")
+	n := launchNode(t, c, config)
+	n.waitHealthy(t)
+	task := job{script: `head -n 1 "$LEAF_KEY_FILE"; ` + idle}.start(t, n)
+	wantOutput(t, task, "-----BEGIN PRIVATE KEY-----\n")
+
+	// The commands find the default state_dir by themselves.
+	out, err := n.client.Command(t, "nsenter", "--mount", "--target", fmt.Sprint(n.client.PID()), c.Install(t, c.PluginBinary(t)), "status").CombinedOutput()
+	testkit.Must(t, errors.Join(missing(string(out), task.AllocID[:8]), err))
+	info, err := os.Stat(fmt.Sprintf("/proc/%d/root/run/nomad-driver-leaf", n.client.PID()))
+	testkit.Must(t, err)
+	equal(t, "the mode of the default state_dir", info.Mode().String(), "drwx------")
 }

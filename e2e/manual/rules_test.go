@@ -111,6 +111,7 @@ func TestNamesThatRulesCanAndCannotGrant(t *testing.T) {
 	wantOutcomes(t, n, map[string]outcome{
 		"a star matches dots":         {named("a.b.example.com"), ""},
 		"names spelled out":           {spelled, ""},
+		"an own name with _":          {job{service: "my_db", config: `dns_names = ["my_db.service.mesh"]`}, ""},
 		"localhost by a star":         {named("localhost"), noRule},
 		"a Nomad client by a star":    {named("client.global.nomad"), noRule},
 		"a server in Consul's domain": {named("server.dc1.mesh"), reserved},
@@ -121,6 +122,7 @@ func TestNamesThatRulesCanAndCannotGrant(t *testing.T) {
 		"web":    "[web.service.mesh web.service.dc1.mesh]",
 		"Web":    "[]",
 		"v1.web": "[]",
+		"my_api": "[]",
 	} {
 		equal(t, "the names of "+service, fmt.Sprint(job{service: service}.start(t, n).Certificate(t).Leaf.DNSNames), want)
 	}

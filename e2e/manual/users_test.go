@@ -36,6 +36,9 @@ func TestUserThatOnlyNSSKnows(t *testing.T) {
 		Plugin: `allow_users = ["leaf-ann", "52001", "nomad-70000-70009"]`,
 	})
 	ann := asUser("leaf-ann", `echo "$USER $(id -u) $(id -G)"; stat -L -c %u:%g "$LEAF_KEY_FILE"; head -n 1 "$LEAF_KEY_FILE"`).run(t, n)
+	supplier := supplying("app", "leaf-ann:leaf-crew", "noop")
+	supplier.group = rawExec("app", "stat -L -c %u:%g secrets/tls/key.pem")
+	app := n.run(t, supplier.hcl()).Task(t, "app")
 	const taken = "has the ID of an account or a group"
 	cases := map[string]outcome{
 		"a dynamic user with an account's ID": {asUser("nomad-70001", "true"), taken},
@@ -47,6 +50,7 @@ func TestUserThatOnlyNSSKnows(t *testing.T) {
 	}
 	wantOutcomes(t, n, cases)
 	wantOutput(t, ann, "leaf-ann 52001 52002 70002\n52001:52002\n-----BEGIN PRIVATE KEY-----\n")
+	wantOutput(t, app, "52001:70002\n")
 }
 
 func TestWhichUsersAJobMayName(t *testing.T) {
@@ -88,6 +92,7 @@ func TestClientThatIsNotRoot(t *testing.T) {
 	wantOutcomes(t, n, map[string]outcome{
 		"files alone":         {job{}, ""},
 		"a command, unlisted": {job{script: "true"}, `allow_users = ["daemon"]`},
+		"a sibling":           {supplying("app", "daemon", "noop"), "deliver needs a Nomad client that runs as root"},
 	})
 	info, err := os.Stat(runtimeDir + "/nomad-driver-leaf")
 	testkit.Must(t, err)
