@@ -61,6 +61,21 @@ func TestOnlyAutomaticNamesAreGivenUp(t *testing.T) {
 	})
 }
 
+func TestNameThatIsNoHostNameIsGivenUpFirstAndOnlyIfRefused(t *testing.T) {
+	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options Options) {
+		addServers(a, 1)
+		both := []string{ownName, "web.service.dc_1.consul"}
+		c, request := New(options), start("web")
+		request.Want.DNSNames, request.Want.OptionalNames = both, both
+		for _, allowed := range [][]string{both, both[:1], nil} {
+			a.CA.SetReview(consultest.VaultRole(allowed...))
+			if got := mustIssue(t, c, a, request).Certificate().DNSNames; !slices.Equal(got, allowed) {
+				t.Errorf("the names are %q, want %q", got, allowed)
+			}
+		}
+	})
+}
+
 func TestBriefOutageOfTheCACostsNoName(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options Options) {
 		addServers(a, 1)

@@ -41,15 +41,20 @@ func (c *Client) issueFromServers(ctx context.Context, request Request) (identit
 	return leaf, explainDenial(err, request)
 }
 
-// signWithFallback asks again without the optional names if the CA refuses them.
+// signWithFallback asks again with fewer optional names while the CA refuses.
 func (c *Client) signWithFallback(ctx context.Context, s *signing) (identity.Leaf, error) {
 	leaf, refusal := c.signAtAnyServer(ctx, s)
-	if !caFailed(refusal) || len(s.Want.OptionalNames) == 0 {
+	if !caFailed(refusal) {
 		return leaf, refusal
 	}
-	reduced := &signing{Request: s.Request, id: s.id, roots: s.roots}
-	reduced.Want = s.Want.WithoutOptionalNames()
-	fallback, err := c.signAtAnyServer(ctx, reduced)
+	fallback, err := leaf, refusal
+	for _, want := range s.Want.Fallbacks() {
+		reduced := &signing{Request: s.Request, id: s.id, roots: s.roots}
+		reduced.Want = want
+		if fallback, err = c.signAtAnyServer(ctx, reduced); !caFailed(err) {
+			break
+		}
+	}
 	if err != nil || namesRefused(refusal) {
 		return fallback, err
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"net"
 
 	"github.com/hashicorp/consul/proto-public/pbconnectca"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
 )
 
@@ -80,11 +80,11 @@ func (c *Client) explainGRPC(failed *status.Status, token string) error {
 	case codes.PermissionDenied:
 		return permanent(errDenied)
 	case codes.Unimplemented:
-		return errors.New(`it does not sign over gRPC, which takes a server of Consul 1.13 or later; otherwise set transport = "rpc"`)
+		return remedy.With(errors.New("it does not sign over gRPC"), `use servers of Consul 1.13 or later; otherwise set transport = "rpc"`)
 	case codes.DeadlineExceeded:
 		return c.finder().Explain(context.DeadlineExceeded)
 	case codes.Internal:
-		return fmt.Errorf("%w; the cause is in the log of Consul's leader", explainRefusal(text))
+		return remedy.With(explainRefusal(text), "see the log of Consul's leader for the cause")
 	default:
 		return explainRefusal(text)
 	}

@@ -62,11 +62,6 @@ func TestSetStoredWithoutItsRequestIsReusedForItsExactNames(t *testing.T) {
 	if set.Names(withOptionalName("own.consul")) == nil {
 		t.Error("reused for a job that lost a name")
 	}
-
-	set, err = identity.Reopen(ca.Issue(withNames("web.service.consul", "web.service.dc_2.consul")), ca.Roots())
-	testkit.Must(t, err)
-	testkit.Must(t, set.Names(withOptionalName("web.service.consul")))
-	testkit.Must(t, set.Names(withOptionalName("web.service.consul", "web.service.dc_2.consul")))
 }
 
 func subjects(chain []*x509.Certificate) (names []string) {

@@ -26,13 +26,24 @@ func sortedSANs(names []string, addresses []netip.Addr) SANs {
 	return SANs{slices.Compact(sans.DNSNames), slices.Compact(sans.IPAddresses)}
 }
 
-// IsHostName reports whether a DNS name is also a host name. Consul's DNS serves
-// names such as my_api.service.consul, but Vault refuses to sign them.
-func IsHostName(name string) bool { return !strings.Contains(name, "_") }
+// Fallbacks returns what to ask for, in order, if the CA refuses w. The first to
+// go are optional names such as my_api.service.consul, which Consul's DNS serves
+// but Vault refuses, since they are not host names.
+func (w Want) Fallbacks() []Want {
+	var fallbacks []Want
+	invalid := slices.DeleteFunc(slices.Clone(w.OptionalNames), func(name string) bool { return !strings.Contains(name, "_") })
+	if len(invalid) > 0 {
+		w = w.withoutNames(invalid)
+		fallbacks = append(fallbacks, w)
+	}
+	if len(w.OptionalNames) > 0 {
+		fallbacks = append(fallbacks, w.withoutNames(w.OptionalNames))
+	}
+	return fallbacks
+}
 
-// WithoutOptionalNames returns the part of w that a certificate must have.
-func (w Want) WithoutOptionalNames() Want {
-	w.DNSNames, w.OptionalNames = without(w.DNSNames, w.OptionalNames), nil
+func (w Want) withoutNames(names []string) Want {
+	w.DNSNames, w.OptionalNames = without(w.DNSNames, names), without(w.OptionalNames, names)
 	return w
 }
 
@@ -43,7 +54,7 @@ func (s *Set) Covers(want Want) error {
 	if s.id.Service != want.Service {
 		return fmt.Errorf("the certificate names service %q, not %q", s.id.Service, want.Service)
 	}
-	got, required := s.sans(), sortedSANs(want.WithoutOptionalNames().DNSNames, want.IPAddresses)
+	got, required := s.sans(), sortedSANs(without(want.DNSNames, want.OptionalNames), want.IPAddresses)
 	if missing := without(required.DNSNames, got.DNSNames); len(missing) > 0 {
 		return fmt.Errorf("the certificate lacks the DNS names %q", missing)
 	}
@@ -65,12 +76,6 @@ func (s *Set) Names(want Want) error {
 		return err
 	}
 	requested, wanted := s.requested(), sortedSANs(want.DNSNames, want.IPAddresses)
-	if s.leaf.Requested == nil {
-		// The first release also added a service's own names that are not host names.
-		requested.DNSNames = slices.DeleteFunc(requested.DNSNames, func(name string) bool {
-			return !IsHostName(name) && !slices.Contains(wanted.DNSNames, name)
-		})
-	}
 	if !slices.Equal(requested.DNSNames, wanted.DNSNames) {
 		return fmt.Errorf("the certificate was requested with the DNS names %q, not %q", requested.DNSNames, wanted.DNSNames)
 	}

@@ -106,8 +106,8 @@ func checkNode(p config.Plugin, t config.Task) error {
 		`set issuer = "servers" in the plugin's config, or remove %[1]s`, key)
 }
 
-// Want returns what to ask Consul for: the job's names, and those of the
-// service's own that are host names. The agent issuer ignores both arguments.
+// Want returns what to ask Consul for: the job's names and the service's own.
+// The agent issuer has no use for either argument.
 func (g Grant) Want(datacenter, trustDomain string) (identity.Want, error) {
 	if g.issuer != config.IssuerServers {
 		return identity.Want{Service: g.task.Service}, nil
@@ -115,26 +115,17 @@ func (g Grant) Want(datacenter, trustDomain string) (identity.Want, error) {
 	if datacenter == "" {
 		return identity.Want{}, errors.New("the certificate's names depend on Consul's datacenter, which is not known")
 	}
-	own := ownNames(g.task.Service, datacenter, g.domain)
+	names := ownNames(g.task.Service, datacenter, g.domain)
 	missing := refusal{job: g.job}
 	for _, name := range g.unruled {
-		if !slices.Contains(own, name) {
+		if !slices.Contains(names, name) {
 			missing.names = append(missing.names, name)
 		}
 	}
 	if err := missing.err(); err != nil {
 		return identity.Want{}, err
 	}
-	var names, optional []string
-	for _, name := range own {
-		if !identity.IsHostName(name) {
-			continue
-		}
-		names = append(names, name)
-		if !slices.Contains(g.task.DNSNames, name) {
-			optional = append(optional, name)
-		}
-	}
+	optional := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return slices.Contains(g.task.DNSNames, name) })
 	for _, name := range g.task.DNSNames {
 		if !slices.Contains(names, name) {
 			names = append(names, name)

@@ -103,8 +103,7 @@ func TestNamesInTheCertificate(t *testing.T) {
 		{servers, asks("web", "web.service.dc1.consul"), []string{"web.service.consul", "web.service.dc1.consul"}},
 		{servers, asks("server"), []string{"server.service.consul", "server.service.dc1.consul"}},
 		{servers, asks("Web"), nil},
-		{servers, asks("my_api"), nil},
-		{servers, asks("my_api", "my_api.service.consul"), []string{"my_api.service.consul"}},
+		{servers, asks("my_api"), []string{"my_api.service.consul", "my_api.service.dc1.consul"}},
 		{servers, asks("v1.web"), nil},
 		{
 			servers + `consul { domain = "mesh" }` + anyJob + `dns_names = ["*"] }`,
@@ -115,6 +114,13 @@ func TestNamesInTheCertificate(t *testing.T) {
 		if err != nil || got.Service != c.task.Service || !slices.Equal(got.DNSNames, c.want) {
 			t.Errorf("%+v: got %+v, %v", c, got, err)
 		}
+	}
+}
+
+func TestOwnNameIsOptionalUnlessTheJobListsIt(t *testing.T) {
+	got, err := decide(pluginConfig(t, servers), web, asks("web", "web.service.consul"))
+	if err != nil || !slices.Equal(got.OptionalNames, []string{"web.service.dc1.consul"}) {
+		t.Errorf("got %+v, %v", got, err)
 	}
 }
 
