@@ -74,7 +74,7 @@ func TestRecordAndMountGoWithTheAllocationAndNoSooner(t *testing.T) {
 	n.Close() // so that nothing releases the mount
 	n.launch(nil)
 	records := func() int {
-		n.sweepOnce(t.Context(), nil)
+		n.sweepOnce(t.Context())
 		slots, err := record.Slots(n.config.StateDir)
 		testkit.Must(t, err)
 		return len(slots)

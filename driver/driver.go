@@ -9,12 +9,12 @@ import (
 	"errors"
 	"os"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
@@ -43,11 +43,12 @@ type Driver struct {
 	serving bool
 
 	// The rest is fixed once serving is set.
-	config     config.Plugin
-	mhzPerCore float64
-	consul     *consul.Client
-	rotation   *rotate.Node
-	metrics    *metrics.Metrics
+	config       config.Plugin
+	mhzPerCore   float64
+	consul       *consul.Client
+	rotation     *rotate.Node
+	metrics      *metrics.Metrics
+	servingSince time.Time
 }
 
 // New returns a driver with the default settings. It starts nothing, because
@@ -92,7 +93,10 @@ func (d *Driver) serve() {
 	if d.serving {
 		return
 	}
-	d.serving = true
+	d.serving, d.servingSince = true, time.Now()
+	if err := d.config.Environment.TokenWarning(); err != nil {
+		d.logger.Warn(err.Error())
+	}
 
 	d.consul = consul.New(consul.Options{
 		Settings:    d.config.Consul,
@@ -106,12 +110,13 @@ func (d *Driver) serve() {
 	})
 	d.rotation = rotate.NewNode(authority{d.consul}, d.config.RotationWindow)
 	d.metrics = metrics.New(d.statuses, d.consul.Servers)
-	d.health.onChange = d.metrics.SetReady
-	d.health.setStateDir(record.MakeDir(d.config.StateDir))
+	d.health.onChange = d.setHealthMetrics
+	d.setStateDirHealth(record.Probe(d.config.StateDir))
 
 	d.spawnLocked(d.consul.Run)
 	d.spawnLocked(d.rotation.Run)
 	d.spawnLocked(d.serveControl)
+	d.spawnLocked(d.watchStateDir)
 	d.spawnLocked(d.sweep)
 	if address := d.config.MetricsAddress; address != "" {
 		d.spawnLocked(func(ctx context.Context) { d.metrics.Serve(ctx, address, d.logger.Named("metrics")) })
@@ -134,21 +139,4 @@ func (d *Driver) spawnLocked(work func(context.Context)) bool {
 	}
 	d.background.Go(func() { work(d.ctx) })
 	return true
-}
-
-// serveControl answers the command line, as soon as state_dir is fit to hold
-// its socket.
-func (d *Driver) serveControl(ctx context.Context) {
-	for reported := false; ; reported = true {
-		err := record.MakeDir(d.config.StateDir)
-		if err == nil {
-			err = control.Serve(ctx, d.config.StateDir, d)
-		}
-		if err != nil && !reported {
-			d.logger.Warn("the renew command cannot reach this plugin", "error", err)
-		}
-		if !pace.Sleep(ctx, sweepInterval) {
-			return
-		}
-	}
 }

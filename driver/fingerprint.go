@@ -9,6 +9,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
@@ -24,21 +25,27 @@ type health struct {
 	state   healthState
 	changed chan struct{} // closed and replaced at each change
 	// onChange is set before the first update.
-	onChange func(ready bool)
+	onChange func(control.Health)
 }
 
 type healthState struct {
-	consul          consul.Health
-	consulHeard     bool
-	stateDirProblem string
+	consul      consul.Health
+	consulHeard bool
+	// stateDirProblem ends in stateDirFix.
+	stateDirProblem, stateDirFix string
 }
 
-// problem is empty for a healthy node.
-func (s healthState) problem() string {
-	if s.consul.Ready {
-		return s.stateDirProblem
+func (s healthState) verdict() control.Health {
+	switch {
+	case s.stateDirProblem != "":
+		return control.Health{Reason: s.stateDirProblem, Fix: s.stateDirFix}
+	case !s.consulHeard:
+		return control.Health{Reason: "Waiting for Consul's first answer"}
 	}
-	return cmp.Or(s.stateDirProblem, s.consul.Reason, "Waiting for Consul's first answer")
+	return control.Health{
+		Ready: s.consul.Ready, Reason: s.consul.Reason, Fix: s.consul.Fix,
+		Impaired: s.consul.Impaired, ImpairedFix: s.consul.ImpairedFix,
+	}
 }
 
 func newHealth() *health { return &health{changed: make(chan struct{})} }
@@ -54,19 +61,15 @@ func (h *health) update(change func(*healthState)) {
 	defer h.mu.Unlock()
 	before := h.state
 	if change(&h.state); h.state != before {
-		h.onChange(h.state.problem() == "")
+		h.onChange(h.state.verdict())
 		close(h.changed)
 		h.changed = make(chan struct{})
 	}
 }
 
-func (h *health) setStateDir(problem error) {
-	h.update(func(s *healthState) {
-		s.stateDirProblem = ""
-		if problem != nil {
-			s.stateDirProblem = problem.Error()
-		}
-	})
+func (d *Driver) setHealthMetrics(verdict control.Health) {
+	d.metrics.SetReady(verdict.Ready)
+	d.metrics.SetImpaired(verdict.Impaired != "")
 }
 
 func (d *Driver) consulHealthChanged(verdict consul.Health) {
@@ -109,18 +112,18 @@ func (d *Driver) Fingerprint(ctx context.Context) <-chan Fingerprint {
 }
 
 func (d *Driver) fingerprint(state healthState) Fingerprint {
-	problem := state.problem()
+	verdict := state.verdict()
 	// commands says whether a task with a command could start here.
 	confinable := d.config.Sandbox != config.SandboxLandlock || sandbox.LandlockABI() > 0
 
 	fingerprint := Fingerprint{
-		Healthy:     problem == "",
-		Description: cmp.Or(problem, "Healthy"),
+		Healthy:     verdict.Ready,
+		Description: cmp.Or(verdict.Reason, "Healthy"),
 		Flags: map[string]bool{
 			"driver.leaf":          true,
 			"driver.leaf.commands": d.config.AllowCommands && confinable,
 			// Nomad wakes blocked jobs on a changed attribute, not on health alone.
-			"driver.leaf.ready": problem == "",
+			"driver.leaf.ready": verdict.Ready,
 		},
 		Labels: map[string]string{
 			"driver.leaf.version": version.String(),

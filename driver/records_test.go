@@ -4,9 +4,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
@@ -73,4 +75,37 @@ func TestEmptiedStateDirIsFilledAgainByTheRunningPlugin(t *testing.T) {
 	n.launch(block{"issuer": "servers"})
 	testkit.Must(t, n.Recover(handle))
 	n.renew(spec)
+}
+
+func TestTaskThatNomadDoesNotHandOverIsReportedAndLeftAlone(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, nil)
+	kept, dropped := n.spec(nil), n.spec(script("exec sleep 1000", nil))
+	keptHandle, droppedHandle := n.start(kept), n.start(dropped)
+	n.launch(nil)
+	testkit.Must(t, n.Recover(keptHandle))
+	if got := n.Report().Unclaimed; len(got) > 0 {
+		t.Errorf("%v is unclaimed before Nomad has had time to recover it", got)
+	}
+
+	want := []record.TaskID{{AllocID: dropped.AllocID, Task: dropped.Name}}
+	eventually(t, func() error {
+		if got := n.Report().Unclaimed; !slices.Equal(got, want) {
+			return fmt.Errorf("%v is unclaimed, want %v", got, want)
+		}
+		return nil
+	})
+	runDir := record.SlotFor(n.config.StateDir, dropped.AllocID, dropped.Name).RunDir(dropped.ID)
+	if shim.Ended(runDir) {
+		t.Error("the process counts as ended")
+	}
+
+	testkit.Must(t, n.Recover(droppedHandle))
+	if got := n.Report().Unclaimed; len(got) > 0 {
+		t.Errorf("%v is unclaimed after a late recovery", got)
+	}
+	testkit.Must(t, n.Stop(t.Context(), dropped.ID, 0, "SIGKILL"))
+	if !shim.Ended(runDir) {
+		t.Error("the process does not count as ended")
+	}
 }

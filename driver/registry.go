@@ -14,6 +14,9 @@ import (
 type registry struct {
 	mu   sync.Mutex
 	byID map[string]*task
+	// unsavedEnds holds the tasks that were destroyed before their records could
+	// say that they had stopped.
+	unsavedEnds map[record.Slot]*task
 	// busy has an entry, closed on release, for each slot that is being worked on.
 	busy map[record.Slot]chan struct{}
 	// dynamicUsers says which task has each dynamic uid.
@@ -21,7 +24,10 @@ type registry struct {
 }
 
 func newRegistry() *registry {
-	return &registry{byID: map[string]*task{}, busy: map[record.Slot]chan struct{}{}, dynamicUsers: map[uint32]*task{}}
+	return &registry{
+		byID: map[string]*task{}, unsavedEnds: map[record.Slot]*task{},
+		busy: map[record.Slot]chan struct{}{}, dynamicUsers: map[uint32]*task{},
+	}
 }
 
 func (r *registry) get(id string) (*task, error) {
@@ -55,32 +61,54 @@ func (r *registry) add(t *task) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.byID[t.id] = t
+	delete(r.unsavedEnds, t.slot)
 }
 
 func (r *registry) remove(t *task) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.byID, t.id)
+	if t.unsaved.Load() && t.ended() {
+		r.unsavedEnds[t.slot] = t
+	}
+}
+
+// withUnsavedEnds is all, and the destroyed tasks whose records are behind.
+func (r *registry) withUnsavedEnds() []*task {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.AppendSeq(slices.Collect(maps.Values(r.byID)), maps.Values(r.unsavedEnds))
+}
+
+// hasUnsavedEnd reports whether t is destroyed, and its record is behind.
+func (r *registry) hasUnsavedEnd(t *task) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.unsavedEnds[t.slot] == t
+}
+
+func (r *registry) forgetEnd(slot record.Slot) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.unsavedEnds, slot)
+}
+
+// claimed reports whether a task occupies the slot, or is on its way in or out.
+func (r *registry) claimed(slot record.Slot) bool {
+	r.mu.Lock()
+	_, busy := r.busy[slot]
+	r.mu.Unlock()
+	// In this order, since a start adds its task before it unlocks the slot.
+	return busy || r.in(slot) != nil
 }
 
 // lock makes starting, recovering and destroying one task take turns, without
 // holding up any other task.
 func (r *registry) lock(ctx context.Context, slot record.Slot) (unlock func(), err error) {
 	for {
-		r.mu.Lock()
-		released, busy := r.busy[slot]
-		if !busy {
-			released = make(chan struct{})
-			r.busy[slot] = released
-		}
-		r.mu.Unlock()
-		if !busy {
-			return func() {
-				r.mu.Lock()
-				defer r.mu.Unlock()
-				delete(r.busy, slot)
-				close(released)
-			}, nil
+		unlock, released := r.tryLock(slot)
+		if unlock != nil {
+			return unlock, nil
 		}
 		select {
 		case <-released:
@@ -88,6 +116,24 @@ func (r *registry) lock(ctx context.Context, slot record.Slot) (unlock func(), e
 			return nil, ctx.Err()
 		}
 	}
+}
+
+// tryLock returns unlock if the slot was free, and otherwise a channel that is
+// closed when its holder is done.
+func (r *registry) tryLock(slot record.Slot) (unlock func(), released <-chan struct{}) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if released, busy := r.busy[slot]; busy {
+		return nil, released
+	}
+	done := make(chan struct{})
+	r.busy[slot] = done
+	return func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.busy, slot)
+		close(done)
+	}, nil
 }
 
 // claimUser takes t's dynamic user, if it has one, or returns the other task that

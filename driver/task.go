@@ -42,6 +42,8 @@ type task struct {
 	rotator  *rotate.Rotator
 	siblings *sibling.Group
 
+	// unsaved is set while the record in state_dir is behind the one in memory.
+	unsaved atomic.Bool
 	// awaited is set once Nomad waits for the task, which shows that it has the handle.
 	awaited atomic.Bool
 	// done is closed when the task has ended and exit and endedAt are set.
@@ -98,7 +100,9 @@ func (d *Driver) newRotator(t *task, rec *record.Record, issuer rotate.Issuer, f
 	})
 }
 
-func (t *task) saveRecord(rec *record.Record) error {
+func (t *task) saveRecord(rec *record.Record) (err error) {
+	defer func() { t.unsaved.Store(err != nil) }()
+	rec.BootID = t.BootID
 	if t.origin != nil {
 		if err := t.origin.Save(rec); err != nil {
 			return err

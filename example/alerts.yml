@@ -2,6 +2,25 @@
 groups:
   - name: nomad-driver-leaf
     rules:
+      # The driver has already waited out an election, or a restart of Consul's agent.
+      - alert: LeafNodeNotReady
+        expr: nomad_leaf_ready == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No leaf task can start or renew on {{ $labels.instance }}"
+          description: "On {{ $labels.instance }}, run: nomad-driver-leaf doctor"
+
+      - alert: LeafNodeImpaired
+        expr: nomad_leaf_impaired == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Nomad places leaf tasks on {{ $labels.instance }}, but some cannot start or renew there"
+          description: "On {{ $labels.instance }}, run: nomad-driver-leaf doctor"
+
       - alert: LeafCertificateFailing
         expr: nomad_leaf_certificate_failing == 1
         for: 10m
@@ -40,6 +59,14 @@ groups:
         annotations:
           summary: "{{ $labels.job_id }}/{{ $labels.task }} has new files, but still uses its old certificate"
           description: "On {{ $labels.instance }}, run: nomad-driver-leaf status {{ $labels.alloc_id }}"
+
+      - alert: LeafSignalKillsTask
+        expr: nomad_leaf_signal_kills_total > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The reload signal has killed the program of {{ $labels.job_id }}/{{ $labels.task }}"
+          description: 'Give the task change_mode = "restart", or a change_signal that its program handles.'
 
       # A plugin that is down renews nothing and fires none of the rules above.
       # Matching on "up" lets a node that was taken out of service go quietly.

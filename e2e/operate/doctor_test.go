@@ -100,8 +100,11 @@ func TestDoctorSeesWhatIsInForce(t *testing.T) {
 	out := doctorSays(t, c, client, nil, 0, `^ok    consul +the agent at http://`+c.ConsulAgent.HTTPAddr, `^ok    settings `,
 		`^warn  environment +the Nomad client's environment holds a token in CONSUL_HTTP_TOKEN`, `^skip  token `)
 	out += doctorSays(t, c, client, []string{"CONSUL_HTTP_TOKEN=" + secret}, 0, `^ok    token +has service:write`)
-	if strings.Contains(out, secret) {
-		t.Error("doctor printed the token")
+	if strings.Contains(out+client.Log(), secret) {
+		t.Error("doctor or the log shows the token")
+	}
+	if n := strings.Count(client.Log(), "environment holds a token in CONSUL_HTTP_TOKEN"); n != 1 {
+		t.Errorf("the log warns of the token %d times, want once", n)
 	}
 
 	tokenFile := c.WriteFile(t, client.Name+"/token", secret)
@@ -129,6 +132,7 @@ func TestDoctorSeesWhatIsInForce(t *testing.T) {
 	plugin := client.PluginPID(t)
 	testkit.Must(t, syscall.Kill(plugin, syscall.SIGSTOP))
 	doctorSays(t, c, client, client.Env, 1, `^FAIL  driver +the plugin did not answer`, `^ok    consul `)
+	node{NomadAgent: client, c: c}.want(t, 1, line("status"), `^Warning: the plugin did not answer`)
 	testkit.Must(t, syscall.Kill(plugin, syscall.SIGCONT))
 	client.Stop(t)
 }

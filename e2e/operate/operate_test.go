@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func TestOperatorSeesAndRenewsACertificate(t *testing.T) {
@@ -47,6 +49,9 @@ func TestOperatorSeesAndRenewsACertificate(t *testing.T) {
 		t.Errorf("status shows %+v and renew %q, but on disk is serial %x until %v", shown, out, second.Leaf.SerialNumber, second.Leaf.NotAfter)
 	}
 	web.WaitLog(t, "reloaded", 1)
+	cluster.Eventually(t, "the client to log the renewal", func() error {
+		return matches(steady.Log(), `\[INFO\] +client\.driver_mgr\.nomad-driver-leaf: certificate renewed:.*`+web.AllocID)
+	})
 	steady.awaitMetrics(t, series("renewals_total", web, `,result="ok"\} 1`), series("reloads_total", web, `,result="ok"\} 1`))
 
 	job.Stop(t)
@@ -75,6 +80,36 @@ func TestFailingReloadFailsTheCheck(t *testing.T) {
 	steady.want(t, 1, line("status"), `^`+web.AllocID[:8]+` +default +deaf +web +web +FAILING `, `^`+web.AllocID[:8]+` web: last error, .*exited with code 3`)
 }
 
+func TestProgramThatItsSignalKillsIsCounted(t *testing.T) {
+	t.Parallel()
+	shared.Get(t)
+	_, web := steady.run(t, "fragile", "web", `args = ["-c", "trap 'trap - HUP; kill -HUP $$' HUP; echo ready; while :; do sleep 1 & wait; done"]
+		change_mode = "signal"`)
+	steady.awaitMetrics(t, series("signal_kills_total", web, `\} 0`))
+	steady.want(t, 0, line("renew", web.AllocID))
+	steady.awaitMetrics(t, series("signal_kills_total", web, `\} 1`))
+	steady.want(t, 0, line("status", web.AllocID), `^Signal Kills += 1$`)
+	// Its exit status depends on the other tests' tasks.
+	out, _ := steady.try(t, 0, line("status"))
+	testkit.Must(t, matches(out, `^`+web.AllocID[:8]+` web: its reload signal has killed the program`))
+}
+
+func TestCommandsTellAnotherUserWhoMayRunThem(t *testing.T) {
+	t.Parallel()
+	testkit.NeedRoot(t, "runs a command as another user")
+	c := shared.Get(t)
+	program := c.Install(t, c.PluginBinary(t))
+	for _, args := range [][]string{{"status"}, {"renew", "0"}} {
+		cmd := steady.Command(t, append([]string{program, args[0], "-state-dir", steady.StateDir}, args[1:]...)...)
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+		cmd.Dir = c.Dir
+		out, err := cmd.CombinedOutput()
+		if cmd.ProcessState.ExitCode() != 1 || !strings.Contains(string(out), "is private: run this as root") {
+			t.Errorf("%s as nobody gave %v: %s", args[0], err, out)
+		}
+	}
+}
+
 func TestTextFromAJobStaysText(t *testing.T) {
 	t.Parallel()
 	shared.Get(t)
@@ -100,10 +135,10 @@ func TestOperatingATroubledNode(t *testing.T) {
 	// The metrics port is taken, which stops no task.
 	_, web := n.run(t, "troubled", "web", reloading)
 	alloc := web.AllocID[:8]
-	if !strings.Contains(n.Log(), "cannot serve metrics") {
-		t.Error("the client's log does not mention the taken port")
-	}
 	n.want(t, 0, line("doctor"), `^warn  metrics .*\n +Fix: free the port`)
+	if count := strings.Count(n.Log(), "cannot serve metrics"); count != 1 {
+		t.Errorf("the client's log mentions the taken port %d times, want once", count)
+	}
 	if err := portHolder.Close(); err != nil {
 		t.Fatal(err)
 	}

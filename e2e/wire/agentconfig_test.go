@@ -38,6 +38,10 @@ func workingFiles() map[string]agentFile {
 			text: inConfig(`require_rule = true  allow_low_ports = "true"  allow_commands = false  allow_users = []  allow = []`),
 			sets: []string{"allow_commands", "allow_low_ports", "allow_users", "require_rule"},
 		},
+		"other spellings of a flag": {
+			text: inConfig(`require_rule = 1  allow_low_ports = "True"  allow_commands = "0"`),
+			sets: []string{"allow_commands", "allow_low_ports", "require_rule"},
+		},
 		"escapes and comments": {
 			text: inConfig(`"//" = "a comment"  consul { token_file = "/$${a}/%%{b}/$c/$$/100%" }  metrics_address = ""`),
 			sets: []string{"consul.token_file"},
@@ -101,6 +105,7 @@ func fatalFiles() map[string]agentFile {
 		"no brackets":        block(`allow { namespace = "*" job = "*" services = "a" }`, "list of string required", `brackets`),
 		"two consul blocks":  block(`consul {} consul {}`, "Duplicate consul block", `appears 2 times`),
 		"not a flag":         block(`require_rule = "yes"`, "require_rule", `write true or false`),
+		"list for a flag":    block(`require_rule = [true]`, "string required", `require_rule`),
 		"no unit":            block(`start_timeout = 60`, "has no unit", `has no unit`),
 		"args": {
 			text:  `plugin "nomad-driver-leaf" { args = ["-v"]  config { state_dir = STATE } }`,

@@ -13,8 +13,8 @@ import (
 const doctorHelp = `Checks whether this node can run leaf tasks, and names the fix for what fails.
 It changes nothing, and takes 15 seconds at most. Exits 1 if a check fails.
 
-Run it as the Nomad client's user, usually root, and with the same CONSUL_* and
-NOMAD_* variables as the client, since the plugin inherits those.`
+Run it as the Nomad client's user, usually root. While the plugin is down, give
+it the client's CONSUL_* and NOMAD_* variables, since the plugin inherits those.`
 
 const defaultNomadConfig = "/etc/nomad.d"
 

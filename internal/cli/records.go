@@ -19,7 +19,7 @@ func (f *flags) stateDir() *string {
 
 // readRecords returns what stateDir says of each task. complete is false, and
 // a warning has said why, if some record could not be read.
-func readRecords(c *console, stateDir string) (tasks []record.Status, complete bool, err error) {
+func readRecords(c *console, stateDir string) (tasks []record.Summary, complete bool, err error) {
 	_, err = os.ReadDir(stateDir)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
@@ -30,7 +30,7 @@ func readRecords(c *console, stateDir string) (tasks []record.Status, complete b
 	case err != nil:
 		return nil, false, fmt.Errorf("read -state-dir: %w", err)
 	}
-	tasks, err = record.List(stateDir)
+	tasks, err = record.Summaries(stateDir)
 	if err != nil {
 		for problem := range strings.SplitSeq(err.Error(), "\n") {
 			c.warnf("%s", problem)

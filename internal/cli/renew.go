@@ -34,11 +34,12 @@ func runRenew(ctx context.Context, c *console, args []string) error {
 	if err != nil {
 		return err
 	}
-	tasks, _, err := readRecords(c, *stateDir)
+	node, err := observe(ctx, c, *stateDir)
 	if err != nil {
 		return err
 	}
-	if tasks, err = ofAllocation(tasks, prefix); err != nil {
+	tasks, err := ofAllocation(node.tasks, prefix)
+	if err != nil {
 		return err
 	}
 	if len(operands) == 2 {

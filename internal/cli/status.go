@@ -15,14 +15,12 @@ import (
 const statusHelp = `Shows each certificate on this node, soonest expiry first, or all that is known
 of one allocation's. ALLOC is an allocation's ID, or the start of it.
 
-Reads the plugin's records, so it also works while the plugin is down. Exits 1
-if a running task's certificate is expired, failing or overdue for renewal.`
+Asks the running plugin, and reads its records if it is down. Exits 1 if tasks
+cannot start or renew here, if the plugin does not answer, or if a running task's
+certificate is expired, failing, overdue for renewal or orphaned.`
 
-const (
-	pingTimeout = 5 * time.Second
-	// renewalGrace covers a running plugin's queue of renewals.
-	renewalGrace = 5 * time.Minute
-)
+// renewalGrace covers a running plugin's queue of renewals.
+const renewalGrace = 5 * time.Minute
 
 // A state sums up one certificate.
 type state string
@@ -34,10 +32,11 @@ const (
 	stateExpired  state = "expired"
 	stateFailing  state = "failing"
 	stateOverdue  state = "overdue"
+	stateOrphaned state = "orphaned"
 )
 
 func (s state) needsAttention() bool {
-	return s == stateExpired || s == stateFailing || s == stateOverdue
+	return s == stateExpired || s == stateFailing || s == stateOverdue || s == stateOrphaned
 }
 
 type certificate struct {
@@ -47,8 +46,10 @@ type certificate struct {
 
 // statusReport is what -json prints.
 type statusReport struct {
-	PluginRunning bool          `json:"plugin_running"`
-	Certificates  []certificate `json:"certificates"`
+	PluginRunning bool `json:"plugin_running"`
+	// Health is nil unless the running plugin has told it.
+	Health       *control.Health `json:"health,omitempty"`
+	Certificates []certificate   `json:"certificates"`
 }
 
 func runStatus(ctx context.Context, c *console, args []string) error {
@@ -66,16 +67,16 @@ func runStatus(ctx context.Context, c *console, args []string) error {
 		}
 	}
 
-	tasks, complete, err := readRecords(c, *stateDir)
+	node, err := observe(ctx, c, *stateDir)
 	if err == nil && prefix != "" {
-		tasks, err = ofAllocation(tasks, prefix)
+		node.tasks, err = ofAllocation(node.tasks, prefix)
 	}
 	if err != nil {
 		return err
 	}
-	running := pluginRunning(ctx, c, *stateDir)
+	nodeTroubled := warnOfNode(c, node, *stateDir)
 	now := time.Now()
-	report := newStatusReport(tasks, running, now)
+	report := newStatusReport(node, now)
 	switch {
 	case *asJSON:
 		err = c.printJSON(report)
@@ -85,31 +86,53 @@ func runStatus(ctx context.Context, c *console, args []string) error {
 		err = printTable(c.stdout, report.Certificates, now)
 	}
 	troubled := slices.ContainsFunc(report.Certificates, func(cert certificate) bool { return cert.State.needsAttention() })
-	if err == nil && (troubled || !complete) {
+	if err == nil && (troubled || nodeTroubled || !node.complete) {
 		return errReported
 	}
 	return err
 }
 
-func pluginRunning(ctx context.Context, c *console, stateDir string) bool {
-	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
-	defer cancel()
-	build, err := control.Ping(ctx, stateDir)
-	switch {
+// warnOfNode says what is wrong beyond any one task, and reports whether that
+// fails the check. A plugin that is down does not, since its client may only be
+// restarting. Its tasks become overdue if it stays away.
+func warnOfNode(c *console, node nodeView, stateDir string) (troubled bool) {
+	switch err := node.pluginErr; {
 	case errors.Is(err, control.ErrNotRunning):
 		c.warnf("the plugin is not running, so nothing renews until the Nomad client starts; this is what it last recorded")
 	case err != nil:
 		c.warnf("%v; this is what it last recorded", err)
-	case build != version.String():
-		c.warnf("the running plugin is %s and this command is %s: restart the Nomad client to finish an upgrade", build, version.String())
+		troubled = true
+	case node.plugin.Build != version.String():
+		c.warnf("the running plugin is %s and this command is %s: restart the Nomad client to finish an upgrade", node.plugin.Build, version.String())
 	}
-	return err == nil
+	switch report := node.plugin.Report; {
+	case report == nil:
+		// A plugin may be running that could not make its socket there.
+		err := record.CheckRoom(stateDir)
+		if err == nil {
+			return troubled
+		}
+		c.warnf("%v", err)
+	case !report.Health.Ready:
+		c.warnf("the driver is unhealthy: %s", report.Health.Reason)
+	case report.Health.Impaired != "":
+		c.warnf("some tasks cannot start or renew: %s", report.Health.Impaired)
+	default:
+		return troubled
+	}
+	return true
 }
 
-func newStatusReport(tasks []record.Status, pluginRunning bool, now time.Time) statusReport {
-	report := statusReport{PluginRunning: pluginRunning, Certificates: make([]certificate, len(tasks))}
-	for i, task := range tasks {
-		report.Certificates[i] = certificate{stateOf(task, pluginRunning, now), task}
+func newStatusReport(node nodeView, now time.Time) statusReport {
+	report := statusReport{PluginRunning: node.pluginErr == nil, Certificates: make([]certificate, len(node.tasks))}
+	if node.plugin.Report != nil {
+		report.Health = &node.plugin.Report.Health
+	}
+	for i, task := range node.tasks {
+		report.Certificates[i] = certificate{stateOf(task, report.PluginRunning, now), task}
+		if node.orphans[task.ID()] {
+			report.Certificates[i].State = stateOrphaned
+		}
 	}
 	slices.SortFunc(report.Certificates, func(a, b certificate) int {
 		if a.Stopped != b.Stopped {

@@ -3,8 +3,11 @@ package cli
 import (
 	"context"
 	"errors"
+	"fmt"
+	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -15,20 +18,29 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 )
 
-// These scripts work on ./state, and add two commands:
+// These scripts work on ./state, and add these commands:
 //
 //	record ALLOC TASK [TRAIT...]   saves a healthy task's record, changed by each trait
-//	plugin                         answers on the control socket until the script ends
+//	shim ALLOC TASK alive|dead     leaves the socket of a task's shim
+//	plugin [TRAIT...]              answers on the control socket until the script ends
+//
+// With no trait the plugin is of the first release, which gives no report.
 func TestStatusAndRenewScripts(t *testing.T) {
 	set := consultest.NewCA(t).Set("web")
 	runScripts(t, "status", testscript.Params{Cmds: map[string]func(*testscript.TestScript, bool, []string){
 		"record": func(ts *testscript.TestScript, _ bool, args []string) {
 			saved := &record.Record{Status: statusWith(ts, args[0], args[1], args[2:]), ConsulToken: "s3cret", NomadToken: "s3cret", Current: set}
+			if slices.Contains(args, "rebooted") {
+				saved.BootID = "another boot"
+			}
 			ts.Check(record.SlotFor(ts.MkAbs("state"), args[0], args[1]).Save(saved))
 		},
+		"shim":   leaveShim,
 		"plugin": servePlugin,
 	}})
 }
@@ -42,7 +54,7 @@ func statusWith(ts *testscript.TestScript, allocID, task string, traits []string
 		DNSNames: []string{"web.service.consul"}, IPAddresses: []netip.Addr{netip.MustParseAddr("192.0.2.7")},
 		Serial: "03:2a", SignedBy: "Consul CA 7",
 		NotAfter: inHours(71), ToldNotAfter: inHours(71), NextRenewal: inHours(35), LastReload: inHours(-26),
-		Renewals: record.Counts{OK: 2, Failed: 1}, SignalKills: 3,
+		Renewals: record.Counts{OK: 2, Failed: 1},
 	}
 	for _, trait := range traits {
 		switch trait {
@@ -62,6 +74,9 @@ func statusWith(ts *testscript.TestScript, allocID, task string, traits []string
 			s.LastError, s.LastErrorAt = "No cluster leader", inHours(-26)
 		case "failing":
 			s.Failing = true
+		case "rebooted": // not a part of the status
+		case "killed":
+			s.SignalKills = 3
 		case "stopped":
 			s.Stopped = true
 		case "hostile":
@@ -83,14 +98,65 @@ func (fakeRenewer) Renew(_ context.Context, allocID, task string) (string, error
 	return "renewed " + allocID + "/" + task, nil
 }
 
-func servePlugin(ts *testscript.TestScript, _ bool, _ []string) {
-	dir := ts.MkAbs("state")
+type fakeReporter struct {
+	fakeRenewer
+
+	report control.Report
+}
+
+func (f fakeReporter) Report() control.Report { return f.report }
+
+func pluginWith(ts *testscript.TestScript, traits []string) control.Renewer {
+	if len(traits) == 0 {
+		return fakeRenewer{}
+	}
+	report := control.Report{Health: control.Health{Ready: true}}
+	for _, trait := range traits {
+		// The traits about a task are written as verb:ALLOC:TASK.
+		switch words := strings.Split(trait, ":"); words[0] {
+		case "unhealthy":
+			report.Health = control.Health{Reason: "the disk is full"}
+		case "impaired":
+			report.Health.Impaired = "the cache is stale"
+		case "runs":
+			report.Tasks = append(report.Tasks, statusWith(ts, words[1], words[2], nil))
+		case "stopped":
+			report.Tasks = append(report.Tasks, statusWith(ts, words[1], words[2], []string{"stopped"}))
+		case "lacks":
+			report.Unclaimed = append(report.Unclaimed, record.TaskID{AllocID: words[1], Task: words[2]})
+		default:
+			ts.Fatalf("unknown trait %q", trait)
+		}
+	}
+	return fakeReporter{report: report}
+}
+
+func leaveShim(ts *testscript.TestScript, _ bool, args []string) {
+	dir := record.SlotFor(ts.MkAbs("state"), args[0], args[1]).RunDir("1")
 	ts.Check(os.MkdirAll(dir, 0o700))
+	opened, err := os.Open(dir)
+	ts.Check(err)
+	defer opened.Close()
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/shim.sock", opened.Fd())})
+	ts.Check(err)
+	listener.SetUnlinkOnClose(false)
+	ts.Defer(func() { _ = listener.Close() })
+	if args[2] == "dead" {
+		ts.Check(listener.Close())
+		// A child that another script is forking may hold the socket for a moment.
+		pace.Poll(time.Minute, func() bool { return shim.Ended(dir) })
+	}
+}
+
+func servePlugin(ts *testscript.TestScript, _ bool, traits []string) {
+	plugin := pluginWith(ts, traits)
+	dir := ts.MkAbs("state")
+	ts.Check(errors.Join(os.MkdirAll(dir, 0o700), os.RemoveAll(dir+"/control.sock")))
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	var wg sync.WaitGroup
 	wg.Go(func() {
 		defer cancel()
-		_ = control.Serve(ctx, dir, fakeRenewer{})
+		_ = control.Serve(ctx, dir, plugin)
 	})
 	ts.Defer(func() { cancel(); wg.Wait() })
 	for _, err := control.Ping(ctx, dir); err != nil; _, err = control.Ping(ctx, dir) {

@@ -91,7 +91,7 @@ func (s state) marked() string {
 }
 
 func (c certificate) nextRenewal() time.Time {
-	if c.Stopped {
+	if c.Stopped || c.State == stateOrphaned {
 		return time.Time{}
 	}
 	return c.NextRenewal
@@ -102,6 +102,9 @@ func (c certificate) nextRenewal() time.Time {
 func (c certificate) problem(now time.Time) string {
 	var parts []string
 	switch {
+	case c.State == stateOrphaned:
+		parts = append(parts, "its process runs, but Nomad has not handed it to the plugin, so nothing renews its certificate; "+
+			"if Nomad shows the task as dead, the process ends when Nomad collects the allocation")
 	case c.State == stateExpired && now.Before(c.NotAfter):
 		parts = append(parts, "the files are valid, but the task was last told of a certificate that has expired")
 	case c.State == stateExpired:
@@ -111,6 +114,9 @@ func (c certificate) problem(now time.Time) string {
 	}
 	if c.LastError != "" && !c.Stopped && (c.Failing || c.State == stateExpired || c.State == stateStarting) {
 		parts = append(parts, fmt.Sprintf("last error, %s: %s", relative(c.LastErrorAt, now), c.LastError))
+	}
+	if c.SignalKills > 0 && !c.Stopped {
+		parts = append(parts, fmt.Sprintf(`its reload signal has killed the program (signal kills: %d); set change_mode = "restart", or a change_signal that it handles`, c.SignalKills))
 	}
 	return strings.Join(parts, "; ")
 }

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/textfile"
 )
 
@@ -140,7 +141,7 @@ func keyPair(s *section, cert, key string) (certFile, keyFile string) {
 
 func parseToken(text string) (string, error) {
 	if !textfile.IsToken(text) {
-		return "", errors.New("it holds more than a token; give only the secret ID")
+		return "", remedy.With(errors.New("it holds more than a token"), "give only the secret ID")
 	}
 	return text, nil
 }

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"sync/atomic"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/textfile"
 )
 
@@ -59,7 +60,7 @@ func (t TLS) readKeyPair() (*tls.Certificate, error) {
 		return nil, fmt.Errorf("read key_file: %w", err)
 	}
 	if bytes.Contains(key, []byte("ENCRYPTED PRIVATE KEY")) || bytes.Contains(key, []byte("4,ENCRYPTED")) {
-		return nil, fmt.Errorf("read key_file: %s has a passphrase; remove it with openssl pkey", t.KeyFile)
+		return nil, remedy.With(fmt.Errorf("read key_file: %s has a passphrase", t.KeyFile), "remove it with openssl pkey")
 	}
 	pair, err := tls.X509KeyPair(chain, key)
 	if err != nil {
@@ -93,7 +94,7 @@ func readRoots(path string) (*x509.CertPool, error) {
 		found = roots.AppendCertsFromPEM(text)
 	}
 	if !found {
-		return nil, fmt.Errorf("%s holds no certificate; give the CA's certificate in PEM form", path)
+		return nil, remedy.With(fmt.Errorf("%s holds no certificate", path), "give the CA's certificate in PEM form")
 	}
 	return roots, nil
 }
@@ -119,7 +120,7 @@ func readPEM(path string) ([]byte, error) {
 	}
 	switch {
 	case whole != bytes.Count(tidy, []byte("-----BEGIN")):
-		return nil, fmt.Errorf("%s has a PEM block that is damaged or cut short; copy the file again", path)
+		return nil, remedy.With(fmt.Errorf("%s has a PEM block that is damaged or cut short", path), "copy the file again")
 	case whole == 0:
 		return nil, fmt.Errorf(`%s is not in PEM form, which starts with "-----BEGIN"`, path)
 	}

@@ -10,18 +10,7 @@ import (
 	"net/url"
 
 	"github.com/hashicorp/consul/api"
-
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 )
-
-// Post is a question to the endpoint, with its token.
-func Post(ctx context.Context, endpoint config.Endpoint, path string, in, out any) error {
-	agent, err := NewAgent(endpoint)
-	if err != nil {
-		return err
-	}
-	return agent.post(ctx, path, "", in, out)
-}
 
 // post asks a question of a path that takes only POST, for which consul/api has
 // no raw call. An empty token means the endpoint's.

@@ -26,6 +26,19 @@ func Inspect(ctx context.Context, stateDir string) (Plugin, error) {
 	return Plugin{Build: answer.Build, Report: answer.Report}, err
 }
 
+// Vacant reports whether no plugin listens in stateDir.
+func Vacant(ctx context.Context, stateDir string) bool {
+	conn, err := dial(ctx, stateDir)
+	if err == nil {
+		_ = conn.Close() // nothing was written
+	}
+	return nobodyListens(err)
+}
+
+func nobodyListens(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED)
+}
+
 // Renew has the plugin renew one task's certificate, and returns its message.
 func Renew(ctx context.Context, stateDir, allocID, task string) (string, error) {
 	answer, err := call(ctx, stateDir, request{Version: protocolVersion, Operation: opRenew, AllocID: allocID, Task: task})
@@ -34,7 +47,7 @@ func Renew(ctx context.Context, stateDir, allocID, task string) (string, error) 
 
 func call(ctx context.Context, stateDir string, req request) (reply, error) {
 	conn, err := dial(ctx, stateDir)
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
+	if nobodyListens(err) {
 		return reply{}, ErrNotRunning
 	}
 	if err != nil {

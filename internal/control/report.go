@@ -19,6 +19,9 @@ type Report struct {
 	Settings config.Summary `json:"settings"`
 	// Tasks comes from memory, so it is right even when state_dir cannot be written.
 	Tasks []record.Status `json:"tasks"`
+	// Unclaimed lists the tasks whose records say that they run, but which Nomad
+	// has not handed to this plugin. Nothing renews their certificates.
+	Unclaimed []record.TaskID `json:"unclaimed,omitempty"`
 }
 
 // Health is what the plugin tells Nomad: whether a task could start and renew.
@@ -28,6 +31,10 @@ type Health struct {
 	Reason string `json:"reason,omitempty"`
 	// Fix is the end of Reason that says what to do, if that is known.
 	Fix string `json:"fix,omitempty"`
+	// Impaired says why some tasks cannot start or renew though the node is Ready.
+	// Nomad is not told, since others can. It ends in ImpairedFix, if that is known.
+	Impaired    string `json:"impaired,omitempty"`
+	ImpairedFix string `json:"impaired_fix,omitempty"`
 }
 
 // A Reporter is a Renewer that also describes the plugin.

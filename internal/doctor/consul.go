@@ -103,7 +103,12 @@ func (e *exam) checkConsulServers(ctx context.Context) Result {
 	if err != nil {
 		return failWith(err, "check the Consul agent and the plugin's token")
 	}
-	return judgeServers(servers, "open the route from this node to those addresses, or list ones that it can reach as servers in the plugin's consul block")
+	result := judgeServers(servers, "open the route from this node to those addresses, or list ones that it can reach as servers in the plugin's consul block")
+	if risk := discover.ClearTextRisk(e.plugin.Consul); risk != nil && result.Outcome == OK {
+		problem, fix := remedy.Split(risk)
+		return warn("%s, but %s", result.Detail, problem).fix("%s", fix)
+	}
+	return result
 }
 
 func judgeServers(servers []discover.Server, fix string) Result {

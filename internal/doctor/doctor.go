@@ -8,7 +8,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -73,9 +72,6 @@ func (f finding) fix(format string, args ...any) Result {
 // failWith uses fallback for an error that carries no fix.
 func failWith(err error, fallback string) Result {
 	problem, fix := remedy.Split(err)
-	if fix == "" {
-		problem, fix, _ = strings.Cut(problem, "; ")
-	}
 	return Result{Outcome: Fail, Detail: problem, Fix: cmp.Or(fix, fallback)}
 }
 

@@ -117,6 +117,9 @@ func nomadFaults() []fault {
 			denied(n)
 			n.report.Health = control.Health{Reason: "the disk is full; free some space", Fix: "free some space"}
 		}},
+		{"impaired", "driver", Fail, "some tasks cannot start or renew: the cache is stale", "restart the agent", func(n *node) {
+			n.report.Health = control.Health{Ready: true, Impaired: "the cache is stale; restart the agent", ImpairedFix: "restart the agent"}
+		}},
 		{"first release behind ACLs", "driver", Warn, "too old to tell", "finish an upgrade", func(n *node) {
 			denied(n)
 			n.report = nil
@@ -216,6 +219,9 @@ func consulFaults() []fault {
 			n.plugin(servers)
 			n.consul.AddServer(consultest.ServerOptions{})
 			n.consul.AddServer(consultest.ServerOptions{}).Stop()
+		}},
+		{"listed without TLS", "consul servers", Warn, "clear text", "server_tls", func(n *node) {
+			n.plugin(servers + fmt.Sprintf("\nconsul { servers = [%q] }", n.consul.AddServer(consultest.ServerOptions{}).RPCAddr))
 		}},
 		{"TLS", "consul servers", Fail, "use TLS", "server_tls", func(n *node) {
 			n.plugin(servers)

@@ -126,6 +126,9 @@ func (n *node) nomadVersion(release string) {
 		`{"config": {"DataDir": %q, "Version": {"Version": %q}}, "stats": {"client": {"node_id": "n1"}}}`, n.path("data"), release))
 }
 
+// maxQuestions is Consul's limit for one request to its authorizer.
+const maxQuestions = 64
+
 // tokenMayWrite turns ACLs on, and gives the plugin a token for these services.
 func (n *node) tokenMayWrite(services ...string) {
 	n.env["CONSUL_HTTP_TOKEN"] = "s3cret"

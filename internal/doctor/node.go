@@ -59,6 +59,11 @@ func (e *exam) checkStateDir(context.Context) Result {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return failWith(err, fixForFile(err, elsewhere))
 	}
+	if err == nil {
+		if err := record.CheckRoom(dir); err != nil {
+			return failWith(err, elsewhere)
+		}
+	}
 	if err := canWrite(dir); err != nil {
 		return fail("cannot write to %s: %v", dir, err).fix(elsewhere)
 	}
@@ -66,7 +71,7 @@ func (e *exam) checkStateDir(context.Context) Result {
 		return ok("the plugin will create %s", dir)
 	}
 	if _, err := record.List(dir); err != nil {
-		return warn("%v", err).fix("restart the Nomad client, which gets such a task a new certificate")
+		return warn("%v", err).fix("restart the Nomad client if it is down; otherwise nomad system gc removes the record of a task that has stopped")
 	}
 	return ok("%s", dir)
 }

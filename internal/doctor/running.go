@@ -67,10 +67,16 @@ func (e *exam) checkDriver(ctx context.Context) Result {
 		return failWith(err, restartClient)
 	}
 	const seeBelow = "see what else fails here, and look for " + fileName + " in the Nomad client's log"
+	failFor := func(what, reason, fix string) Result {
+		return fail("%s: %s", what, strings.TrimSuffix(reason, "; "+fix)).fix("%s", cmp.Or(fix, seeBelow))
+	}
 	report := e.running.Report
-	if report != nil && !report.Health.Ready {
-		health := report.Health
-		return fail("the plugin is not healthy: %s", strings.TrimSuffix(health.Reason, "; "+health.Fix)).fix("%s", cmp.Or(health.Fix, seeBelow))
+	switch {
+	case report == nil:
+	case !report.Health.Ready:
+		return failFor("the plugin is not healthy", report.Health.Reason, report.Health.Fix)
+	case report.Health.Impaired != "":
+		return failFor("some tasks cannot start or renew", report.Health.Impaired, report.Health.ImpairedFix)
 	}
 	driver, err := e.driverInfo(ctx)
 	switch {

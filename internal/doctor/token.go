@@ -14,8 +14,6 @@ import (
 )
 
 const (
-	// maxQuestions is Consul's limit for one request to its authorizer.
-	maxQuestions = 64
 	// anyText stands for whatever a pattern leaves open.
 	anyText = "any-name"
 
@@ -95,23 +93,23 @@ func ruledServices(rules []config.Rule) []string {
 
 func sampleOf(pattern string) string { return strings.ReplaceAll(pattern, "*", anyText) }
 
-// deniedServices asks the endpoint behind Consul's own UI. The only public way
-// to learn a token's rights is to have a certificate signed.
+// deniedServices returns the patterns on which the plugin's token lacks service:write.
 func deniedServices(ctx context.Context, endpoint config.Endpoint, patterns []string) (denied []string, err error) {
-	type question struct{ Resource, Segment, Access string }
-	for batch := range slices.Chunk(patterns, maxQuestions) {
-		questions := make([]question, len(batch))
-		for i, pattern := range batch {
-			questions[i] = question{Resource: "service", Segment: sampleOf(pattern), Access: "write"}
-		}
-		var answers []struct{ Allow bool }
-		if err := consulapi.Post(ctx, endpoint, "/v1/internal/acl/authorize", questions, &answers); err != nil {
-			return nil, err
-		}
-		for i, pattern := range batch {
-			if i >= len(answers) || !answers[i].Allow {
-				denied = append(denied, pattern)
-			}
+	agent, err := consulapi.NewAgent(endpoint)
+	if err != nil {
+		return nil, err
+	}
+	samples := make([]string, len(patterns))
+	for i, pattern := range patterns {
+		samples[i] = sampleOf(pattern)
+	}
+	allowed, err := agent.MayWrite(ctx, "", samples...)
+	if err != nil {
+		return nil, err
+	}
+	for i, pattern := range patterns {
+		if !allowed[i] {
+			denied = append(denied, pattern)
 		}
 	}
 	return denied, nil

@@ -27,6 +27,7 @@ type Metrics struct {
 
 	mu           sync.Mutex
 	ready        bool
+	impaired     bool
 	issued       histogram
 	failedIssues histogram
 	starts       histogram
@@ -43,6 +44,13 @@ func (m *Metrics) SetReady(ready bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.ready = ready
+}
+
+// SetImpaired records whether some tasks fail on a node that is healthy.
+func (m *Metrics) SetImpaired(impaired bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.impaired = impaired
 }
 
 // ObserveIssue records one attempt to obtain a certificate.
@@ -81,7 +89,7 @@ func (m *Metrics) Text(now time.Time) []byte {
 	var p page
 	p.family("nomad_leaf_build_info", gauge, "Always 1, with the plugin's version as a label.")
 	p.sample(1, label{"version", version.String()})
-	p.family("nomad_leaf_consul_servers", gauge, "Consul servers known to the servers issuer.")
+	p.family("nomad_leaf_consul_servers", gauge, "Consul servers that the servers issuer can reach.")
 	p.sample(float64(len(m.servers())))
 	m.writeObserved(&p)
 	writeTasks(&p, m.statuses(), now)
@@ -93,6 +101,8 @@ func (m *Metrics) writeObserved(p *page) {
 	defer m.mu.Unlock()
 	p.family("nomad_leaf_ready", gauge, "1 while the driver reports itself healthy to Nomad.")
 	p.sample(oneIf(m.ready))
+	p.family("nomad_leaf_impaired", gauge, "1 while the driver is healthy, but some tasks cannot start or renew.")
+	p.sample(oneIf(m.impaired))
 	p.family("nomad_leaf_consul_requests_total", counter, "Requests to Consul.")
 	for _, operation := range slices.Sorted(maps.Keys(m.requests)) {
 		writeCounts(p, m.requests[operation], label{"operation", operation})

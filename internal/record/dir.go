@@ -7,9 +7,15 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 )
 
-const privateDir fs.FileMode = 0o700
+const (
+	privateDir fs.FileMode = 0o700
+
+	fixOtherPath = "remove it, or set state_dir to another path"
+)
 
 // MakeDir creates state_dir if it is missing, then checks it.
 func MakeDir(stateDir string) error {
@@ -18,7 +24,7 @@ func MakeDir(stateDir string) error {
 		err = os.Mkdir(stateDir, privateDir)
 	}
 	if err != nil && !errors.Is(err, fs.ErrExist) {
-		return fmt.Errorf("create state_dir (set it to a path that the client's user can write): %w", err)
+		return remedy.With(fmt.Errorf("create state_dir: %w", err), "set it to a path that the client's user can write")
 	}
 	return CheckDir(stateDir, os.Geteuid())
 }
@@ -39,14 +45,13 @@ func checkDir(stateDir string, uid int, safe func(fs.FileMode) bool) error {
 	stat, _ := info.Sys().(*syscall.Stat_t)
 	switch {
 	case info.Mode()&fs.ModeSymlink != 0:
-		return fmt.Errorf("state_dir %s is a symbolic link; set state_dir to the directory itself", stateDir)
+		return remedy.With(fmt.Errorf("state_dir %s is a symbolic link", stateDir), "set state_dir to the directory itself")
 	case !info.IsDir():
-		return fmt.Errorf("state_dir %s is not a directory; remove it, or set state_dir to another path", stateDir)
+		return remedy.With(fmt.Errorf("state_dir %s is not a directory", stateDir), fixOtherPath)
 	case int(stat.Uid) != uid:
-		return fmt.Errorf("state_dir %s belongs to uid %d, not to the client's user (uid %d); remove it, or set state_dir to another path",
-			stateDir, stat.Uid, uid)
+		return remedy.With(fmt.Errorf("state_dir %s belongs to uid %d, not to the client's user (uid %d)", stateDir, stat.Uid, uid), fixOtherPath)
 	case !safe(info.Mode().Perm()):
-		return fmt.Errorf("state_dir %s has mode %04o but holds private keys; run chmod 0700 on it", stateDir, info.Mode().Perm())
+		return remedy.With(fmt.Errorf("state_dir %s has mode %04o but holds private keys", stateDir, info.Mode().Perm()), "run chmod 0700 on it")
 	}
 	return nil
 }

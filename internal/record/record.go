@@ -3,6 +3,7 @@
 // last told of, and its tokens.
 //
 //	tasks/<key>/record.json   one record, replaced by rename
+//	tasks/<key>/alloc-dir     a link to the allocation's directory
 //	tasks/<key>/run-<hash>/   one shim's directory
 //
 // A record outlives restarts of its task, the plugin and the client. It need
@@ -26,6 +27,9 @@ type Record struct {
 	Status Status
 	// AllocDir is the directory whose removal ends the record.
 	AllocDir string
+	// BootID names the boot in which the task last started. The first release
+	// left it out.
+	BootID string
 
 	// ConsulToken and NomadToken are the task's own, never the plugin's.
 	ConsulToken string
@@ -45,6 +49,7 @@ type Summary struct {
 	Version  int    `json:"version"`
 	Status   Status `json:"status"`
 	AllocDir string `json:"alloc_dir"`
+	BootID   string `json:"boot_id,omitempty"`
 }
 
 func (s Summary) checkVersion() error {
@@ -76,7 +81,7 @@ type storedSet struct {
 
 func encode(r *Record) ([]byte, error) {
 	stored := storedRecord{
-		Summary:     Summary{Version: formatVersion, Status: r.Status, AllocDir: r.AllocDir},
+		Summary:     Summary{Version: formatVersion, Status: r.Status, AllocDir: r.AllocDir, BootID: r.BootID},
 		ConsulToken: r.ConsulToken,
 		NomadToken:  r.NomadToken,
 		Told:        map[string]identity.Fingerprint{},
@@ -124,6 +129,7 @@ func decode(data []byte) (*Record, error) {
 	r := &Record{
 		Status:      stored.Status,
 		AllocDir:    stored.AllocDir,
+		BootID:      stored.BootID,
 		ConsulToken: stored.ConsulToken,
 		NomadToken:  stored.NomadToken,
 		Current:     sets[stored.Current],

@@ -50,6 +50,15 @@ type Status struct {
 	SignalKills uint64 `json:"signal_kills,omitempty"`
 }
 
+// TaskID names one task of one allocation, over all of its restarts.
+type TaskID struct {
+	AllocID string `json:"alloc_id"`
+	Task    string `json:"task"`
+}
+
+// ID returns the task that the status is about.
+func (s Status) ID() TaskID { return TaskID{s.AllocID, s.Task} }
+
 // Counts are attempts by result.
 type Counts struct {
 	OK     uint64 `json:"ok"`

@@ -10,11 +10,13 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 )
 
 const (
 	tasksDir   = "tasks"
 	recordFile = "record.json"
+	allocLink  = "alloc-dir"
 	runPrefix  = "run-"
 )
 
@@ -49,18 +51,28 @@ func Slots(stateDir string) ([]Slot, error) {
 // List returns the status in every record, whether or not the plugin is
 // running. Records that cannot be read are left out and named in the error.
 func List(stateDir string) ([]Status, error) {
+	summaries, err := Summaries(stateDir)
+	var statuses []Status
+	for _, summary := range summaries {
+		statuses = append(statuses, summary.Status)
+	}
+	return statuses, err
+}
+
+// Summaries is List with the whole of each summary.
+func Summaries(stateDir string) ([]Summary, error) {
 	slots, err := Slots(stateDir)
 	problems := []error{err}
-	var statuses []Status
+	var summaries []Summary
 	for _, slot := range slots {
 		switch summary, err := slot.Summary(); {
 		case err == nil:
-			statuses = append(statuses, summary.Status)
+			summaries = append(summaries, summary)
 		case !errors.Is(err, fs.ErrNotExist):
 			problems = append(problems, err)
 		}
 	}
-	return statuses, errors.Join(problems...)
+	return summaries, errors.Join(problems...)
 }
 
 func (s Slot) file() string { return filepath.Join(s.dir, recordFile) }
@@ -104,7 +116,7 @@ func (s Slot) Summary() (Summary, error) {
 func (s Slot) Save(record *Record) error {
 	data, err := encode(record)
 	if err == nil {
-		err = s.replace(data)
+		err = s.replace(data, record.AllocDir)
 	}
 	if err != nil {
 		return fmt.Errorf("save the task's record in state_dir: %w", err)
@@ -112,7 +124,7 @@ func (s Slot) Save(record *Record) error {
 	return nil
 }
 
-func (s Slot) replace(data []byte) error {
+func (s Slot) replace(data []byte, allocDir string) error {
 	// state_dir is checked each time: if it was removed, another user may have
 	// made one in its place.
 	if err := MakeDir(s.stateDir()); err != nil {
@@ -121,11 +133,53 @@ func (s Slot) replace(data []byte) error {
 	if err := os.MkdirAll(s.dir, privateDir); err != nil {
 		return err
 	}
+	if err := s.linkTo(allocDir); err != nil {
+		return err
+	}
 	next := s.file() + ".next"
 	if err := os.WriteFile(next, data, 0o600); err != nil {
+		_ = os.Remove(next) // it holds part of a key, and room that others need
 		return err
 	}
 	return os.Rename(next, s.file())
+}
+
+// linkTo stores the allocation's directory apart from the record, so that a
+// damaged record still goes with its allocation. A link is made in one step, and
+// a power failure cannot leave it empty as it can a file.
+func (s Slot) linkTo(allocDir string) error {
+	link := filepath.Join(s.dir, allocLink)
+	if target, _ := os.Readlink(link); target == allocDir {
+		return nil
+	}
+	if err := os.RemoveAll(link); err != nil || allocDir == "" {
+		return err
+	}
+	return os.Symlink(allocDir, link)
+}
+
+// AllocDir returns the directory whose removal ends the slot. It adds the link
+// to a slot of the first release, so it counts as a write.
+func (s Slot) AllocDir() (string, error) {
+	if target, err := os.Readlink(filepath.Join(s.dir, allocLink)); err == nil {
+		return target, nil
+	}
+	summary, err := s.Summary()
+	if err != nil {
+		return "", err
+	}
+	_ = s.linkTo(summary.AllocDir) // tried again at the next call
+	return summary.AllocDir, nil
+}
+
+// ChangedAt returns when the record's file was last written, or the zero time if
+// there is none.
+func (s Slot) ChangedAt() time.Time {
+	info, err := os.Lstat(s.file())
+	if err != nil {
+		return time.Time{}
+	}
+	return info.ModTime()
 }
 
 // Remove removes the slot with all that is in it.

@@ -17,6 +17,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
 func day(n int) time.Time { return time.Date(2026, 1, n, 0, 0, 0, 0, time.UTC) }
@@ -146,5 +147,46 @@ func TestUnsafeStateDirIsRefused(t *testing.T) {
 	}
 	if err := CheckDir(base+"/missing", 0); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("a missing directory gave %v", err)
+	}
+}
+
+func TestAllocationOfADamagedRecordIsStillKnown(t *testing.T) {
+	stateDir, record := newStateDir(t), fullRecord(t)
+	ours, firstRelease := SlotFor(stateDir, "a1", "ours"), SlotFor(stateDir, "a1", "first")
+	save(t, ours, record)
+	save(t, firstRelease, record)
+	testkit.Must(t, os.Remove(filepath.Join(firstRelease.dir, allocLink)))
+	_, err := firstRelease.AllocDir() // as a sweep does after an upgrade
+	testkit.Must(t, err)
+
+	for _, slot := range []Slot{ours, firstRelease} {
+		testkit.Must(t, os.Truncate(slot.file(), 0))
+		if got, err := slot.AllocDir(); got != record.AllocDir || err != nil {
+			t.Errorf("AllocDir = %q, %v; want %q", got, err, record.AllocDir)
+		}
+	}
+}
+
+func TestRemovingASlotLeavesItsAllocationAlone(t *testing.T) {
+	slot, kept := SlotFor(newStateDir(t), "a1", "web"), filepath.Join(t.TempDir(), "kept")
+	testkit.Must(t, os.WriteFile(kept, nil, 0o600))
+	save(t, slot, &Record{AllocDir: filepath.Dir(kept)})
+	save(t, slot, &Record{AllocDir: "/moved"})
+	save(t, slot, &Record{AllocDir: filepath.Dir(kept)})
+	testkit.Must(t, slot.Remove())
+	if _, err := os.Stat(kept); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestProbeWritesAndLeavesNothing(t *testing.T) {
+	stateDir := newStateDir(t)
+	testkit.Must(t, Probe(stateDir))
+	if left, err := os.ReadDir(stateDir); len(left) > 0 || err != nil {
+		t.Errorf("state_dir holds %v (%v)", left, err)
+	}
+	testkit.Must(t, os.WriteFile(filepath.Join(stateDir, tasksDir), nil, 0o600))
+	if err := Probe(stateDir); err == nil || !strings.Contains(err.Error(), "not a directory") {
+		t.Errorf("with a file in the place of the records, Probe gave %v", err)
 	}
 }
