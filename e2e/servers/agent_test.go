@@ -19,6 +19,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
@@ -77,7 +78,7 @@ ports { https = %d }`, httpAddresses, httpsPort)})
 	for name, tc := range map[string]struct {
 		issuer   config.Issuer
 		settings config.Consul
-		want     string // in the error, if there is to be one
+		want     string // in the error's fix, if there is to be an error
 	}{
 		"Unix socket":                {agent, at("unix://" + c.Dir + "/consul.sock"), ""},
 		"IPv6":                       {agent, at("http://[::1]:" + portOf(c.ConsulAgent.HTTPAddr)), ""},
@@ -90,7 +91,7 @@ ports { https = %d }`, httpAddresses, httpsPort)})
 		"HTTPS to the HTTP port":     {agent, at("https://" + c.ConsulAgent.HTTPAddr), "serves HTTPS"},
 		"RPC with mutual TLS":        {servers, config.Consul{Endpoint: plain, ServerTLS: &files}, ""},
 		"RPC to a listed host name":  {servers, config.Consul{Endpoint: plain, ServerTLS: &files, Servers: byName}, ""},
-		"RPC with no server_tls":     {servers, config.Consul{Endpoint: plain}, "clear text"},
+		"RPC with no server_tls":     {servers, config.Consul{Endpoint: plain}, "add a server_tls block"},
 		"plain RPC to a listed host": {servers, config.Consul{Endpoint: plain, Servers: byName}, "server_tls"},
 		"RPC with no certificate":    {servers, config.Consul{Endpoint: plain, ServerTLS: &config.TLS{CAFile: files.CAFile}}, "cert_file"},
 		"RPC from another CA":        {servers, config.Consul{Endpoint: plain, ServerTLS: &foreign}, "ca_file"},
@@ -100,8 +101,14 @@ ports { https = %d }`, httpAddresses, httpsPort)})
 				t.Skip("this machine has no IPv6 loopback")
 			}
 			err := issue(t, tc.issuer, tc.settings)
-			if (err == nil) != (tc.want == "") || err != nil && !strings.Contains(err.Error(), tc.want) {
-				t.Errorf("got %v, want %q", err, tc.want)
+			if (err == nil) != (tc.want == "") {
+				t.Fatalf("got %v, want %q", err, tc.want)
+			}
+			if err == nil {
+				return
+			}
+			if problem, fix := remedy.Split(err); !strings.Contains(fix, tc.want) {
+				t.Errorf("%q has the fix %q, want one with %q", problem, fix, tc.want)
 			}
 		})
 	}

@@ -82,7 +82,7 @@ func TestPluginsTokenFileMayChange(t *testing.T) {
 	first, second := c.PolicyToken(t, pluginRights), c.PolicyToken(t, pluginRights)
 	c.WriteFile(t, "plugin-token", first.SecretID)
 	task, _ := job{id: "ruled-new-token", client: ruledClient(c), service: "ruled"}.start(t, c)
-	c.WriteFile(t, "plugin-token", second.SecretID+"\r\n")
+	c.WriteFile(t, "plugin-token", `CONSUL_HTTP_TOKEN="`+second.SecretID+"\"\r\n")
 	_, err := c.Consul.ACL().TokenDelete(first.AccessorID, nil)
 	testkit.Must(t, err)
 	renew(t, c, task)
@@ -125,4 +125,15 @@ change_mode = "noop"`}.start(t, c)
 	reconfigure(rules)
 	restored = true
 	renew(t, c, task)
+}
+
+func TestListedServersWithoutTLSAreWarnedOf(t *testing.T) {
+	c := share(t)
+	client := c.AddNomad(t, cluster.NomadConfig{Plugin: issuerServers + `consul { servers = ["` + c.ConsulAgent.RPCAddr + `"] }`})
+	client.WaitReady(t)
+	job{id: "listed", client: client, service: "own", token: c.ServiceToken(t, "own").SecretID}.start(t, c)
+	const warning = "tokens go in clear text"
+	if !strings.Contains(client.Log(), warning) || strings.Contains(c.Client.Log(), warning) {
+		t.Errorf("want %q in the log of that client alone", warning)
+	}
 }
