@@ -116,7 +116,8 @@ func newHandle() *codec.MsgpackHandle {
 	handle := new(codec.MsgpackHandle)
 	handle.RawToString = true
 	// A declared length reserves no more than this before its data arrives.
-	handle.MaxInitLen = 1024
+	// A long string is copied once for each such step, so it is not smaller.
+	handle.MaxInitLen = 16 << 10
 	handle.MaxDepth = 16
 	return handle
 }
