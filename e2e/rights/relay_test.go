@@ -36,6 +36,7 @@ func (l *relay) intercept(w http.ResponseWriter, r *http.Request, next http.Hand
 		l.keep(service, reply)
 	}
 	maps.Copy(w.Header(), reply.Header())
+	w.Header().Set("X-Consul-Default-ACL-Policy", "deny") // by which the plugin tells a newer agent
 	w.WriteHeader(reply.Code)
 	_, _ = w.Write(reply.Body.Bytes())
 }

@@ -182,7 +182,7 @@ func (c *Client) Issue(ctx context.Context, request Request) (identity.Leaf, err
 func (c *Client) ask(ctx context.Context, operation string, timeout time.Duration, send func(context.Context, *consulapi.Agent) error) error {
 	agent, err := c.agent()
 	if err != nil {
-		return nodeFault{permanent(err)}
+		return nodeError{permanent(err)}
 	}
 	limited, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()

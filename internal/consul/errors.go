@@ -51,21 +51,21 @@ func Permanent(err error) bool { return kindOf(err) == kindPermanent }
 // Permanent, because a token made a moment ago may not have been replicated.
 func UnknownToken(err error) bool { return kindOf(err) == kindUnknownToken }
 
-// nodeFault marks a failure that no change to the job can mend.
-type nodeFault struct{ error }
+// nodeError marks a failure that no change to the job can mend.
+type nodeError struct{ error }
 
-func (f nodeFault) Unwrap() error { return f.error }
+func (f nodeError) Unwrap() error { return f.error }
 
 // NodeFault reports whether a Permanent or UnknownToken error lies with the
 // plugin's token or settings, or with Consul's. Any other is the job's mistake.
 func NodeFault(err error) bool {
-	_, ok := errors.AsType[nodeFault](err)
+	_, ok := errors.AsType[nodeError](err)
 	return ok
 }
 
 // misconfigured is a Permanent error of the node's, with its fix.
 func misconfigured(problem, fix string) error {
-	return nodeFault{permanent(remedy.With(errors.New(problem), fix))}
+	return nodeError{permanent(remedy.With(errors.New(problem), fix))}
 }
 
 func rateLimited(problem, fix string) error {
@@ -132,7 +132,7 @@ func explainDenial(err error, request Request) error {
 func unknownToken(pluginToken bool) error {
 	const problem = "the %s's token is unknown to Consul (ACL not found): it was deleted, has expired or is mistyped"
 	if pluginToken {
-		return nodeFault{failure{kindUnknownToken, remedy.With(fmt.Errorf(problem, "plugin"),
+		return nodeError{failure{kindUnknownToken, remedy.With(fmt.Errorf(problem, "plugin"),
 			"put the SecretID of a token that exists into the plugin's token_file, or set it as token and restart the Nomad client")}}
 	}
 	return failure{kindUnknownToken, remedy.With(fmt.Errorf(problem, "task"),

@@ -2,6 +2,8 @@ package consul
 
 import (
 	"context"
+	"flag"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -16,6 +18,14 @@ const (
 	secret   = "7d1c3a52-secret-token"
 	patience = time.Minute
 )
+
+// Most of these tests wait for timers, so more can run at once than there are cores.
+func TestMain(m *testing.M) {
+	if err := flag.Set("test.parallel", "16"); err != nil {
+		panic(err)
+	}
+	os.Exit(m.Run())
+}
 
 func agentOptions(a *consultest.Agent) Options {
 	return Options{

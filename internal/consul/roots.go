@@ -79,7 +79,7 @@ func (c *Client) rootsError(err error) error {
 	if err == nil {
 		return nil
 	}
-	return nodeFault{fmt.Errorf("read the CA roots from Consul at %s: %w", c.options.Settings.Address, err)}
+	return nodeError{fmt.Errorf("read the CA roots from Consul at %s: %w", c.options.Settings.Address, err)}
 }
 
 func (c *Client) watchRoots(ctx context.Context) {

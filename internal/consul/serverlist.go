@@ -123,9 +123,9 @@ func (c *Client) listServers(ctx context.Context, token string) (members discove
 		case UnknownToken(err) && (pluginToken || token != ""):
 			err = unknownToken(pluginToken)
 		case errors.Is(err, discover.ErrHiddenByACLs) && pluginToken:
-			err = nodeFault{fmt.Errorf("the plugin's token: %w", err)}
+			err = nodeError{fmt.Errorf("the plugin's token: %w", err)}
 		default:
-			err = nodeFault{err} // another task's token may yet find them
+			err = nodeError{err} // another task's token may yet find them
 		}
 		return members, fmt.Errorf("list the servers through Consul at %s: %w", c.options.Settings.Address, err)
 	}
