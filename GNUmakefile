@@ -98,6 +98,11 @@ has-docker = $(shell docker info >/dev/null 2>&1 && echo yes)
 test-docker: build agents bin/guest ## Supply a Docker task, on this host's engine or in a virtual machine
 	$(E2E) $(if $(has-docker),$(E2E_TEST),$(call in-guest,-memory 2048 -packages $(DOCKER_PACKAGES))) ./e2e/docker
 
+.PHONY: test-guest
+test-guest: bin/guest ## Run the shim's tests that change the machine, in a guest with each cgroup version
+	$(call in-guest) -run '^TestGuest' ./internal/shim
+	$(call in-guest,-cgroup-v1) -run '^TestGuest' ./internal/shim
+
 has-cgroup2 = $(filter cgroup2fs,$(shell stat -f -c %T /sys/fs/cgroup))
 
 # The unit tests make cgroups of their own only in a guest.
@@ -105,7 +110,7 @@ has-cgroup2 = $(filter cgroup2fs,$(shell stat -f -c %T /sys/fs/cgroup))
 test-cgroup2: build agents bin/guest ## Run the limit, kill and recovery tests on pure cgroup v2
 	$(call in-guest) ./internal/shim
 	$(call in-guest) -run Lifecycle ./driver
-	$(call in-guest,-cgroup-v1) -run 'Limits|OOM|Memory|Cgroups|Stop|Killed' ./internal/shim
+	$(call in-guest,-cgroup-v1) -run '^TestGuest|Stop|Killed|Abandoned' ./internal/shim
 	$(E2E) $(if $(has-cgroup2),$(E2E_TEST),$(call in-guest,-memory 3072)) -parallel 4 \
 		-run 'Limit|Recovery|StopEnds|Statistics|Confinement' ./e2e/lifecycle
 
