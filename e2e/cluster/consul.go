@@ -17,13 +17,18 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
 )
 
-// ConsulConfig describes one Consul agent, in datacenter dc1 with Connect on.
+// ConsulConfig describes one Consul agent, with Connect on.
 type ConsulConfig struct {
 	Server bool
 	Expect int // servers that bootstrap together; default 1 for the first, while later ones only join
 	ACL    bool
 	Host   Host
 	HCL    string // read after ours, so it overrides
+
+	WAN bool // let secondary datacenters join this server
+	// Secondary names a datacenter of which this is the only server. The others
+	// are in dc1, whose first server needs WAN.
+	Secondary string
 }
 
 // ConsulAgent is a running Consul agent.
@@ -36,7 +41,7 @@ type ConsulAgent struct {
 	SerfAddr string
 	API      *consul.Client // with the management token
 
-	httpPort, rpcPort, serfPort int
+	httpPort, rpcPort, serfPort, wanPort int
 }
 
 // AddConsul launches an agent that joins the servers added before it. It does
@@ -46,12 +51,15 @@ func (c *Cluster) AddConsul(t TB, cfg ConsulConfig) *ConsulAgent {
 	name := fmt.Sprintf("consul%d", len(c.allProcesses()))
 	a := &ConsulAgent{
 		Config: cfg, Dir: filepath.Join(c.Dir, name),
-		httpPort: FreePort(t), rpcPort: FreePort(t), serfPort: FreePort(t),
+		httpPort: FreePort(t), rpcPort: FreePort(t), serfPort: FreePort(t), wanPort: -1,
+	}
+	if cfg.WAN || cfg.Secondary != "" {
+		a.wanPort = FreePort(t)
 	}
 	a.HTTPAddr = hostPort(loopback, a.httpPort)
 	a.RPCAddr, a.SerfAddr = hostPort(cfg.Host.ip(), a.rpcPort), hostPort(cfg.Host.ip(), a.serfPort)
 	a.Process = c.newProcess(name, cfg.Host, nil, ConsulBinary(t), "agent", "-config-dir", filepath.Join(a.Dir, "config"))
-	if cfg.Server && len(c.ConsulServers) == 0 {
+	if cfg.Server && (len(c.ConsulServers) == 0 || cfg.Secondary != "") {
 		a.Config.Expect = cmp.Or(cfg.Expect, 1)
 	}
 	var err error
@@ -61,6 +69,9 @@ func (c *Cluster) AddConsul(t TB, cfg ConsulConfig) *ConsulAgent {
 	testkit.Must(t, err)
 	a.Launch(t)
 
+	if cfg.Secondary != "" {
+		return a
+	}
 	if cfg.Server {
 		c.ConsulServers = append(c.ConsulServers, a)
 	}
@@ -82,7 +93,7 @@ func (a *ConsulAgent) baseHCL(t TB) string {
 	t.Helper()
 	var join []string
 	for _, server := range a.cluster.ConsulServers {
-		if server != a && server.Running() {
+		if server != a && server.Running() && a.Config.Secondary == "" {
 			join = append(join, server.SerfAddr)
 		}
 	}
@@ -102,12 +113,20 @@ ports {
   http = %d
   server = %d
   serf_lan = %d
-  serf_wan = -1
+  serf_wan = %d
   dns = -1
 }
 `, a.Name, filepath.Join(a.Dir, "data"), a.Host.ip(), a.Config.Server, a.Config.Expect, quoteList(join),
-		a.httpPort, a.rpcPort, a.serfPort)
+		a.httpPort, a.rpcPort, a.serfPort, a.wanPort)
 
+	if a.Config.Secondary != "" {
+		primary := a.cluster.ConsulServers[0]
+		hcl += fmt.Sprintf(`datacenter = %q
+primary_datacenter = "dc1"
+retry_join_wan = [%q]
+retry_interval_wan = "200ms"
+`, a.Config.Secondary, hostPort(primary.Host.ip(), primary.wanPort))
+	}
 	version := VersionOf(t, a.args[0])
 	if version.AtLeast(1, 14) {
 		hcl += "ports { grpc_tls = -1 }\n" // on by default, at a fixed port

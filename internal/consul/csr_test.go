@@ -15,7 +15,7 @@ const ownName = "web.service.consul"
 
 func startWithNames(required ...string) Request {
 	request := start("web")
-	request.Want.DNSNames, request.Want.OptionalNames = append(required, ownName), []string{ownName}
+	request.Want.DNSNames, request.Want.OptionalNames = slices.Concat(required, []string{ownName}), []string{ownName}
 	return request
 }
 
