@@ -24,11 +24,22 @@ func (r run) allowed(t *testing.T, scripts ...string) {
 	}
 }
 
+// denied wants the kernel to refuse each script. A missing file is no refusal.
 func (r run) denied(t *testing.T, scripts ...string) {
 	t.Helper()
 	for _, script := range scripts {
-		if output, code := r.exec(t, script); code == 0 || code == 127 {
+		if output, code := r.exec(t, script); code == 0 || !testkit.IsRefusal(output) {
 			t.Errorf("%s: ended with %d, want it denied: %s", script, code, output)
+		}
+	}
+}
+
+// hidden wants the task to get nothing from files or directories that hold something on the host.
+func (r run) hidden(t *testing.T, paths ...string) {
+	t.Helper()
+	for _, path := range paths {
+		if output, _ := r.exec(t, testkit.Peek(t, path, path)); output != "looked" {
+			t.Errorf("the task reads %s: %q", path, output)
 		}
 	}
 }
@@ -60,13 +71,26 @@ func TestCoreConfinement(t *testing.T) {
 				`touch "$NOMAD_TASK_DIR/a" "$NOMAD_SECRETS_DIR/a" "$NOMAD_ALLOC_DIR/a" "$NOMAD_ALLOC_DIR/data/a" "$HOME/a" && mktemp`,
 				`grep -q '^NoNewPrivs:.1' /proc/self/status && grep -qE '^CapEff:.0+$' /proc/self/status`)
 			other.allowed(t, `cat "$NOMAD_ALLOC_DIR/a" && touch "$NOMAD_ALLOC_DIR/b"`)
-			r.denied(t,
-				"cat "+other.Path("secrets/tls/key.pem"), "cat "+othersSecrets+"/tls/key.pem",
-				"cat "+c.Client.DataDir+"/client/secret-id", "cat "+c.Client.ConfigDir+"/1-base.hcl", "ls "+c.Client.StateDir,
-				fmt.Sprintf("cat /proc/%d/environ", c.Client.PID()),
-				"env | grep "+agentSecret[1:], // not whole, since Nomad logs exec commands and another test reads that log
-				`ln -s /etc/passwd "$NOMAD_ALLOC_DIR/logs/web.stdout.1"`, `ln -s /etc/passwd `+othersAlloc+`/logs/web.stdout.1`,
-				`ln -s /etc/passwd `+r.AllocDir+`/alloc/logs/web.stdout.1`, `cd "$NOMAD_ALLOC_DIR" && mv logs old`)
+			r.hidden(t, other.Path("secrets/tls/key.pem"), othersSecrets+"/tls/key.pem", c.Client.DataDir+"/client/secret-id",
+				c.Client.ConfigDir+"/1-base.hcl", fmt.Sprintf("/proc/%d/environ", c.Client.PID()))
+			r.denied(t, `ln -s /etc/passwd "$NOMAD_ALLOC_DIR/logs/web.stdout.1"`, `ln -s /etc/passwd ../alloc/logs/web.stdout.1`,
+				`ln -s /etc/passwd `+r.AllocDir+`/alloc/logs/web.stdout.1`, `cd "$NOMAD_ALLOC_DIR" && mv logs old`,
+				"touch /usr/new", "ls /var", "ls /run")
+			if os.Geteuid() != 0 {
+				r.denied(t, `ln -s /etc/passwd `+othersAlloc+`/logs/web.stdout.1`)
+				return
+			}
+			r.hidden(t, c.Client.StateDir, fmt.Sprintf("/proc/%d/cmdline", c.Client.PID()))
+			r.denied(t, "cp /bin/true secrets/ && secrets/true")
+			for _, logs := range []string{othersAlloc + "/logs", "alloc/logs"} {
+				r.exec(t, "ln -s /etc/passwd "+logs+"/planted")
+			}
+			r.allowed(t, "touch /tmp/$NOMAD_ALLOC_ID /dev/shm/$NOMAD_ALLOC_ID")
+			for _, path := range []string{r.AllocDir + "/alloc/logs/planted", "/tmp/" + r.AllocID, "/dev/shm/" + r.AllocID} {
+				if os.Remove(path) == nil {
+					t.Errorf("the task made the host's %s", path)
+				}
+			}
 		})
 	}
 }
@@ -97,7 +121,7 @@ func TestRefusalsNameTheirFix(t *testing.T) {
 	for want, change := range map[string]func(job){
 		"unveil_paths": func(j job) { j.task.Config["command"] = tool },
 		"work_dir":     func(j job) { j.task.Config["work_dir"] = "/no/such/dir" },
-		"user":         func(j job) { j.task.User = "daemon" },
+		"allow_users":  func(j job) { j.task.User = "daemon" },
 		"volume": func(j job) {
 			j.group.Volumes = map[string]*nomad.VolumeRequest{"files": {Name: "files", Type: "host", Source: "files"}}
 			j.task.VolumeMounts = []*nomad.VolumeMount{{Volume: new("files"), Destination: new("/files")}}
@@ -106,15 +130,32 @@ func TestRefusalsNameTheirFix(t *testing.T) {
 		t.Run(want, func(t *testing.T) {
 			t.Parallel()
 			j := newJob("leaf", serving)
+			j.group.RestartPolicy.Attempts = new(1)
 			change(j)
 			r := j.submit(t, c)
-			equal(t, "whether the task failed", r.WaitDead(t).Failed, true)
+			state := r.WaitDead(t)
+			equal(t, "whether the task failed", state.Failed, true)
+			equal(t, "restarts", state.Restarts, 0)
 			r.WaitEvent(t, want)
 		})
 	}
 	j := newJob("leaf", "")
 	j.task.Config["command"], j.task.Config["unveil"] = tool, []string{"rx:" + filepath.Dir(tool)}
 	j.submit(t, c).WaitLog(t, "hello", 1)
+}
+
+func TestErrorIsTheSameWhetherAClosedPathExistsOrNot(t *testing.T) {
+	testkit.NeedRoot(t, "to run a task as another user")
+	t.Parallel()
+	c := shared.Get(t)
+	closed := filepath.Dir(c.WriteFile(t, "closed/present", "#!/bin/sh\n"))
+	testkit.Must(t, os.Chmod(closed, 0o700))
+	errorFor := func(name string) string {
+		j := newJob("leaf", "")
+		j.task.Config["command"], j.task.User = closed+"/"+name, "nobody"
+		return strings.ReplaceAll(j.submit(t, c).WaitEvent(t, nomad.TaskDriverFailure).DisplayMessage, name, "NAME")
+	}
+	equal(t, "the error for a program that exists", errorFor("present"), errorFor("absent"))
 }
 
 // The task leaves links and pipes wherever the plugin will next look, and is restarted.
@@ -138,7 +179,13 @@ func TestHostileTaskDirectoriesLeadNowhere(t *testing.T) {
 			r.Restart(t)
 
 			r.allowed(t, `grep -q 'PRIVATE KEY' "$LEAF_KEY_FILE"`)
-			r.denied(t, `cat "$BAIT/file"`, "cat local/file", "cat tmp/file")
+			r.hidden(t, bait+"/file")
+			for _, link := range []string{"local/file", "tmp/file"} {
+				if name == "directories" {
+					output, _ := r.exec(t, testkit.Peek(t, r.Path(link), link))
+					equal(t, "what "+link+" shows", output, "looked")
+				}
+			}
 			equal(t, "the bait", describeTree(t, bait), before)
 		})
 	}

@@ -41,17 +41,27 @@ func TestLimitIsMemoryMaxWhereSet(t *testing.T) {
 	equal(t, "the exit", r.ending(t), "code=137 signal=9 oom=true")
 }
 
-func TestLimitOnCPUIsAWeight(t *testing.T) {
+func TestLimitOnCPUIsTheSameWeightAsUnderRawExec(t *testing.T) {
 	c := limitedCluster(t)
-	j := newJob("leaf", serving)
-	j.task.Resources.CPU = new(2048)
-	r := j.start(t, c)
-	script, want := `cat /sys/fs/cgroup/cpu/nomad/$NOMAD_ALLOC_ID.web/cpu.shares; grep -c "cpu[,:].*$NOMAD_ALLOC_ID" /proc/self/cgroup`, "2048\n1"
-	if c.Client.Node(t).Attributes["driver.leaf.cgroups"] == "v2" {
-		script, want = `cat "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/cpu.weight"`, "79"
+	if !c.Client.Version.AtLeast(1, 7) {
+		t.Skip("raw_exec has limits from Nomad 1.7 on")
 	}
-	got, _ := r.exec(t, script)
-	equal(t, "the weight", got, want)
+	script := `grep -q "cpu[,:].*$NOMAD_ALLOC_ID" /proc/self/cgroup && cat /sys/fs/cgroup/cpu/nomad/$NOMAD_ALLOC_ID.web/cpu.shares`
+	if c.Client.Node(t).Attributes["driver.leaf.cgroups"] == "v2" {
+		script = `cat "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/cpu.weight"`
+	}
+	weight := func(driver string, cpu int) string {
+		j := newJob(driver, script)
+		j.task.Resources.CPU = &cpu
+		r := j.submit(t, c)
+		r.WaitLog(t, "\n", 1)
+		return r.Stdout()
+	}
+	small, large := weight("leaf", 100), weight("leaf", 2048)
+	t.Logf("the weights are %q and %q", small, large)
+	equal(t, "whether the weights differ", small != large, true)
+	equal(t, "the weight for cpu = 100", small, weight("raw_exec", 100))
+	equal(t, "the weight for cpu = 2048", large, weight("raw_exec", 2048))
 }
 
 // Not parallel, since it takes a core from every other task.
@@ -78,6 +88,9 @@ func TestCoreStopEndsEveryProcessAndNoOther(t *testing.T) {
 	r.WaitLog(t, "ready", 2)
 	membership, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", r.waitProcesses(t, "sleep", 3)[0]))
 	testkit.Must(t, err)
+	if os.Geteuid() == 0 && c.Client.Version.AtLeast(1, 7) && !strings.Contains(string(membership), r.AllocID) {
+		t.Errorf("the task has no cgroup whose removal could be seen:\n%s", membership)
+	}
 
 	r.job.Stop(t)
 	equal(t, "the number of processes left", len(r.processes()), 0)

@@ -3,6 +3,7 @@ package lifecycle_test
 import (
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -84,6 +85,22 @@ func startCases() []parityCase {
 			want: []string{"ran", "code=0"},
 		},
 		{
+			name: "order of the lookup", want: []string{`"local\n"`},
+			change: func(j job) {
+				for path, says := range map[string]string{"local/true": "local", "true": "top"} {
+					j.task.Templates = append(j.task.Templates, &nomad.Template{DestPath: &path, EmbeddedTmpl: new("#!/bin/sh\necho " + says + "\n")})
+				}
+				j.task.Config["command"] = "true"
+			},
+		},
+		{
+			name: "relative path to the shared directory", want: []string{`"shared\n"`, "code=0"},
+			change: func(j job) {
+				j.task.Templates = []*nomad.Template{{DestPath: new("../alloc/shared.conf"), EmbeddedTmpl: new("shared\n")}}
+				j.task.Config["command"], j.task.Config["args"] = "/bin/cat", []string{"../alloc/shared.conf"}
+			},
+		},
+		{
 			name: "work_dir", script: "pwd", since: 9, change: func(j job) { j.task.Config["work_dir"] = "/usr/share" },
 			want: []string{`"/usr/share\n"`},
 		},
@@ -148,6 +165,7 @@ func runningCases() []parityCase {
 				return string(output) + r.c.NomadCLI(t, "alloc", "logs", r.AllocID)
 			},
 		},
+		{name: "exec whose caller is killed", script: serving, since: 11, act: killCaller, want: []string{"the session outlived its caller"}},
 		{
 			// Older releases of raw_exec start a session in the root directory.
 			name: "exec's directory", script: serving, since: 11, want: []string{"local,0"},
@@ -252,6 +270,18 @@ func (pc parityCase) observe(t *testing.T, c *cluster.Cluster, driver string) st
 	}
 	return fmt.Sprintf("%s failed=%t restarts=%d %s events=%v stdout=%q stderr=%q %s",
 		state.State, state.Failed, state.Restarts, r.ending(t), events, stdout, r.Stderr(), acted)
+}
+
+// Nomad does not tell a driver that the caller of a session has gone.
+func killCaller(t *testing.T, r run) string {
+	caller := r.c.NomadCommand(t, "alloc", "exec", "-t=false", r.AllocID, "/bin/sh", "-c",
+		`echo yes >local/began; until [ -e local/go ]; do sleep 0.1; done; sleep 2; echo 'the session outlived its caller' >local/after`)
+	testkit.Must(t, caller.Start())
+	r.ReadFile(t, "local/began")
+	testkit.Must(t, caller.Process.Kill())
+	_ = caller.Wait()
+	testkit.Must(t, os.WriteFile(r.Path("local/go"), nil, 0o644))
+	return r.ReadFile(t, "local/after")
 }
 
 func useTerminal(t *testing.T, r run) string {

@@ -1,7 +1,9 @@
 package shim
 
 import (
+	"errors"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -361,7 +363,12 @@ func TestNetworkNamespaceDNSAndLowPorts(t *testing.T) {
 		denied(t, p, `"$SELF" probe listen :443`, "echo x >>/etc/resolv.conf")
 		testkit.Must(t, p.Destroy())
 
-		k.spec.LowPorts = true
+		k.spec.LowPorts, k.spec.Landlock = true, false
+		p = k.start()
+		allowed(t, p, "grep 127.0.0.9 /etc/resolv.conf")
+		testkit.Must(t, p.Destroy())
+
+		k.spec.Landlock = true
 		allowed(t, k.start(), `"$SELF" probe listen :443`, `grep -E '^CapEff:.0+400$' /proc/self/status`)
 	})
 }
@@ -452,4 +459,32 @@ func TestWhatATaskLacksWithoutRoot(t *testing.T) {
 	denied(t, p, "touch /tmp/$TEST_TASK", `ln -s / "$SHARED/link"`, `mkdir "$SHARED/dir"; rmdir "$SHARED/dir"`)
 	allowed(t, p, `test -d "$SHARED/dir"`, `touch "$SHARED/logs/new" /dev/shm/$TEST_TASK`, fmt.Sprintf("grep -q . /proc/%d/cmdline", os.Getpid()))
 	testkit.Must(t, os.Remove("/dev/shm/"+k.spec.AllocID))
+}
+
+func TestWithoutLandlockHomeIsTheUsersIfItExists(t *testing.T) {
+	t.Parallel()
+	home := hostDir(t)
+	for _, c := range []struct {
+		landlock, wantHome bool
+		home               string
+	}{{false, true, home}, {false, false, home + "/absent"}, {true, false, home}} {
+		k := newTask(t, `printf %s "$HOME"`)
+		k.spec.Landlock, k.spec.User.Home = c.landlock, c.home
+		equal(t, fmt.Sprintf("HOME for %+v", c), k.run(), map[bool]string{true: home, false: k.path("")}[c.wantHome])
+	}
+}
+
+func TestSandboxLeavesSocketsUnderRunOpen(t *testing.T) {
+	testkit.NeedRoot(t, "to write under /run")
+	t.Parallel()
+	dir, err := os.MkdirTemp("/run", "leaf-shim-")
+	testkit.Must(t, err)
+	t.Cleanup(func() { testkit.Must(t, os.RemoveAll(dir)) })
+	listener, err := net.Listen("unix", dir+"/socket")
+	testkit.Must(t, err)
+	defer listener.Close()
+	testkit.Must(t, errors.Join(os.Chmod(dir, 0o755), os.Chmod(dir+"/socket", 0o666)))
+	p := newTask(t, idle).start()
+	allowed(t, p, `"$SELF" probe connect `+dir+"/socket")
+	denied(t, p, "ls "+dir)
 }

@@ -66,6 +66,7 @@ func TestGuestEarlierOOMKillIsNotBlamedForAStop(t *testing.T) {
 	k.spec.Resources.MemoryMB = 32
 	p := k.start()
 	k.stdout.await(t, "survived", 1)
+	equal(t, "the number of OOM kills", p.Ref().Cgroup.OOMKills(), 1)
 	testkit.Must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
 	equal(t, "OOMKilled", wait(t, p).OOMKilled, false)
 }

@@ -41,6 +41,9 @@ func probe(action string, args []string) error {
 	case "listen":
 		_, err := net.Listen("tcp", args[0])
 		return err
+	case "connect":
+		_, err := net.Dial("unix", args[0])
+		return err
 	case "allocate":
 		mib, _ := strconv.Atoi(args[0])
 		if _, err := unix.Mmap(-1, 0, mib<<20, unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_POPULATE); err != nil {

@@ -119,8 +119,8 @@ func (s *supervisor) handle(c call) {
 func (s *supervisor) setEnv(changes map[string]string) {
 	for name, value := range changes {
 		// A copy, since a lookup that was abandoned may still read the old one.
-		others := slices.DeleteFunc(slices.Clone(s.command.Env), func(v string) bool { return strings.HasPrefix(v, name+"=") })
-		s.command.Env = append(others, name+"="+value)
+		s.command.Env = slices.DeleteFunc(slices.Clone(s.command.Env), func(v string) bool { return strings.HasPrefix(v, name+"=") })
+		s.command.Env = append(s.command.Env, name+"="+value)
 	}
 }
 

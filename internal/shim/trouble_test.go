@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -190,6 +191,8 @@ func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
 	t.Parallel()
 	hung := hostDir(t) + "/hung"
 	testkit.MountHung(t, hung)
+	var starts sync.WaitGroup
+	defer starts.Wait()
 	for want, change := range map[string]func(*task){
 		"open the unveiled path " + hung: func(k *task) { k.unveil(hung + "/data") },
 		"open work_dir":                  func(k *task) { k.spec.Landlock, k.spec.WorkDir = false, hung+"/data" },
@@ -197,11 +200,13 @@ func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
 	} {
 		k := newTask(t, idle)
 		change(k)
-		_, err := start(bounded(t), k.dir, k.spec, 3*time.Second)
-		if err == nil || isJobError(err) || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "hung mount") {
-			t.Errorf("got %v, want the node's error with %q", err, want)
-		}
-		k.requireNothingRuns()
+		starts.Go(func() {
+			_, err := start(bounded(t), k.dir, k.spec, 8*time.Second)
+			if err == nil || isJobError(err) || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "hung mount") {
+				t.Errorf("got %v, want the node's error with %q", err, want)
+			}
+			equal(t, "the number of processes left", len(k.processes()), 0)
+		})
 	}
 
 	k := newTask(t, exitsOnUSR1)
