@@ -91,7 +91,15 @@ func TestConnectOffIsNamedByTheNodeAndTheTask(t *testing.T) {
 
 	openGate(t, task)
 
-	wantRefusal(t, task, cause, fix)
+	// It is not the job's mistake, so the restart block applies.
+	task.WaitDead(t)
+	failures := task.Events(t, "Driver Failure")
+	if len(failures) != 3 || len(task.Events(t, "Started")) > 0 {
+		t.Errorf("the task started, or has %d driver failures and not one for each of its 3 attempts", len(failures))
+	}
+	for _, failure := range failures {
+		wantPhrases(t, failure.DisplayMessage, cause, fix)
+	}
 	wantPhrases(t, waitUnhealthy(t, n, cause), fix)
 
 	// The node takes jobs again by itself.
