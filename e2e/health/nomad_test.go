@@ -40,6 +40,7 @@ func TestNomadFailsTasksIfItCannotRelaunchThePlugin(t *testing.T) {
 		}
 		return cmp.Or(n.shows("stopped", files, process), n.says("status", 0, `\AAlloc `))
 	})
+	t.Logf("the process outlived its task: %t", n.hasProcessOf(process))
 
 	job.Stop(t)
 	n.collect(process)

@@ -64,7 +64,7 @@ func configFaults() []fault {
 		{"outside config", "plugin block", Fail, "ignores consul,", "move it into config", file("etc/x.json",
 			`{"plugin": {"nomad-driver-leaf": {"config": {"issuer": "agent"}, "consul": {"token": "s3cret"}}}}`)},
 		{"inner key twice", "plugin block", Fail, "allow.job is set twice", "keep one", block(`allow = [{ namespace = "a", job = "a", job = "*", services = ["a"] }]`)},
-		{"template", "plugin block", Fail, "consul.token: Nomad reads the value as a template", `"$${"`, block(`consul { token = "${s3cret}" }`)},
+		{"template", "plugin block", Fail, "consul.token: the client reads the value as a template", `"$${"`, block(`consul { token = "${s3cret}" }`)},
 		{"misspelt key", "plugin block", Fail, `leaf.hcl: plugin config: "isuer"`, "the keys here are issuer,", block(`isuer = "agent"`)},
 		{"no unit", "plugin block", Fail, "start_timeout: 60 has no unit", `write "60s"`, block(`start_timeout = 60`)},
 		{"replaced", "plugin block", Warn, "leaf.hcl replaces all of that in", "merge", file("etc/a.hcl", `plugin "nomad-driver-leaf" { config { require_rule = true } }`)},

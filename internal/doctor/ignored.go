@@ -36,7 +36,7 @@ func ignoredIn(file *ast.ObjectList, name string) error {
 		}
 	}
 	if len(blocks) > 0 && len(file.Filter("config").Items) > 0 {
-		return remedy.With(errors.New("Nomad ignores a config block that is outside the plugin block"), "move it inside")
+		return remedy.With(errors.New("the client ignores a config block that is outside the plugin block"), "move it inside")
 	}
 	for _, block := range blocks {
 		if err := ignoredInBlock(block); err != nil {
@@ -53,7 +53,7 @@ func ignoredInBlock(block *ast.ObjectItem) error {
 	// HCL 1 turns a JSON object that holds only objects into more keys on the
 	// item around it, and Nomad then finds no config.
 	if len(block.Keys) > 1 && strings.EqualFold(keyOf(block), "config") {
-		return remedy.With(errors.New("Nomad misreads a config in JSON that holds only blocks"),
+		return remedy.With(errors.New("the client misreads a config in JSON that holds only blocks"),
 			`add a key with a plain value to it, such as "issuer": "agent"`)
 	}
 	var settings []*ast.ObjectItem
@@ -63,7 +63,7 @@ func ignoredInBlock(block *ast.ObjectItem) error {
 			settings = append(settings, children(withoutKey(item))...)
 		case "args":
 		default:
-			return remedy.With(fmt.Errorf("Nomad ignores %.64s, which is outside config", key), "move it into config { }")
+			return remedy.With(fmt.Errorf("the client ignores %.64s, which is outside config", key), "move it into config { }")
 		}
 	}
 	if key := overwrittenKey(settings); key != "" {

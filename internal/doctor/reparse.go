@@ -70,7 +70,7 @@ func reparseList[T any](items []T, key config.Key, path string) ([]any, error) {
 func evaluateTemplate(text string) (string, error) {
 	unescaped := strings.NewReplacer("$${", " ", "%%{", " ").Replace(text)
 	if strings.Contains(unescaped, "${") || strings.Contains(unescaped, "%{") {
-		return "", remedy.With(errors.New("Nomad reads the value as a template, and has no variables to fill it with"),
+		return "", remedy.With(errors.New("the client reads the value as a template, and has no variables to fill it with"),
 			`write the value itself, with "$${" or "%%{" for those very characters`)
 	}
 	return strings.NewReplacer("$${", "${", "%%{", "%{").Replace(text), nil
