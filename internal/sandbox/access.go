@@ -104,12 +104,12 @@ func (p *plan) openUnveiled(path string, all []config.Unveil, held *places) (pla
 func hiddenPaths(c Config) ([]string, error) {
 	paths := append([]string{"/etc/systemd"}, c.Hide...)
 	for _, dir := range []string{"/etc", "/etc/default", "/etc/sysconfig", "/usr/local/etc"} {
-		entries, err := os.ReadDir(dir)
+		names, err := readNames(dir)
 		if isShortage(err) {
 			return nil, fmt.Errorf("find the paths to hide from the task: %w", err)
 		}
-		for _, entry := range entries {
-			if name := entry.Name(); strings.HasPrefix(name, "nomad") || strings.HasPrefix(name, "consul") || strings.HasPrefix(name, "vault") {
+		for _, name := range names {
+			if strings.HasPrefix(name, "nomad") || strings.HasPrefix(name, "consul") || strings.HasPrefix(name, "vault") {
 				paths = append(paths, filepath.Join(dir, name))
 			}
 		}
@@ -133,13 +133,18 @@ func hiddenPaths(c Config) ([]string, error) {
 
 // entryNames lists a directory, or nothing if it cannot be read.
 func entryNames(dir string) []string {
+	names, _ := readNames(dir)
+	return names
+}
+
+// readNames leaves less garbage than os.ReadDir, and a shim does not collect its own.
+func readNames(dir string) ([]string, error) {
 	f, err := os.Open(dir)
 	if err != nil {
-		return nil
+		return nil, err
 	}
 	defer f.Close()
-	names, _ := f.Readdirnames(0)
-	return names
+	return f.Readdirnames(0)
 }
 
 // systemPaths is what every task may use, where it exists.
