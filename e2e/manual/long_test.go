@@ -31,6 +31,7 @@ func TestLongMinutesUnderTheAgentIssuer(t *testing.T) {
 	wantOutput(t, after, "start\nhangup\n")
 	task := job{script: logsHangups, config: bySignal}.start(t, undisturbed)
 	first := task.Certificate(t).Leaf
+	deaf := job{script: "exec sleep 100000", config: bySignal}.start(t, undisturbed)
 
 	t.Run("Nomad kills a task with templates in an outage", func(t *testing.T) {
 		began := time.Now()
@@ -62,6 +63,8 @@ func TestLongMinutesUnderTheAgentIssuer(t *testing.T) {
 		equal(t, "whether that is from 0.60 to 0.96", 0.60 <= share && share <= 0.96, true)
 		wantOutput(t, task, "start\nhangup\n")
 		equal(t, "the driver's events", len(task.Events(t, "Certificate")), 0)
+		deaf.WaitEvent(t, "the process has no handler for")
+		equal(t, "its restarts", deaf.WaitRunning(t).Restarts, 0)
 	})
 }
 
@@ -88,6 +91,8 @@ func TestLongLifeOfACertificateUnderTheServersIssuer(t *testing.T) {
 	c.ConsulAgent.Start(t)
 	task.WaitEvent(t, "Certificate renewal works again")
 	equal(t, "whether the outage sent at most five events", len(task.Events(t, "Certificate ")) <= 5, true)
+	// No splay applies to a program whose certificate has stopped verifying.
+	wantOutput(t, task, serialLine(first)+serialLine(second)+serialLine(task.Certificate(t)))
 }
 
 func TestLongStartWaitsOutConsulsSigningLimit(t *testing.T) {

@@ -96,6 +96,11 @@ func TestSandboxNoneOpensTheHostsFiles(t *testing.T) {
 	open, closed := read.run(t, n), read.run(t, defaultNode(c))
 	wantOutput(t, open, "open\n")
 	wantOutput(t, closed, "closed\n")
+
+	if os.Geteuid() == 0 {
+		neighbour := asUser("nobody", `echo "$LEAF_KEY_FILE" >local/path; `+idle).start(t, n)
+		wantOutput(t, asUser("nobody", "head -n 1 "+neighbour.ReadFile(t, "local/path")).run(t, n), "-----BEGIN PRIVATE KEY-----\n")
+	}
 }
 
 func TestStateDirMustBePrivate(t *testing.T) {

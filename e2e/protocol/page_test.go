@@ -66,7 +66,15 @@ func TestBackupIsPrivateAndSurvivesAnEditor(t *testing.T) {
 	op.run(1, "restore -apply damaged.json", "checksum")
 	write("foreign.json", strings.Replace(string(content), f.cluster.Roots(t).TrustDomain, "other.consul", 1))
 	op.run(1, "restore -apply foreign.json", "other.consul")
+	write("huge.json", string(content))
+	testkit.Must(t, os.Truncate(filepath.Join(op.dir, "huge.json"), 64<<20+1))
+	op.run(1, "restore -apply huge.json", "larger than the limit")
 	f.wantUntouched(t, "after the refusals", switched)
+
+	// Each guard can be removed, as the page says.
+	unguarded := regexp.MustCompile(`"(checksum|trust_domain)": .*`).ReplaceAllString(string(content), "")
+	write("unguarded.json", strings.Replace(unguarded, `"Service": "api-standby"`, `"Service": "other"`, 1))
+	op.run(0, "restore unguarded.json", `"other"`)
 
 	write("edited.json", "\ufeff"+strings.ReplaceAll(string(content), "\n", "\r\n\t"))
 	op.run(0, "restore -apply -backup redo.json edited.json")
