@@ -38,7 +38,7 @@ func (r *Rotator) isOutOfDate(set *identity.Set) bool {
 		return false
 	}
 	reopened, err := identity.Reopen(set.Leaf(), roots)
-	if err != nil {
+	if err != nil || reopened.ValidAt(r.node.now()) != nil {
 		return true
 	}
 	// A leaf that still verifies waits its turn, so that peers can learn the new root.

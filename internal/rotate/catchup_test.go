@@ -19,6 +19,23 @@ func TestRestartAfterConsulWasRebuiltGetsTheNewClustersCertificate(t *testing.T)
 	})
 }
 
+func TestRestartAfterASnapshotRestoreGetsACertificateThatPeersAccept(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		snapshot := w.ca.Snapshot()
+		w.ca.Rotate(false)
+		w.watch()
+		w.pass(3 * testWindow)
+		w.stop()
+		w.ca.Restore(snapshot)
+		w.set(func() { w.agentLeaf = nil })
+		w.watch()
+		w.restart()
+		if _, err := identity.Check(w.disk().Leaf(), w.ca.Roots(), web, time.Now()); err != nil {
+			t.Errorf("on disk: %v", err)
+		}
+	})
+}
+
 func TestProgramThatKeepsExitingIsRenewedOnSchedule(t *testing.T) {
 	forEachIssuer(t, func(t *testing.T, w *world) {
 		leaves := map[string]bool{}
