@@ -126,11 +126,11 @@ func testPluginsPolicy(t *testing.T, s secured) {
 
 // env is an env block, from names and values in turn.
 func env(pairs ...string) string {
-	block := "env {\n"
+	var block strings.Builder
 	for i := 0; i < len(pairs); i += 2 {
-		block += fmt.Sprintf("%s = %q\n", pairs[i], pairs[i+1])
+		fmt.Fprintf(&block, "%s = %q\n", pairs[i], pairs[i+1])
 	}
-	return block + "}"
+	return "env {\n" + block.String() + "}"
 }
 
 func testWhichToken(t *testing.T, s secured) {

@@ -42,7 +42,8 @@ func TestCoreOneRuleCoversAJobsLaunches(t *testing.T) {
 		parents[id] = n.run(t, job{id: id, service: id, more: kind}.hcl())
 		rule := fmt.Sprintf(`allow { namespace = "default" job = %q services = [%[1]q] }`, id)
 		refusal := wantRefusal(t, launch(t, c, parents[id], kind).Task(t, "task"), noRule, rule)
-		n.client.Config.Plugin += refusal[strings.Index(refusal, "allow {"):] + "\n"
+		_, suggested, _ := strings.Cut(refusal, "allow {")
+		n.client.Config.Plugin += "allow {" + suggested + "\n"
 	}
 	n.client.Restart(t)
 

@@ -189,8 +189,8 @@ func TestRetriesEndForProcessesThatNomadNeverCallsRunning(t *testing.T) {
 
 func TestWhetherToReload(t *testing.T) {
 	written := time.Now()
-	at := func(seconds time.Duration) time.Time { return written.Add(seconds * time.Second) }
-	running := func(started time.Duration) *api.TaskState {
+	at := func(seconds int) time.Time { return written.Add(time.Duration(seconds) * time.Second) }
+	running := func(started int) *api.TaskState {
 		return &api.TaskState{State: "running", StartedAt: at(started)}
 	}
 	restarted := running(-100)
@@ -198,7 +198,7 @@ func TestWhetherToReload(t *testing.T) {
 
 	// Times are in seconds from the writing of the files.
 	for name, test := range map[string]struct {
-		now             time.Duration
+		now             int
 		run             run
 		state           *api.TaskState
 		signal, restart error
