@@ -120,7 +120,7 @@ func testPluginsPolicy(t *testing.T, s secured) {
 	n := addNode(t, s.Cluster, cluster.NomadConfig{Plugin: plugin})
 	wantOutcomes(t, n, map[string]outcome{
 		"with the prefix": {job{namespace: "prod", id: "many-1", service: "shop-front"}, ""},
-		"without it":      {job{namespace: "prod", id: "many-2"}, denied},
+		"without it":      {job{namespace: "prod", id: "many-2"}, pluginDenied},
 	})
 }
 
@@ -144,7 +144,7 @@ func testWhichToken(t *testing.T, s secured) {
 	})
 	wantOutcomes(t, n, map[string]outcome{
 		"the plugin's comes first":       {job{id: "ruled-1", service: "db", task: env(http, other)}, ""},
-		"and no other after its refusal": {job{id: "ruled-2", task: env(http, web)}, denied},
+		"and no other after its refusal": {job{id: "ruled-2", task: env(http, web)}, pluginDenied},
 		"then CONSUL_HTTP_TOKEN":         {job{task: env(http, web, plain, other)}, ""},
 		"and not CONSUL_TOKEN after it":  {job{task: env(http, other, plain, web)}, denied},
 		"nor the plugin's":               {job{service: "db", task: env(http, other)}, denied},

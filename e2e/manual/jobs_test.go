@@ -3,6 +3,7 @@ package manual
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -111,8 +112,10 @@ func wantOutput(t *testing.T, task *cluster.Task, want string) {
 	})
 }
 
+const pluginDenied = "the plugin's Consul token lacks service:write"
+
 // wantRefusal checks that the task failed for good without starting, and returns
-// the one event that says why.
+// the event that says why.
 func wantRefusal(t *testing.T, task *cluster.Task, phrases ...string) string {
 	t.Helper()
 	state := task.WaitState(t, "to be refused", func(s *nomad.TaskState) bool { return s.Failed || !s.StartedAt.IsZero() })
@@ -125,8 +128,13 @@ func wantRefusal(t *testing.T, task *cluster.Task, phrases ...string) string {
 			reasons = append(reasons, event.DisplayMessage)
 		}
 	}
-	if len(reasons) != 1 {
-		t.Fatalf("the task's failures are %q, want one with %q", reasons, phrases)
+	// A refusal of the plugin's token is not the job's mistake, so Nomad tries once more.
+	attempts := 1
+	if slices.Contains(phrases, pluginDenied) {
+		attempts = 2
+	}
+	if len(reasons) != attempts {
+		t.Fatalf("the task's failures are %q, want %d with %q", reasons, attempts, phrases)
 	}
 	testkit.Must(t, missing(reasons[0], phrases...))
 	return reasons[0]

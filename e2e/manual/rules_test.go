@@ -123,7 +123,7 @@ func TestNamesThatRulesCanAndCannotGrant(t *testing.T) {
 		"web":    "[web.service.mesh web.service.dc1.mesh]",
 		"Web":    "[]",
 		"v1.web": "[]",
-		"my_api": "[]",
+		"my_api": "[my_api.service.mesh my_api.service.dc1.mesh]",
 	} {
 		equal(t, "the names of "+service, fmt.Sprint(job{service: service}.start(t, n).Certificate(t).Leaf.DNSNames), want)
 	}
