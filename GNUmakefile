@@ -1,7 +1,7 @@
 MODULE  := github.com/nomad-driver-leaf/nomad-driver-leaf
 PLUGIN  := bin/nomad-driver-leaf
 VERSION ?=
-LDFLAGS := -s -w $(if $(VERSION),-X $(MODULE)/internal/version.version=$(VERSION))
+LDFLAGS := -s -w $(if $(VERSION),-X $(MODULE)/internal/util/version.version=$(VERSION))
 
 NOMAD_VERSION   := 1.11.3
 NOMAD_MATRIX    := 1.3.14 1.6.3 1.7.7 1.9.7 $(NOMAD_VERSION)

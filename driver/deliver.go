@@ -7,12 +7,12 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
-func (d *Driver) supplier(t *task, rec *record.Record) sibling.Supplier {
+func (d *Driver) supplier(t *task, rec *state.Record) sibling.Supplier {
 	return sibling.Supplier{
 		AllocDir: t.AllocDir, AllocID: t.AllocID, Namespace: t.Namespace, Task: t.Name,
 		Config: t.Config, Nomad: d.config.Nomad.Endpoint, NomadToken: rec.NomadToken, Event: t.event,
@@ -21,9 +21,9 @@ func (d *Driver) supplier(t *task, rec *record.Record) sibling.Supplier {
 
 // openSiblings prepares the directories of the tasks that t delivers to, and
 // refuses a task that another already delivers to.
-func (d *Driver) openSiblings(ctx context.Context, t *task, rec *record.Record) error {
+func (d *Driver) openSiblings(ctx context.Context, t *task, rec *state.Record) error {
 	for _, deliver := range t.Config.Deliver {
-		if d.tasks.in(record.SlotFor(d.config.StateDir, t.AllocID, deliver.Task)) != nil {
+		if d.tasks.in(state.SlotFor(d.config.StateDir, t.AllocID, deliver.Task)) != nil {
 			return jobError{fmt.Errorf("deliver to task %q: it has a certificate of its own; remove the deliver block", deliver.Task)}
 		}
 	}

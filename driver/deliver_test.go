@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // newDeliveringNode has no Nomad agent to talk to.
@@ -75,7 +75,7 @@ func TestRecordAndMountGoWithTheAllocationAndNoSooner(t *testing.T) {
 	n.launch(nil)
 	records := func() int {
 		n.sweepOnce(t.Context())
-		slots, err := record.Slots(n.config.StateDir)
+		slots, err := state.Slots(n.config.StateDir)
 		testkit.Must(t, err)
 		return len(slots)
 	}
@@ -134,7 +134,7 @@ func TestATaskWithNoCommandHasNoShimAndEmptyStatistics(t *testing.T) {
 	n := newNode(t, nil)
 	spec := n.spec(nil)
 	n.start(spec)
-	if dirs, err := record.SlotFor(n.config.StateDir, spec.AllocID, spec.Name).RunDirs(); err != nil || len(dirs) > 0 {
+	if dirs, err := state.SlotFor(n.config.StateDir, spec.AllocID, spec.Name).RunDirs(); err != nil || len(dirs) > 0 {
 		t.Errorf("shim directories: %q, %v, want none", dirs, err)
 	}
 	samples, err := n.Stats(t.Context(), spec.ID, 0)

@@ -17,10 +17,10 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rejoin"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad/rejoin"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 var errClosed = errors.New("the plugin is shutting down")
@@ -32,7 +32,7 @@ type Driver struct {
 	events chan Event
 	health *health
 	tasks  *registry
-	beat   pace.Beat
+	beat   wait.Beat
 
 	// ctx ends at Close, which then waits for every goroutine in background.
 	ctx        context.Context
@@ -55,7 +55,7 @@ type Driver struct {
 // Nomad also launches the plugin just to ask about it, while another instance
 // may be at work.
 func New(logger hclog.Logger) *Driver {
-	d := &Driver{logger: logger, events: make(chan Event, eventBacklog), health: newHealth(), tasks: newRegistry(), beat: pace.NewBeat()}
+	d := &Driver{logger: logger, events: make(chan Event, eventBacklog), health: newHealth(), tasks: newRegistry(), beat: wait.NewBeat()}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	// Nomad always configures a plugin before using it, and reports any error then.
 	d.config, _ = config.DecodePlugin(nil, os.Getenv)
@@ -111,7 +111,7 @@ func (d *Driver) serve() {
 	d.rotation = rotate.NewNode(authority{d.consul}, d.config.RotationWindow)
 	d.metrics = metrics.New(d.statuses, d.consul.Servers)
 	d.health.onChange = d.setHealthMetrics
-	d.setStateDirHealth(record.Probe(d.config.StateDir))
+	d.setStateDirHealth(state.Probe(d.config.StateDir))
 
 	d.spawnLocked(d.consul.Run)
 	d.spawnLocked(d.rotation.Run)

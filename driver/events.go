@@ -5,8 +5,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -26,7 +26,7 @@ func (d *Driver) Events(ctx context.Context) <-chan Event {
 			case <-ctx.Done():
 				return
 			case event := <-d.events:
-				if !pace.Send(ctx, out, event) {
+				if !wait.Send(ctx, out, event) {
 					d.enqueue(event) // for the stream that Nomad opens next
 					return
 				}

@@ -6,9 +6,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const shortagePatience = 30 * time.Second
@@ -44,7 +44,7 @@ func outlastShortage[T any](ctx context.Context, read func() (T, error)) (T, err
 	defer cancel()
 	for failures := 1; ; failures++ {
 		value, err := read()
-		if !isShortage(err) || !pace.Sleep(ctx, pace.Backoff(failures, 10*time.Millisecond, time.Second)) {
+		if !isShortage(err) || !wait.Sleep(ctx, wait.Backoff(failures, 10*time.Millisecond, time.Second)) {
 			return value, err
 		}
 	}

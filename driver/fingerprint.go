@@ -6,13 +6,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // firstVerdictWait spares a healthy node an unhealthy first fingerprint. It is
@@ -98,7 +98,7 @@ func (d *Driver) Fingerprint(ctx context.Context) <-chan Fingerprint {
 		}
 		for {
 			state, changed := d.health.get()
-			if !pace.Send(ctx, out, d.fingerprint(state)) {
+			if !wait.Send(ctx, out, d.fingerprint(state)) {
 				return
 			}
 			select {

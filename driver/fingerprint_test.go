@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func TestHealthFollowsConsulAndStateDir(t *testing.T) {

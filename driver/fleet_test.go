@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // A fleet of real drivers beside one fake Consul, with a window far too short
@@ -63,7 +63,7 @@ func TestLongFleetRenewsUnderTheSigningLimit(t *testing.T) {
 			agent.SetFaults(consultest.Faults{NoLeader: true})
 			time.AfterFunc(election, func() { agent.SetFaults(consultest.Faults{SignsPerSecond: signsPerSecond}) })
 		}
-		if !pace.Sleep(ctx, slice) {
+		if !wait.Sleep(ctx, slice) {
 			t.Fatalf("%d of %d renewed after three times the least possible time", renewed(), certificates)
 		}
 		sent := requests()

@@ -18,11 +18,11 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const deadline = 60 * time.Second
@@ -66,7 +66,7 @@ func newNodeBeside(t testing.TB, agent *consultest.Agent, settings block) *node 
 	n := &node{t: t, consul: agent, dir: dir}
 	t.Cleanup(func() {
 		n.Close()
-		slots, err := record.Slots(n.config.StateDir)
+		slots, err := state.Slots(n.config.StateDir)
 		testkit.Must(t, err)
 		for _, slot := range slots {
 			testkit.Must(t, reap(slot))

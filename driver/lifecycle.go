@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 // defaultStopSignal is raw_exec's.
@@ -141,7 +141,7 @@ func (d *Driver) destroy(t *task) error {
 		return err
 	}
 	t.siblings.Close()
-	if origin := record.SlotFor(t.StateDir, t.AllocID, t.Name); origin != t.slot {
+	if origin := state.SlotFor(t.StateDir, t.AllocID, t.Name); origin != t.slot {
 		if err := origin.Remove(); err != nil {
 			t.logger.Warn("cannot clean up the former state_dir", "error", err)
 		}
@@ -151,7 +151,7 @@ func (d *Driver) destroy(t *task) error {
 }
 
 // reap ends the processes of a slot that no task in the registry owns.
-func reap(slot record.Slot) error {
+func reap(slot state.Slot) error {
 	dirs, err := slot.RunDirs()
 	for _, dir := range dirs {
 		err = errors.Join(err, shim.Reap(dir))

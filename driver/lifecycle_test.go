@@ -19,8 +19,8 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // sleeper is a task of two processes, one of them detached. In a guest, and

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // recoveryWait is how long Nomad is given to hand its tasks to a new plugin.
@@ -16,7 +16,7 @@ const recoveryWait = 15 * time.Second
 
 // Renew gets a task a new certificate now, and describes it.
 func (d *Driver) Renew(ctx context.Context, allocID, taskName string) (string, error) {
-	t := d.tasks.in(record.SlotFor(d.config.StateDir, allocID, taskName))
+	t := d.tasks.in(state.SlotFor(d.config.StateDir, allocID, taskName))
 	if t == nil {
 		return "", fmt.Errorf("task %q of allocation %s is not running on this node", taskName, allocID)
 	}
@@ -33,9 +33,9 @@ func (d *Driver) Report() control.Report {
 	return control.Report{Health: state.verdict(), Settings: d.config.Summary(), Unclaimed: d.unclaimed(), Tasks: d.statuses()}
 }
 
-func (d *Driver) statuses() []record.Status {
+func (d *Driver) statuses() []state.Status {
 	tasks := d.tasks.withUnsavedEnds()
-	statuses := make([]record.Status, len(tasks))
+	statuses := make([]state.Status, len(tasks))
 	for i, t := range tasks {
 		statuses[i] = t.rotator.Status()
 	}
@@ -44,13 +44,13 @@ func (d *Driver) statuses() []record.Status {
 
 // unclaimed finds the tasks that Nomad gave up while no plugin was there to be
 // told. Their records and processes are left alone, in case it is only slow.
-func (d *Driver) unclaimed() (tasks []record.TaskID) {
+func (d *Driver) unclaimed() (tasks []state.TaskID) {
 	if time.Since(d.servingSince) < recoveryWait {
 		return nil
 	}
-	statuses, _ := record.List(d.config.StateDir) // the command names the records that cannot be read
+	statuses, _ := state.List(d.config.StateDir) // the command names the records that cannot be read
 	for _, status := range statuses {
-		if !status.Stopped && !d.tasks.claimed(record.SlotFor(d.config.StateDir, status.AllocID, status.Task)) {
+		if !status.Stopped && !d.tasks.claimed(state.SlotFor(d.config.StateDir, status.AllocID, status.Task)) {
 			tasks = append(tasks, status.ID())
 		}
 	}
@@ -61,7 +61,7 @@ func (d *Driver) unclaimed() (tasks []record.TaskID) {
 // socket, and listens anew if the socket is removed.
 func (d *Driver) serveControl(ctx context.Context) {
 	for reported := false; ctx.Err() == nil; {
-		err := record.MakeDir(d.config.StateDir)
+		err := state.MakeDir(d.config.StateDir)
 		if err == nil {
 			err = d.serveWhileReachable(ctx)
 		}
@@ -69,7 +69,7 @@ func (d *Driver) serveControl(ctx context.Context) {
 			if !reported {
 				d.logger.Warn("the status, renew and doctor commands cannot reach this plugin", "error", err)
 			}
-			pace.Sleep(ctx, sweepInterval)
+			wait.Sleep(ctx, sweepInterval)
 		}
 		reported = err != nil
 	}
@@ -83,7 +83,7 @@ func (d *Driver) serveWhileReachable(ctx context.Context) error {
 	defer cancel()
 	watch.Go(func() {
 		defer cancel()
-		for pace.Sleep(ctx, d.beat.Next(sweepInterval)) {
+		for wait.Sleep(ctx, d.beat.Next(sweepInterval)) {
 			if control.Vacant(ctx, d.config.StateDir) {
 				return
 			}

@@ -4,9 +4,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 )
 
 // permit decides what the job may have and whom it runs as, without asking Consul.

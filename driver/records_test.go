@@ -7,9 +7,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // startWithOwnToken starts a task that can renew only while its record is found.
@@ -55,7 +55,7 @@ func TestLatestRecordIsFoundThroughEveryChangeOfStateDir(t *testing.T) {
 		stateDir := filepath.Join(n.dir, name)
 		n.launch(block{"issuer": "servers", "state_dir": stateDir})
 		testkit.Must(t, n.Recover(handle))
-		if statuses, err := record.List(stateDir); err != nil || len(statuses) != 1 || statuses[0].Serial != serial {
+		if statuses, err := state.List(stateDir); err != nil || len(statuses) != 1 || statuses[0].Serial != serial {
 			t.Fatalf("in %s the records are %+v (%v), want one with serial %s", name, statuses, err, serial)
 		}
 		n.renew(spec)
@@ -67,7 +67,7 @@ func TestEmptiedStateDirIsFilledAgainByTheRunningPlugin(t *testing.T) {
 	n, spec, handle := startWithOwnToken(t)
 	testkit.Must(t, os.RemoveAll(filepath.Join(n.config.StateDir, "tasks")))
 	eventually(t, func() error {
-		if statuses, _ := record.List(n.config.StateDir); len(statuses) != 1 {
+		if statuses, _ := state.List(n.config.StateDir); len(statuses) != 1 {
 			return fmt.Errorf("%d records", len(statuses))
 		}
 		return nil
@@ -88,14 +88,14 @@ func TestTaskThatNomadDoesNotHandOverIsReportedAndLeftAlone(t *testing.T) {
 		t.Errorf("%v is unclaimed before Nomad has had time to recover it", got)
 	}
 
-	want := []record.TaskID{{AllocID: dropped.AllocID, Task: dropped.Name}}
+	want := []state.TaskID{{AllocID: dropped.AllocID, Task: dropped.Name}}
 	eventually(t, func() error {
 		if got := n.Report().Unclaimed; !slices.Equal(got, want) {
 			return fmt.Errorf("%v is unclaimed, want %v", got, want)
 		}
 		return nil
 	})
-	runDir := record.SlotFor(n.config.StateDir, dropped.AllocID, dropped.Name).RunDir(dropped.ID)
+	runDir := state.SlotFor(n.config.StateDir, dropped.AllocID, dropped.Name).RunDir(dropped.ID)
 	if shim.Ended(runDir) {
 		t.Error("the process counts as ended")
 	}

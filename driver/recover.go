@@ -8,10 +8,10 @@ import (
 	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
@@ -20,7 +20,7 @@ import (
 // the task is running, and Nomad then starts it afresh.
 func (d *Driver) Recover(handle Handle) error {
 	d.serve()
-	state, err := decodeHandle(handle)
+	stored, err := decodeHandle(handle)
 	if err != nil {
 		return errors.Join(err, d.giveUp(handle.TaskID))
 	}
@@ -28,10 +28,10 @@ func (d *Driver) Recover(handle Handle) error {
 	if err != nil {
 		return err
 	}
-	if state.BootID != bootID {
-		return startAfresh(state, "the host has rebooted since the task started")
+	if stored.BootID != bootID {
+		return startAfresh(stored, "the host has rebooted since the task started")
 	}
-	t := d.newTask(handle.TaskID, state)
+	t := d.newTask(handle.TaskID, stored)
 	t.audience.away = true
 	unlock, err := d.tasks.lock(d.ctx, t.slot)
 	if err != nil {
@@ -46,7 +46,7 @@ func (d *Driver) Recover(handle Handle) error {
 	}
 
 	// state_dir may have changed since the start. The shim stays where it was.
-	origin := record.SlotFor(t.StateDir, t.AllocID, t.Name)
+	origin := state.SlotFor(t.StateDir, t.AllocID, t.Name)
 	if t.Shim != nil {
 		if t.process, err = shim.Attach(origin.RunDir(t.id), *t.Shim); err != nil {
 			return fmt.Errorf("recover the task's process: %w", err)
@@ -55,7 +55,7 @@ func (d *Driver) Recover(handle Handle) error {
 	rec := t.recoverRecord(d.ctx, origin)
 	if t.Shim == nil && rec.Current == nil && !t.mayHaveFiles() {
 		// Nomad holds the siblings only for a supplier that has to start again.
-		return startAfresh(state, "the task's record and files are both gone, as after a reboot")
+		return startAfresh(stored, "the task's record and files are both gone, as after a reboot")
 	}
 	if rec.Status.Stopped {
 		t.stopSupply()
@@ -90,10 +90,10 @@ func startAfresh(state handleState, reason string) error {
 // has the form <allocation>/<task>/<start>.
 func (d *Driver) giveUp(id string) error {
 	parts := strings.Split(id, "/")
-	if len(parts) != 3 || record.CheckDir(d.config.StateDir, os.Geteuid()) != nil {
+	if len(parts) != 3 || state.CheckDir(d.config.StateDir, os.Geteuid()) != nil {
 		return nil
 	}
-	slot := record.SlotFor(d.config.StateDir, parts[0], parts[1])
+	slot := state.SlotFor(d.config.StateDir, parts[0], parts[1])
 	unlock, err := d.tasks.lock(d.ctx, slot)
 	if err != nil {
 		return errClosed
@@ -114,7 +114,7 @@ func (t *task) mayHaveFiles() bool {
 // findRecord finds a task's record. If state_dir has changed since the start,
 // the record is kept in both places: the handle leads only to the first, however
 // often the setting changes, and the commands read only the second.
-func (t *task) findRecord(origin record.Slot) (*record.Record, error) {
+func (t *task) findRecord(origin state.Slot) (*state.Record, error) {
 	if origin != t.slot {
 		switch rec, err := origin.Load(); {
 		case err == nil:
@@ -129,8 +129,8 @@ func (t *task) findRecord(origin record.Slot) (*record.Record, error) {
 
 // recoverRecord waits out a shortage of descriptors or memory, since the record
 // has the only copy of the task's tokens, and an error would end the task.
-func (t *task) recoverRecord(ctx context.Context, origin record.Slot) *record.Record {
-	rec, err := outlastShortage(ctx, func() (*record.Record, error) { return t.findRecord(origin) })
+func (t *task) recoverRecord(ctx context.Context, origin state.Slot) *state.Record {
+	rec, err := outlastShortage(ctx, func() (*state.Record, error) { return t.findRecord(origin) })
 	if err != nil {
 		t.logger.Warn("replacing a record that cannot be read", "error", err)
 		rec = emptyRecord()

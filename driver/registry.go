@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 // registry holds the tasks that this plugin has started or recovered.
@@ -16,17 +16,17 @@ type registry struct {
 	byID map[string]*task
 	// unsavedEnds holds the tasks that were destroyed before their records could
 	// say that they had stopped.
-	unsavedEnds map[record.Slot]*task
+	unsavedEnds map[state.Slot]*task
 	// busy has an entry, closed on release, for each slot that is being worked on.
-	busy map[record.Slot]chan struct{}
+	busy map[state.Slot]chan struct{}
 	// dynamicUsers says which task has each dynamic uid.
 	dynamicUsers map[uint32]*task
 }
 
 func newRegistry() *registry {
 	return &registry{
-		byID: map[string]*task{}, unsavedEnds: map[record.Slot]*task{},
-		busy: map[record.Slot]chan struct{}{}, dynamicUsers: map[uint32]*task{},
+		byID: map[string]*task{}, unsavedEnds: map[state.Slot]*task{},
+		busy: map[state.Slot]chan struct{}{}, dynamicUsers: map[uint32]*task{},
 	}
 }
 
@@ -40,7 +40,7 @@ func (r *registry) get(id string) (*task, error) {
 }
 
 // in returns the task that occupies a slot, or nil. There is at most one.
-func (r *registry) in(slot record.Slot) *task {
+func (r *registry) in(slot state.Slot) *task {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, t := range r.byID {
@@ -87,14 +87,14 @@ func (r *registry) hasUnsavedEnd(t *task) bool {
 	return r.unsavedEnds[t.slot] == t
 }
 
-func (r *registry) forgetEnd(slot record.Slot) {
+func (r *registry) forgetEnd(slot state.Slot) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.unsavedEnds, slot)
 }
 
 // claimed reports whether a task occupies the slot, or is on its way in or out.
-func (r *registry) claimed(slot record.Slot) bool {
+func (r *registry) claimed(slot state.Slot) bool {
 	r.mu.Lock()
 	_, busy := r.busy[slot]
 	r.mu.Unlock()
@@ -104,7 +104,7 @@ func (r *registry) claimed(slot record.Slot) bool {
 
 // lock makes starting, recovering and destroying one task take turns, without
 // holding up any other task.
-func (r *registry) lock(ctx context.Context, slot record.Slot) (unlock func(), err error) {
+func (r *registry) lock(ctx context.Context, slot state.Slot) (unlock func(), err error) {
 	for {
 		unlock, released := r.tryLock(slot)
 		if unlock != nil {
@@ -120,7 +120,7 @@ func (r *registry) lock(ctx context.Context, slot record.Slot) (unlock func(), e
 
 // tryLock returns unlock if the slot was free, and otherwise a channel that is
 // closed when its holder is done.
-func (r *registry) tryLock(slot record.Slot) (unlock func(), released <-chan struct{}) {
+func (r *registry) tryLock(slot state.Slot) (unlock func(), released <-chan struct{}) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if released, busy := r.busy[slot]; busy {

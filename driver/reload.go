@@ -12,8 +12,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/tail"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/tail"
 )
 
 // scriptOutputLimit is how much of a failed script's output reaches the task's log.

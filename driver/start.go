@@ -12,15 +12,15 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/certdir"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
@@ -110,7 +110,7 @@ func (d *Driver) start(ctx context.Context, spec TaskSpec) (Handle, error) {
 // vacate ends whatever an earlier start of the same task left: Nomad starts it
 // anew, without a word, if the plugin or the client died before it had a handle.
 func (d *Driver) vacate(t *task) error {
-	if err := record.MakeDir(d.config.StateDir); err != nil {
+	if err := state.MakeDir(d.config.StateDir); err != nil {
 		return err
 	}
 	if earlier := d.tasks.in(t.slot); earlier != nil {
@@ -170,7 +170,7 @@ func (d *Driver) bringUp(ctx context.Context, t *task, spec TaskSpec, grant poli
 
 // loadRecord returns the task's record, or an empty one. It fails only if the
 // record may be whole, and a later attempt may read it.
-func (t *task) loadRecord() (*record.Record, error) {
+func (t *task) loadRecord() (*state.Record, error) {
 	rec, err := t.slot.Load()
 	if err == nil || isShortage(err) {
 		return rec, err
@@ -181,7 +181,7 @@ func (t *task) loadRecord() (*record.Record, error) {
 	return emptyRecord(), nil
 }
 
-func emptyRecord() *record.Record { return &record.Record{ConsulToken: policy.TaskToken(nil)} }
+func emptyRecord() *state.Record { return &state.Record{ConsulToken: policy.TaskToken(nil)} }
 
 // stillServes reports whether a set from the record is good for another start.
 // It asks nobody, so a restart does not depend on Consul.

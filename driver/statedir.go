@@ -4,17 +4,17 @@ import (
 	"context"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // watchStateDir keeps the node's health in step with state_dir, and the records
 // there in step with the tasks.
 func (d *Driver) watchStateDir(ctx context.Context) {
 	var intact map[*task]time.Time
-	for failedBefore := false; pace.Sleep(ctx, d.beat.Next(sweepInterval)); {
-		err := record.Probe(d.config.StateDir)
+	for failedBefore := false; wait.Sleep(ctx, d.beat.Next(sweepInterval)); {
+		err := state.Probe(d.config.StateDir)
 		// One failure is not enough: Nomad may stop a system job's task on an
 		// unhealthy node, and a blip is not worth that.
 		if err == nil || failedBefore {
@@ -30,7 +30,7 @@ func (d *Driver) setStateDirHealth(err error) {
 	var before, problem, fix string
 	if err != nil {
 		problem = err.Error()
-		_, fix = remedy.Split(err)
+		_, fix = errfix.Split(err)
 	}
 	d.health.update(func(s *healthState) {
 		before, s.stateDirProblem, s.stateDirFix = s.stateDirProblem, problem, fix
@@ -61,7 +61,7 @@ func (d *Driver) mendRecords(known map[*task]time.Time) map[*task]time.Time {
 	return intact
 }
 
-func readable(slot record.Slot) bool {
+func readable(slot state.Slot) bool {
 	_, err := slot.Load()
 	return err == nil
 }

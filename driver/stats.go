@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const defaultStatsInterval = time.Second
@@ -31,7 +31,7 @@ func (d *Driver) Stats(ctx context.Context, id string, interval time.Duration) (
 	}
 	go func() {
 		defer close(samples)
-		for !t.ended() && pace.Send(ctx, samples, meter.sample()) && pace.Sleep(ctx, d.untilNextSample(interval)) {
+		for !t.ended() && wait.Send(ctx, samples, meter.sample()) && wait.Sleep(ctx, d.untilNextSample(interval)) {
 		}
 	}()
 	return samples, nil

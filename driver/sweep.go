@@ -7,9 +7,9 @@ import (
 	"os"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const sweepInterval = 5 * time.Second
@@ -17,20 +17,20 @@ const sweepInterval = 5 * time.Second
 // sweep removes the records of allocations that Nomad has collected, which no
 // call tells a driver.
 func (d *Driver) sweep(ctx context.Context) {
-	for pace.Sleep(ctx, d.beat.Next(sweepInterval)) {
-		if record.CheckDir(d.config.StateDir, os.Geteuid()) == nil {
+	for wait.Sleep(ctx, d.beat.Next(sweepInterval)) {
+		if state.CheckDir(d.config.StateDir, os.Geteuid()) == nil {
 			d.sweepOnce(ctx)
 		}
 	}
 }
 
 func (d *Driver) sweepOnce(ctx context.Context) {
-	slots, err := record.Slots(d.config.StateDir)
+	slots, err := state.Slots(d.config.StateDir)
 	if err != nil {
 		d.logger.Warn("cannot look for old records", "error", err)
 	}
 	// A task that Nomad waits for is Nomad's to end, whatever became of its directory.
-	inUse := map[record.Slot]bool{}
+	inUse := map[state.Slot]bool{}
 	for _, t := range d.tasks.all() {
 		inUse[t.slot] = t.awaited.Load() && !t.ended()
 	}
@@ -56,7 +56,7 @@ func (d *Driver) sweepOnce(ctx context.Context) {
 
 // allocDirOf reports false for a slot that is being worked on, and for one where
 // nothing says whose it is. A start of its task will replace that one.
-func (d *Driver) allocDirOf(slot record.Slot) (allocDir string, known bool) {
+func (d *Driver) allocDirOf(slot state.Slot) (allocDir string, known bool) {
 	unlock, _ := d.tasks.tryLock(slot)
 	if unlock == nil {
 		return "", false
@@ -71,7 +71,7 @@ func (d *Driver) allocDirOf(slot record.Slot) (allocDir string, known bool) {
 
 // discard removes a slot, and any process that a start left there without
 // Nomad's knowledge.
-func (d *Driver) discard(ctx context.Context, slot record.Slot) error {
+func (d *Driver) discard(ctx context.Context, slot state.Slot) error {
 	unlock, err := d.tasks.lock(ctx, slot)
 	if err != nil {
 		return err

@@ -10,13 +10,13 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 // task is one start of a Nomad task. Its fields are fixed once it is in the
@@ -25,13 +25,13 @@ type task struct {
 	handleState
 
 	id     string
-	slot   record.Slot
+	slot   state.Slot
 	logger hclog.Logger
 	event  func(message string)
 
 	audience audience
 	// origin is the slot in the state_dir of the start, where that is no longer ours.
-	origin *record.Slot
+	origin *state.Slot
 
 	// process is nil for a task that only supplies files, which runs until
 	// stopSupply is called.
@@ -52,12 +52,12 @@ type task struct {
 	endedAt time.Time
 }
 
-func (d *Driver) newTask(id string, state handleState) *task {
+func (d *Driver) newTask(id string, stored handleState) *task {
 	t := &task{
-		handleState: state,
+		handleState: stored,
 		id:          id,
-		slot:        record.SlotFor(d.config.StateDir, state.AllocID, state.Name),
-		logger:      d.logger.With("alloc_id", state.AllocID, "task", state.Name, "service", state.Config.Service),
+		slot:        state.SlotFor(d.config.StateDir, stored.AllocID, stored.Name),
+		logger:      d.logger.With("alloc_id", stored.AllocID, "task", stored.Name, "service", stored.Config.Service),
 		supplyEnds:  make(chan struct{}),
 		done:        make(chan struct{}),
 	}
@@ -72,7 +72,7 @@ func (t *task) job() policy.Job {
 
 // newRotator makes the rotator for the task's own directory and its siblings'.
 // It takes over rec.
-func (d *Driver) newRotator(t *task, rec *record.Record, issuer rotate.Issuer, forbidden error) *rotate.Rotator {
+func (d *Driver) newRotator(t *task, rec *state.Record, issuer rotate.Issuer, forbidden error) *rotate.Rotator {
 	rec.AllocDir = t.AllocDir
 	status := &rec.Status
 	status.Namespace, status.JobID, status.Group = t.Namespace, cmp.Or(t.JobID, t.JobName), t.Group
@@ -100,7 +100,7 @@ func (d *Driver) newRotator(t *task, rec *record.Record, issuer rotate.Issuer, f
 	})
 }
 
-func (t *task) saveRecord(rec *record.Record) (err error) {
+func (t *task) saveRecord(rec *state.Record) (err error) {
 	defer func() { t.unsaved.Store(err != nil) }()
 	rec.BootID = t.BootID
 	if t.origin != nil {

@@ -17,7 +17,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 build() {
-	go build -trimpath -ldflags "-s -w -X $(go list -m)/internal/version.version=$asked" -o "$1" ./cmd/$name
+	go build -trimpath -ldflags "-s -w -X $(go list -m)/internal/util/version.version=$asked" -o "$1" ./cmd/$name
 }
 
 # The linked modules' licences ask to travel with the binary.

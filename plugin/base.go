@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/plugin/proto"
 )
 

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/driver"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/tail"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/tail"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/plugin/proto"
 )
 

@@ -14,7 +14,7 @@ import (
 
 	consul "github.com/hashicorp/consul/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // ConsulConfig describes one Consul agent, with Connect on.

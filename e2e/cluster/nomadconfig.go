@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // NomadConfig describes one Nomad agent, in region global and datacenter dc1.

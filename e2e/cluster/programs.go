@@ -13,8 +13,8 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // RunDir returns the directory that stands for /run on the client's host, which

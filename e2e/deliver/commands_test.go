@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 // renew has the supplier take a new certificate, and returns once it is on disk.
@@ -41,11 +41,11 @@ func renewToALaterExpiry(t *testing.T, c *cluster.Cluster, supplier *cluster.Tas
 }
 
 // waitNoReloadIsOwed waits until status shows each sibling as having the files on disk.
-func waitNoReloadIsOwed(t *testing.T, c *cluster.Cluster, supplier *cluster.Task) (status record.Status) {
+func waitNoReloadIsOwed(t *testing.T, c *cluster.Cluster, supplier *cluster.Task) (status state.Status) {
 	t.Helper()
 	cluster.Eventually(t, "no reload to be owed", func() error {
 		out, err := supplier.Client.Command(t, c.PluginBinary(t), "status", "-json", "-state-dir", supplier.Client.StateDir, supplier.AllocID).Output()
-		var listed struct{ Certificates []record.Status }
+		var listed struct{ Certificates []state.Status }
 		if err := errors.Join(err, json.Unmarshal(out, &listed)); err != nil || len(listed.Certificates) != 1 {
 			return errors.Join(err, fmt.Errorf("status printed %s", out))
 		}

@@ -15,7 +15,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func testHAProxy(t *testing.T, s stage) {

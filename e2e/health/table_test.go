@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func brokenNodes() map[string]brokenNode {

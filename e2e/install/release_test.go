@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // fromMake returns a variable that make test-install sets.
@@ -76,8 +76,8 @@ func TestAlertRulesFireWhenTheyShould(t *testing.T) {
 
 func TestPrometheusAcceptsTheMetrics(t *testing.T) {
 	now := time.Now()
-	m := metrics.New(func() []record.Status {
-		return []record.Status{{JobID: "a\"} 1\n\\\xff\x1b", NotAfter: now, ToldNotAfter: now, NextRenewal: now}}
+	m := metrics.New(func() []state.Status {
+		return []state.Status{{JobID: "a\"} 1\n\\\xff\x1b", NotAfter: now, ToldNotAfter: now, NextRenewal: now}}
 	}, func() []string { return nil })
 	m.CountRequest("sign", nil)
 	cmd := exec.CommandContext(t.Context(), fromMake(t, "PROMTOOL"), "check", "metrics")

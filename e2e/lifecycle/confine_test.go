@@ -12,7 +12,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func (r run) allowed(t *testing.T, scripts ...string) {

@@ -6,7 +6,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func TestAHungMountFailsOneAttemptAndNamesThePath(t *testing.T) {

@@ -16,7 +16,7 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const responsive = `trap 'echo pong' USR1; trap 'exit 23' USR2; trap 'exit 0' INT; ` + serving
@@ -124,7 +124,7 @@ func TestUpgradeAndRollback(t *testing.T) {
 	const otherVersion = "99.0.0"
 	other := filepath.Join(t.TempDir(), "nomad-driver-leaf")
 	build := exec.CommandContext(t.Context(), "go", "build", "-trimpath", "-o", other,
-		"-ldflags", "-s -w -X github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version.version="+otherVersion, "../../cmd/nomad-driver-leaf")
+		"-ldflags", "-s -w -X github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version.version="+otherVersion, "../../cmd/nomad-driver-leaf")
 	build.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if output, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, output)

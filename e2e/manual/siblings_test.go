@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const (

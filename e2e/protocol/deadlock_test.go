@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/protocoltest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/protocoltest"
 )
 
 const (

@@ -11,9 +11,9 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/plan"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/protocoltest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/plan"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/protocoltest"
 )
 
 func TestFaultAtEachStepLosesNothing(t *testing.T) { losesNothing(t, 0, 2) }
@@ -46,7 +46,7 @@ func (g *graph) killed(t *testing.T, steps []plan.Step, i int) {
 }
 
 // failAt runs the steps with a fault in the place of one write.
-func (g *graph) failAt(t *testing.T, steps []plan.Step, i int, fault protocoltest.Interceptor) *protocol.ApplyError {
+func (g *graph) failAt(t *testing.T, steps []plan.Step, i int, fault protocoltest.Interceptor) *meshprotocol.ApplyError {
 	t.Helper()
 	var writes atomic.Int64
 	g.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
@@ -57,14 +57,14 @@ func (g *graph) failAt(t *testing.T, steps []plan.Step, i int, fault protocoltes
 		next.ServeHTTP(w, r)
 	})
 	defer g.Intercept(nil)
-	failure, ok := errors.AsType[*protocol.ApplyError](g.apply(t, steps))
+	failure, ok := errors.AsType[*meshprotocol.ApplyError](g.apply(t, steps))
 	if !ok {
 		t.Fatal("the fault went unnoticed")
 	}
 	return failure
 }
 
-func (g *graph) wantRolledBack(t *testing.T, failure *protocol.ApplyError) {
+func (g *graph) wantRolledBack(t *testing.T, failure *meshprotocol.ApplyError) {
 	t.Helper()
 	if failure.Unfinished != nil {
 		t.Error(failure)
@@ -98,9 +98,9 @@ func (g *graph) raced(t *testing.T, steps []plan.Step, i int) {
 		}
 		theirs.Store(g.entries(t).content()[key])
 	}
-	var failure *protocol.ApplyError
+	var failure *meshprotocol.ApplyError
 	if step.After == nil {
-		applier := protocol.Applier{Consul: g.consul, Progress: func(line string) { t.Log(line) }, Check: func(_ context.Context, s plan.Step) error {
+		applier := meshprotocol.Applier{Consul: g.consul, Progress: func(line string) { t.Log(line) }, Check: func(_ context.Context, s plan.Step) error {
 			if s == step {
 				race()
 			}

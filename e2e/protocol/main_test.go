@@ -16,7 +16,7 @@ import (
 	consul "github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/protocoltest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/protocoltest"
 )
 
 func TestMain(m *testing.M) { cluster.Main(m) }

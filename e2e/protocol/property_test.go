@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/plan"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/protocoltest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/plan"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/protocoltest"
 )
 
 func TestConsulAcceptsEveryPlannedStep(t *testing.T) { acceptsEveryStep(t, 0, 30) }
@@ -53,7 +53,7 @@ func hasDeadlock(p plan.Plan) bool {
 type graph struct {
 	*front
 	protocoltest.Graph
-	consul  *protocol.Consul
+	consul  *meshprotocol.Consul
 	request plan.Switch
 	start   entries
 }
@@ -67,7 +67,7 @@ func loadGraph(t *testing.T, seed uint64) *graph {
 	}
 	g.start = g.entries(t)
 	var err error
-	if g.consul, err = protocol.Connect(t.Context(), config.Endpoint{Address: g.server.URL}); err != nil {
+	if g.consul, err = meshprotocol.Connect(t.Context(), config.Endpoint{Address: g.server.URL}); err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {
@@ -131,7 +131,7 @@ func (g *graph) plan(t *testing.T) plan.Plan {
 }
 
 func (g *graph) apply(t *testing.T, steps []plan.Step) error {
-	applier := protocol.Applier{Consul: g.consul, Progress: func(line string) { t.Log(line) }, Patience: cluster.Scale(10 * time.Second)}
+	applier := meshprotocol.Applier{Consul: g.consul, Progress: func(line string) { t.Log(line) }, Patience: cluster.Scale(10 * time.Second)}
 	return applier.Apply(t.Context(), steps)
 }
 
@@ -139,11 +139,11 @@ func (g *graph) apply(t *testing.T, steps []plan.Step) error {
 func (g *graph) restore(t *testing.T, steps []plan.Step) {
 	t.Helper()
 	if len(steps) > 0 {
-		path, err := protocol.Backup{Entries: plan.Originals(steps)}.Save(t.TempDir() + "/backup.json")
+		path, err := meshprotocol.Backup{Entries: plan.Originals(steps)}.Save(t.TempDir() + "/backup.json")
 		if err != nil {
 			t.Fatal(err)
 		}
-		backup, err := protocol.LoadBackup(path)
+		backup, err := meshprotocol.LoadBackup(path)
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -19,7 +19,7 @@ import (
 	consul "github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/protocoltest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/protocoltest"
 )
 
 // A standIn is a proxy for Consul that stores the kinds of entry which that

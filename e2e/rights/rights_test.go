@@ -12,7 +12,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	plugin "github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const (

@@ -17,10 +17,10 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // consulTLS returns the settings of an agent that demands client certificates
@@ -107,7 +107,7 @@ ports { https = %d }`, httpAddresses, httpsPort)})
 			if err == nil {
 				return
 			}
-			if problem, fix := remedy.Split(err); !strings.Contains(fix, tc.want) {
+			if problem, fix := errfix.Split(err); !strings.Contains(fix, tc.want) {
 				t.Errorf("%q has the fix %q, want one with %q", problem, fix, tc.want)
 			}
 		})

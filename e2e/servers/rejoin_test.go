@@ -11,7 +11,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/hosts"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const rejoinOn = "nomad { rejoin = true }\n"

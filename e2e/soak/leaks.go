@@ -12,8 +12,8 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/footprint"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const (
@@ -89,7 +89,7 @@ func (w *world) checkLeftovers(t cluster.TB) {
 	w.countLasting(leakedCgroup, w.cgroupsOfAllocations)
 	w.countLasting(leakedRecord, func() (leaks []string) {
 		for _, n := range w.nodes {
-			slots, err := record.Slots(n.nomad.StateDir)
+			slots, err := state.Slots(n.nomad.StateDir)
 			testkit.Must(t, err)
 			for _, slot := range slots {
 				leaks = append(leaks, fmt.Sprint(slot))

@@ -12,7 +12,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 )
 
 func TestMain(m *testing.M) { cluster.Main(m) }

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 )
 
 type badAnswer struct {

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 // A console is a command's standard streams.

@@ -6,8 +6,8 @@ import (
 	"io"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/doctor"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/doctor"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 const doctorHelp = `Checks whether this node can run leaf tasks, and names the fix for what fails.

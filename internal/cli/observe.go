@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 const inspectTimeout = 5 * time.Second
@@ -17,9 +17,9 @@ type nodeView struct {
 	plugin    control.Plugin
 	pluginErr error
 
-	tasks []record.Status
+	tasks []state.Status
 	// orphans are the tasks whose process runs though the plugin does not have it.
-	orphans map[record.TaskID]bool
+	orphans map[state.TaskID]bool
 	// complete is false if some record could not be read.
 	complete bool
 }
@@ -33,7 +33,7 @@ func observe(ctx context.Context, c *console, stateDir string) (nodeView, error)
 	}
 	ctx, cancel := context.WithTimeout(ctx, inspectTimeout)
 	defer cancel()
-	node := nodeView{complete: complete, orphans: map[record.TaskID]bool{}}
+	node := nodeView{complete: complete, orphans: map[state.TaskID]bool{}}
 	node.plugin, node.pluginErr = control.Inspect(ctx, stateDir)
 
 	var report control.Report
@@ -41,7 +41,7 @@ func observe(ctx context.Context, c *console, stateDir string) (nodeView, error)
 		report = *node.plugin.Report
 	}
 	node.tasks = report.Tasks
-	held := map[record.TaskID]bool{}
+	held := map[state.TaskID]bool{}
 	for _, task := range report.Tasks {
 		held[task.ID()] = true
 	}
@@ -52,7 +52,7 @@ func observe(ctx context.Context, c *console, stateDir string) (nodeView, error)
 		}
 		unclaimed := slices.Contains(report.Unclaimed, task.ID())
 		if !task.Stopped {
-			hasProcess, ended := processOf(record.SlotFor(stateDir, task.AllocID, task.Task))
+			hasProcess, ended := processOf(state.SlotFor(stateDir, task.AllocID, task.Task))
 			if ended || fromEarlierBoot(summary) || unclaimed && !hasProcess {
 				task.Stopped, task.Failing, task.NextRenewal = true, false, time.Time{}
 			}
@@ -65,7 +65,7 @@ func observe(ctx context.Context, c *console, stateDir string) (nodeView, error)
 
 // processOf reports whether the task has a shim, which one that only supplies
 // files does not, and whether its process is proved to have ended.
-func processOf(slot record.Slot) (hasProcess, ended bool) {
+func processOf(slot state.Slot) (hasProcess, ended bool) {
 	dirs, _ := slot.RunDirs() // an error proves nothing
 	if len(dirs) == 0 {
 		return false, false
@@ -73,7 +73,7 @@ func processOf(slot record.Slot) (hasProcess, ended bool) {
 	return true, !slices.ContainsFunc(dirs, func(dir string) bool { return !shim.Ended(dir) })
 }
 
-func fromEarlierBoot(summary record.Summary) bool {
+func fromEarlierBoot(summary state.Summary) bool {
 	now, err := shim.ReadBootID()
 	return err == nil && summary.BootID != "" && summary.BootID != now
 }

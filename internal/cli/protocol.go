@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/plan"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/plan"
 )
 
 const (
@@ -51,7 +51,7 @@ it. For a gateway it says whether an instance or a Nomad job still uses it.`+bot
 	explanation := plan.Explain(s.mesh, operands[0])
 	var usage plan.Usage
 	if explanation.HasGateways() {
-		usage = protocol.NewSurveyor(s.consul, os.Getenv).Survey(ctx)
+		usage = meshprotocol.NewSurveyor(s.consul, os.Getenv).Survey(ctx)
 	}
 	for _, doubt := range usage.Doubts {
 		c.warnf("%s", doubt)
@@ -101,7 +101,7 @@ backup and makes those writes, rolling back if one fails.`+bothVariables)
 		return err
 	}
 	if slices.ContainsFunc(p.Steps, func(step plan.Step) bool { return step.Entry().Kind == plan.Ingress }) {
-		usage := protocol.NewSurveyor(s.consul, os.Getenv).Survey(ctx)
+		usage := meshprotocol.NewSurveyor(s.consul, os.Getenv).Survey(ctx)
 		p.Warnings = append(p.Warnings, usage.Advise(p.Steps)...)
 	}
 	return s.run(ctx, p, runOptions{apply: *apply, backup: *backup, command: setCommand(request)})
@@ -133,7 +133,7 @@ If that cannot be established, it deletes only the entries that you name.`+bothV
 	if err != nil {
 		return err
 	}
-	surveyor := protocol.NewSurveyor(s.consul, os.Getenv)
+	surveyor := meshprotocol.NewSurveyor(s.consul, os.Getenv)
 	p, err := plan.Prune(s.mesh, surveyor.Survey(ctx), names)
 	if err != nil {
 		return err
@@ -155,7 +155,7 @@ present entries and makes those writes.`+consulVariables)
 	if err != nil {
 		return err
 	}
-	saved, err := protocol.LoadBackup(operands[0])
+	saved, err := meshprotocol.LoadBackup(operands[0])
 	if err != nil {
 		return err
 	}

@@ -12,10 +12,10 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/plan"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/plan"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 // rollbackPatience outlasts the election of a new Consul leader.
@@ -24,7 +24,7 @@ const rollbackPatience = 20 * time.Second
 // A meshSession is one protocol command's view of Consul.
 type meshSession struct {
 	*console
-	consul *protocol.Consul
+	consul *meshprotocol.Consul
 	mesh   plan.Mesh
 }
 
@@ -34,7 +34,7 @@ func openMesh(ctx context.Context, c *console) (*meshSession, error) {
 	if err != nil {
 		return nil, err
 	}
-	consul, err := protocol.Connect(ctx, endpoint)
+	consul, err := meshprotocol.Connect(ctx, endpoint)
 	if err != nil {
 		return nil, err
 	}
@@ -93,7 +93,7 @@ func (s *meshSession) run(ctx context.Context, p plan.Plan, o runOptions) error 
 	if err != nil {
 		return err
 	}
-	path, err := protocol.Backup{
+	path, err := meshprotocol.Backup{
 		Created: time.Now().UTC().Format(time.RFC3339), Command: o.command,
 		TrustDomain: trustDomain, Entries: plan.Originals(p.Steps),
 	}.Save(o.backup)
@@ -111,8 +111,8 @@ func (s *meshSession) run(ctx context.Context, p plan.Plan, o runOptions) error 
 	defer signal.Stop(ignored)
 	say := func(line string) { fmt.Fprintln(s.stdout, printable.Line(line)) }
 
-	err = protocol.Applier{Consul: s.consul, Check: o.check, Progress: say, Patience: rollbackPatience}.Apply(ctx, p.Steps)
-	if failure, ok := errors.AsType[*protocol.ApplyError](err); ok && failure.Unfinished != nil {
+	err = meshprotocol.Applier{Consul: s.consul, Check: o.check, Progress: say, Patience: rollbackPatience}.Apply(ctx, p.Steps)
+	if failure, ok := errors.AsType[*meshprotocol.ApplyError](err); ok && failure.Unfinished != nil {
 		return fmt.Errorf("%w\nTo see what differs from the backup, run this, and add -apply to put it back:\n  %s",
 			err, protocolCommand("restore", nil, []string{path}))
 	}

@@ -11,7 +11,7 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/protocol/protocoltest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/protocoltest"
 )
 
 type protocolAgentsKey struct{}

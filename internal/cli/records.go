@@ -9,8 +9,8 @@ import (
 	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 func (f *flags) stateDir() *string {
@@ -19,7 +19,7 @@ func (f *flags) stateDir() *string {
 
 // readRecords returns what stateDir says of each task. complete is false, and
 // a warning has said why, if some record could not be read.
-func readRecords(c *console, stateDir string) (tasks []record.Summary, complete bool, err error) {
+func readRecords(c *console, stateDir string) (tasks []state.Summary, complete bool, err error) {
 	_, err = os.ReadDir(stateDir)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
@@ -30,7 +30,7 @@ func readRecords(c *console, stateDir string) (tasks []record.Summary, complete 
 	case err != nil:
 		return nil, false, fmt.Errorf("read -state-dir: %w", err)
 	}
-	tasks, err = record.Summaries(stateDir)
+	tasks, err = state.Summaries(stateDir)
 	if err != nil {
 		for problem := range strings.SplitSeq(err.Error(), "\n") {
 			c.warnf("%s", problem)
@@ -50,8 +50,8 @@ func (f *flags) allocPrefix(argument string) (string, error) {
 }
 
 // ofAllocation returns the tasks of the one allocation whose ID has the prefix.
-func ofAllocation(tasks []record.Status, prefix string) ([]record.Status, error) {
-	var found []record.Status
+func ofAllocation(tasks []state.Status, prefix string) ([]state.Status, error) {
+	var found []state.Status
 	var allocations []string
 	for _, task := range tasks {
 		if strings.HasPrefix(task.AllocID, prefix) {
@@ -64,7 +64,7 @@ func ofAllocation(tasks []record.Status, prefix string) ([]record.Status, error)
 	case 0:
 		return nil, fmt.Errorf("no allocation with a leaf task on this node has an ID that begins with %q: %q lists them", prefix, commandLine("status"))
 	case 1:
-		slices.SortFunc(found, func(a, b record.Status) int { return strings.Compare(a.Task, b.Task) })
+		slices.SortFunc(found, func(a, b state.Status) int { return strings.Compare(a.Task, b.Task) })
 		return found, nil
 	default:
 		return nil, fmt.Errorf("prefix %q matches several allocations:\n  %s", prefix, strings.Join(allocations, "\n  "))

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 const renewHelp = `Renews the certificate of each running leaf task in an allocation, or of TASK
@@ -47,18 +47,18 @@ func runRenew(ctx context.Context, c *console, args []string) error {
 			return err
 		}
 	}
-	tasks = slices.DeleteFunc(tasks, func(task record.Status) bool { return task.Stopped })
+	tasks = slices.DeleteFunc(tasks, func(task state.Status) bool { return task.Stopped })
 	if len(tasks) == 0 {
 		return errors.New("nothing to renew: the task has stopped")
 	}
 	return renewEach(ctx, c, *stateDir, tasks)
 }
 
-func onlyTask(tasks []record.Status, name string) ([]record.Status, error) {
+func onlyTask(tasks []state.Status, name string) ([]state.Status, error) {
 	var names []string
 	for _, task := range tasks {
 		if task.Task == name {
-			return []record.Status{task}, nil
+			return []state.Status{task}, nil
 		}
 		names = append(names, strconv.Quote(task.Task))
 	}
@@ -66,7 +66,7 @@ func onlyTask(tasks []record.Status, name string) ([]record.Status, error) {
 }
 
 // renewEach goes on after one task's failure, and fails at the end.
-func renewEach(ctx context.Context, c *console, stateDir string, tasks []record.Status) error {
+func renewEach(ctx context.Context, c *console, stateDir string, tasks []state.Status) error {
 	ctx, cancel := context.WithTimeout(ctx, renewTimeout)
 	defer cancel()
 	var result error

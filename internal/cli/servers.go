@@ -13,10 +13,10 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 // listedServer is one element of the output of servers -json.

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
 const statusHelp = `Shows each certificate on this node, soonest expiry first, or all that is known
@@ -22,26 +22,26 @@ certificate is expired, failing, overdue for renewal or orphaned.`
 // renewalGrace covers a running plugin's queue of renewals.
 const renewalGrace = 5 * time.Minute
 
-// A state sums up one certificate.
-type state string
+// A certState sums up one certificate.
+type certState string
 
 const (
-	stateOK       state = "ok"
-	stateStarting state = "starting"
-	stateStopped  state = "stopped"
-	stateExpired  state = "expired"
-	stateFailing  state = "failing"
-	stateOverdue  state = "overdue"
-	stateOrphaned state = "orphaned"
+	stateOK       certState = "ok"
+	stateStarting certState = "starting"
+	stateStopped  certState = "stopped"
+	stateExpired  certState = "expired"
+	stateFailing  certState = "failing"
+	stateOverdue  certState = "overdue"
+	stateOrphaned certState = "orphaned"
 )
 
-func (s state) needsAttention() bool {
+func (s certState) needsAttention() bool {
 	return s == stateExpired || s == stateFailing || s == stateOverdue || s == stateOrphaned
 }
 
 type certificate struct {
-	State state `json:"state"`
-	record.Status
+	State certState `json:"state"`
+	state.Status
 }
 
 // statusReport is what -json prints.
@@ -108,7 +108,7 @@ func warnOfNode(c *console, node nodeView, stateDir string) (troubled bool) {
 	switch report := node.plugin.Report; {
 	case report == nil:
 		// A plugin may be running that could not make its socket there.
-		err := record.CheckRoom(stateDir)
+		err := state.CheckRoom(stateDir)
 		if err == nil {
 			return troubled
 		}
@@ -146,7 +146,7 @@ func newStatusReport(node nodeView, now time.Time) statusReport {
 	return report
 }
 
-func stateOf(task record.Status, pluginRunning bool, now time.Time) state {
+func stateOf(task state.Status, pluginRunning bool, now time.Time) certState {
 	due := task.NextRenewal
 	if pluginRunning {
 		due = due.Add(renewalGrace)
@@ -167,7 +167,7 @@ func stateOf(task record.Status, pluginRunning bool, now time.Time) state {
 }
 
 // soonestExpiry counts what the task has loaded as well as what is on disk.
-func soonestExpiry(task record.Status) time.Time {
+func soonestExpiry(task state.Status) time.Time {
 	if !task.ToldNotAfter.IsZero() && task.ToldNotAfter.Before(task.NotAfter) {
 		return task.ToldNotAfter
 	}

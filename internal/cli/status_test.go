@@ -16,11 +16,11 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // These scripts work on ./state, and add these commands:
@@ -34,27 +34,27 @@ func TestStatusAndRenewScripts(t *testing.T) {
 	set := consultest.NewCA(t).Set("web")
 	runScripts(t, "status", testscript.Params{Cmds: map[string]func(*testscript.TestScript, bool, []string){
 		"record": func(ts *testscript.TestScript, _ bool, args []string) {
-			saved := &record.Record{Status: statusWith(ts, args[0], args[1], args[2:]), ConsulToken: "s3cret", NomadToken: "s3cret", Current: set}
+			saved := &state.Record{Status: statusWith(ts, args[0], args[1], args[2:]), ConsulToken: "s3cret", NomadToken: "s3cret", Current: set}
 			if slices.Contains(args, "rebooted") {
 				saved.BootID = "another boot"
 			}
-			ts.Check(record.SlotFor(ts.MkAbs("state"), args[0], args[1]).Save(saved))
+			ts.Check(state.SlotFor(ts.MkAbs("state"), args[0], args[1]).Save(saved))
 		},
 		"shim":   leaveShim,
 		"plugin": servePlugin,
 	}})
 }
 
-func statusWith(ts *testscript.TestScript, allocID, task string, traits []string) record.Status {
+func statusWith(ts *testscript.TestScript, allocID, task string, traits []string) state.Status {
 	// The extra half hour keeps relative times the same while a script runs.
 	inHours := func(n int) time.Time { return time.Now().Add(time.Duration(n)*time.Hour + 30*time.Minute) }
-	s := record.Status{
+	s := state.Status{
 		Namespace: "default", JobID: "shop", Group: "front", Task: task, AllocID: allocID,
 		Service: "web", Issuer: config.IssuerServers, SPIFFEID: "spiffe://example.consul/ns/default/dc/dc1/svc/web",
 		DNSNames: []string{"web.service.consul"}, IPAddresses: []netip.Addr{netip.MustParseAddr("192.0.2.7")},
 		Serial: "03:2a", SignedBy: "Consul CA 7",
 		NotAfter: inHours(71), ToldNotAfter: inHours(71), NextRenewal: inHours(35), LastReload: inHours(-26),
-		Renewals: record.Counts{OK: 2, Failed: 1},
+		Renewals: state.Counts{OK: 2, Failed: 1},
 	}
 	for _, trait := range traits {
 		switch trait {
@@ -123,7 +123,7 @@ func pluginWith(ts *testscript.TestScript, traits []string) control.Renewer {
 		case "stopped":
 			report.Tasks = append(report.Tasks, statusWith(ts, words[1], words[2], []string{"stopped"}))
 		case "lacks":
-			report.Unclaimed = append(report.Unclaimed, record.TaskID{AllocID: words[1], Task: words[2]})
+			report.Unclaimed = append(report.Unclaimed, state.TaskID{AllocID: words[1], Task: words[2]})
 		default:
 			ts.Fatalf("unknown trait %q", trait)
 		}
@@ -132,7 +132,7 @@ func pluginWith(ts *testscript.TestScript, traits []string) control.Renewer {
 }
 
 func leaveShim(ts *testscript.TestScript, _ bool, args []string) {
-	dir := record.SlotFor(ts.MkAbs("state"), args[0], args[1]).RunDir("1")
+	dir := state.SlotFor(ts.MkAbs("state"), args[0], args[1]).RunDir("1")
 	ts.Check(os.MkdirAll(dir, 0o700))
 	opened, err := os.Open(dir)
 	ts.Check(err)
@@ -144,7 +144,7 @@ func leaveShim(ts *testscript.TestScript, _ bool, args []string) {
 	if args[2] == "dead" {
 		ts.Check(listener.Close())
 		// A child that another script is forking may hold the socket for a moment.
-		pace.Poll(time.Minute, func() bool { return shim.Ended(dir) })
+		wait.Poll(time.Minute, func() bool { return shim.Ended(dir) })
 	}
 }
 

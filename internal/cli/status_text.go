@@ -10,8 +10,8 @@ import (
 	"text/tabwriter"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 const none = "-"
@@ -83,7 +83,7 @@ func printDetails(w io.Writer, certs []certificate, now time.Time) error {
 }
 
 // marked is in capitals where an operator should look.
-func (s state) marked() string {
+func (s certState) marked() string {
 	if s.needsAttention() {
 		return strings.ToUpper(string(s))
 	}
@@ -121,7 +121,7 @@ func (c certificate) problem(now time.Time) string {
 	return strings.Join(parts, "; ")
 }
 
-func counts(c record.Counts) string { return fmt.Sprintf("%d ok, %d failed", c.OK, c.Failed) }
+func counts(c state.Counts) string { return fmt.Sprintf("%d ok, %d failed", c.OK, c.Failed) }
 
 func absolute(t, now time.Time) string {
 	if t.IsZero() {

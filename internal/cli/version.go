@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"runtime"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
 func runVersion(_ context.Context, c *console, args []string) error {

@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // parseAgentAddress splits the address of an HTTP API. The scheme is empty if
@@ -31,7 +31,7 @@ func parseAgentAddress(text, usualPort string) (scheme, target string, err error
 	case "https":
 		target, err = parseHostPort(strings.TrimSuffix(target, "/"), "443")
 	default:
-		err = remedy.With(fmt.Errorf("the scheme %.16q is not known", scheme), "write http://, https://, unix:// or a bare host:port")
+		err = errfix.With(fmt.Errorf("the scheme %.16q is not known", scheme), "write http://, https://, unix:// or a bare host:port")
 	}
 	return scheme, target, err
 }
@@ -49,7 +49,7 @@ func parseHostPort(text, usualPort string) (string, error) {
 	_, notIP := netip.ParseAddr(host)
 	_, notName := ParseDNSName(host)
 	if notIP != nil && notName != nil || !isPort(port) {
-		return "", remedy.With(fmt.Errorf("%.64q is not a host and a port", text),
+		return "", errfix.With(fmt.Errorf("%.64q is not a host and a port", text),
 			fmt.Sprintf(`write one such as "127.0.0.1:%s" or "[::1]:%[1]s"`, usualPort))
 	}
 	return net.JoinHostPort(host, port), nil
@@ -73,6 +73,6 @@ func parseListenAddress(text string) (string, error) {
 	if address, err := parseHostPort(address, ""); err == nil {
 		return address, nil
 	}
-	return "", remedy.With(fmt.Errorf("%.64q is not an address to serve plain HTTP on", text),
+	return "", errfix.With(fmt.Errorf("%.64q is not an address to serve plain HTTP on", text),
 		`write a host and a port, such as "127.0.0.1:9464"`)
 }

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 const (
@@ -62,7 +62,7 @@ func decodeReload(s *section, task *Task) {
 		s.require("change_mode", `say how the program learns of a renewed certificate: "signal" sends it change_signal, `+
 			`"restart" restarts it, "script" runs change_script, and "noop" suits one that rereads the files itself`)
 	} else if task.ChangeMode != ChangeNoop {
-		s.check("change_mode", remedy.With(errors.New("has no effect without a command"),
+		s.check("change_mode", errfix.With(errors.New("has no effect without a command"),
 			"to reload another task, set change_mode in its deliver block"))
 	}
 
@@ -117,7 +117,7 @@ func decodePKCS12(s *section) *PKCS12 {
 	block.require("password", `Java opens the stores with it, as in password = "changeit"`)
 	password := block.texts["password"]
 	if strings.ContainsFunc(password, func(r rune) bool { return r < ' ' || r > '~' }) {
-		block.check("password", remedy.With(errors.New("use printable ASCII on one line"), "many Java releases take nothing else"))
+		block.check("password", errfix.With(errors.New("use printable ASCII on one line"), "many Java releases take nothing else"))
 	}
 	return &PKCS12{Password: password}
 }
@@ -135,7 +135,7 @@ func decodeDeliveries(s *section) []Deliver {
 		}
 		deliver.ChangeSignal = decodeChangeSignal(block, deliver.ChangeMode)
 		if slices.ContainsFunc(deliveries, func(d Deliver) bool { return d.Task == deliver.Task }) {
-			block.check("task", remedy.With(fmt.Errorf("%.64q is named by an earlier block too", deliver.Task), "keep one"))
+			block.check("task", errfix.With(fmt.Errorf("%.64q is named by an earlier block too", deliver.Task), "keep one"))
 		}
 		deliveries = append(deliveries, deliver)
 	}

@@ -7,8 +7,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/textfile"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/textfile"
 )
 
 // ConsulFromEnv returns the Consul agent that the CONSUL_* variables name.
@@ -141,7 +141,7 @@ func keyPair(s *section, cert, key string) (certFile, keyFile string) {
 
 func parseToken(text string) (string, error) {
 	if !textfile.IsToken(text) {
-		return "", remedy.With(errors.New("it holds more than a token"), "give only the secret ID")
+		return "", errfix.With(errors.New("it holds more than a token"), "give only the secret ID")
 	}
 	return text, nil
 }

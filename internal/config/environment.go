@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // Environment is what DecodePlugin found among the variables. It holds no secret.
@@ -31,7 +31,7 @@ func (e Environment) TokenWarning() error {
 	if len(e.Tokens) == 0 {
 		return nil
 	}
-	return remedy.With(
+	return errfix.With(
 		fmt.Errorf("the Nomad client's environment holds a token in %s, which a job can read as ${%s} unless the client's env.denylist has it",
 			strings.Join(e.Tokens, ", "), e.Tokens[0]),
 		"unset it there, and give the plugin its token with token_file")

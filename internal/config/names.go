@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 const (
@@ -32,7 +32,7 @@ func madeOf(text, extras string) bool {
 // Consul itself signs nearly anything, "*" included.
 func CheckServiceName(name string) error {
 	if name == "" || len(name) > maxServiceName || !madeOf(name, "-_.") || !madeOf(name[:1], "_") {
-		return remedy.With(fmt.Errorf("%.64q is not a service name", name),
+		return errfix.With(fmt.Errorf("%.64q is not a service name", name),
 			fmt.Sprintf(`use up to %d letters, digits, "-", "_" and ".", not starting with "-" or "."`, maxServiceName))
 	}
 	return nil
@@ -45,10 +45,10 @@ func parseServiceName(text string) (string, error) { return text, CheckServiceNa
 func ParseDNSName(text string) (string, error) {
 	name := strings.TrimSuffix(text, ".")
 	if _, err := netip.ParseAddr(name); err == nil {
-		return "", remedy.With(fmt.Errorf("%.64q is an IP address, not a DNS name", text), "addresses go in ip_addresses")
+		return "", errfix.With(fmt.Errorf("%.64q is an IP address, not a DNS name", text), "addresses go in ip_addresses")
 	}
 	if strings.Contains(name, "*") {
-		return "", remedy.With(fmt.Errorf("%.64q is a wildcard, which no job may have", text), "list each name")
+		return "", errfix.With(fmt.Errorf("%.64q is a wildcard, which no job may have", text), "list each name")
 	}
 	labels := strings.Split(name, ".")
 	// Some clients read a name that ends in digits, such as 127.1, as an address.
@@ -57,7 +57,7 @@ func ParseDNSName(text string) (string, error) {
 		valid = valid && isLabel(label)
 	}
 	if !valid {
-		return "", remedy.With(fmt.Errorf("%.64q is not a DNS name", text),
+		return "", errfix.With(fmt.Errorf("%.64q is not a DNS name", text),
 			`write one such as "web.example.com", in ASCII (xn-- form), with no scheme or port`)
 	}
 	return strings.ToLower(name), nil
@@ -74,11 +74,11 @@ func IsLowerLabel(text string) bool { return isLabel(text) && text == strings.To
 func parseIPAddress(text string) (netip.Addr, error) {
 	address, err := netip.ParseAddr(strings.Trim(text, "[]"))
 	if err != nil || address.Zone() != "" {
-		return address, remedy.With(fmt.Errorf("%.64q is not an IP address", text),
+		return address, errfix.With(fmt.Errorf("%.64q is not an IP address", text),
 			`write one such as "10.0.0.5" or "fd00::5", with no port, mask or zone`)
 	}
 	if address = address.Unmap(); address.IsUnspecified() || address.IsMulticast() {
-		return address, remedy.With(fmt.Errorf("%.64q is not the address of one host", text), "write the address that clients dial")
+		return address, errfix.With(fmt.Errorf("%.64q is not the address of one host", text), "write the address that clients dial")
 	}
 	return address, nil
 }
@@ -89,10 +89,10 @@ func parseIPRange(text string) (netip.Prefix, error) {
 	}
 	prefix, err := netip.ParsePrefix(text)
 	if err != nil || prefix.Addr().Is4In6() {
-		return prefix, remedy.With(fmt.Errorf("%.64q is not a range of addresses", text), `write one such as "10.0.0.0/8" or "fd00::/64"`)
+		return prefix, errfix.With(fmt.Errorf("%.64q is not a range of addresses", text), `write one such as "10.0.0.0/8" or "fd00::/64"`)
 	}
 	if prefix != prefix.Masked() {
-		return prefix, remedy.With(fmt.Errorf("%q could mean a network or one host", text),
+		return prefix, errfix.With(fmt.Errorf("%q could mean a network or one host", text),
 			fmt.Sprintf("write %q or %q", prefix.Masked(), prefix.Addr()))
 	}
 	return prefix, nil
@@ -101,7 +101,7 @@ func parseIPRange(text string) (netip.Prefix, error) {
 // parseScopePattern reads a rule's namespace or job.
 func parseScopePattern(text string) (string, error) {
 	if strings.Contains(text, JobPlaceholder) || strings.Contains(text, ServicePlaceholder) {
-		return "", remedy.With(fmt.Errorf("%.64q holds a placeholder, which only services and dns_names take", text),
+		return "", errfix.With(fmt.Errorf("%.64q holds a placeholder, which only services and dns_names take", text),
 			`write a name, or "*" for any`)
 	}
 	return text, nil
@@ -109,7 +109,7 @@ func parseScopePattern(text string) (string, error) {
 
 func parseServicePattern(text string) (string, error) {
 	if CheckServiceName(strings.NewReplacer("*", "x", JobPlaceholder, "x").Replace(text)) != nil {
-		return "", remedy.With(fmt.Errorf("%.64q can match no service", text),
+		return "", errfix.With(fmt.Errorf("%.64q can match no service", text),
 			fmt.Sprintf(`write one name for each entry, which may hold "*" and %s`, JobPlaceholder))
 	}
 	return text, nil
@@ -118,7 +118,7 @@ func parseServicePattern(text string) (string, error) {
 func parseDNSPattern(text string) (string, error) {
 	sample := strings.NewReplacer("*", "x", JobPlaceholder, "x", ServicePlaceholder, "x").Replace(text)
 	if _, err := ParseDNSName(sample); err != nil {
-		return "", remedy.With(fmt.Errorf("%.64q can match no DNS name", text),
+		return "", errfix.With(fmt.Errorf("%.64q can match no DNS name", text),
 			fmt.Sprintf(`write one name for each entry, which may hold "*", %s and %s`, JobPlaceholder, ServicePlaceholder))
 	}
 	return strings.ToLower(strings.TrimSuffix(text, ".")), nil
@@ -126,7 +126,7 @@ func parseDNSPattern(text string) (string, error) {
 
 func parseUser(text string) (string, error) {
 	if !isAccountName(text) {
-		return "", remedy.With(fmt.Errorf("%.64q is not a user", text), "list each one by name")
+		return "", errfix.With(fmt.Errorf("%.64q is not a user", text), "list each one by name")
 	}
 	return text, nil
 }
@@ -134,7 +134,7 @@ func parseUser(text string) (string, error) {
 func parseOwner(text string) (string, error) {
 	user, group, hasGroup := strings.Cut(text, ":")
 	if !isAccountName(user) || hasGroup && !isAccountName(group) {
-		return "", remedy.With(fmt.Errorf("%.64q is not user[:group]", text), `write names or numbers, such as "postgres" or "999:999"`)
+		return "", errfix.With(fmt.Errorf("%.64q is not user[:group]", text), `write names or numbers, such as "postgres" or "999:999"`)
 	}
 	return text, nil
 }
@@ -146,7 +146,7 @@ func isAccountName(text string) bool {
 // parseTaskName refuses what could not be a task's directory in the allocation's.
 func parseTaskName(text string) (string, error) {
 	if text == "." || text == ".." || text == "alloc" || len(text) > 255 || strings.ContainsAny(text, `/\`) {
-		return "", remedy.With(fmt.Errorf("%.64q cannot be a task's name", text), "name another task of the same group")
+		return "", errfix.With(fmt.Errorf("%.64q cannot be a task's name", text), "name another task of the same group")
 	}
 	return text, nil
 }

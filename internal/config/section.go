@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // section is one block's values, sorted by kind. It keeps the first problem
@@ -50,7 +50,7 @@ func (s Schema) UnknownKey() error {
 	for i, key := range s {
 		names[i] = key.Name
 	}
-	return remedy.With(errors.New("unknown key"), "the keys here are "+strings.Join(names, ", "))
+	return errfix.With(errors.New("unknown key"), "the keys here are "+strings.Join(names, ", "))
 }
 
 // add stores one value. Its errors quote none, since it may be a secret.
@@ -101,7 +101,7 @@ func (s *section) addList(name string, value any) {
 
 func (s *section) addBlocks(key Key, items []any) {
 	if key.Kind == Block && len(items) > 1 {
-		s.check(key.Name, remedy.With(fmt.Errorf("the block appears %d times", len(items)), "merge them into one"))
+		s.check(key.Name, errfix.With(fmt.Errorf("the block appears %d times", len(items)), "merge them into one"))
 		return
 	}
 	for i, item := range items {
@@ -170,14 +170,14 @@ func (s *section) has(key string) bool {
 func (s *section) refuse(needs string, keys ...string) {
 	for _, key := range keys {
 		if s.has(key) {
-			s.check(key, remedy.With(fmt.Errorf("has no effect without %s", needs), "set that, or remove "+key))
+			s.check(key, errfix.With(fmt.Errorf("has no effect without %s", needs), "set that, or remove "+key))
 		}
 	}
 }
 
 func (s *section) require(key, hint string) {
 	if !s.has(key) {
-		s.check(key, remedy.With(errors.New("is required"), hint))
+		s.check(key, errfix.With(errors.New("is required"), hint))
 	}
 }
 

@@ -11,8 +11,8 @@ import (
 	"path/filepath"
 	"sync/atomic"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/textfile"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/textfile"
 )
 
 // maxPEMFile is several times the size of a system's whole CA bundle.
@@ -60,7 +60,7 @@ func (t TLS) readKeyPair() (*tls.Certificate, error) {
 		return nil, fmt.Errorf("read key_file: %w", err)
 	}
 	if bytes.Contains(key, []byte("ENCRYPTED PRIVATE KEY")) || bytes.Contains(key, []byte("4,ENCRYPTED")) {
-		return nil, remedy.With(fmt.Errorf("read key_file: %s has a passphrase", t.KeyFile), "remove it with openssl pkey")
+		return nil, errfix.With(fmt.Errorf("read key_file: %s has a passphrase", t.KeyFile), "remove it with openssl pkey")
 	}
 	pair, err := tls.X509KeyPair(chain, key)
 	if err != nil {
@@ -94,7 +94,7 @@ func readRoots(path string) (*x509.CertPool, error) {
 		found = roots.AppendCertsFromPEM(text)
 	}
 	if !found {
-		return nil, remedy.With(fmt.Errorf("%s holds no certificate", path), "give the CA's certificate in PEM form")
+		return nil, errfix.With(fmt.Errorf("%s holds no certificate", path), "give the CA's certificate in PEM form")
 	}
 	return roots, nil
 }
@@ -120,7 +120,7 @@ func readPEM(path string) ([]byte, error) {
 	}
 	switch {
 	case whole != bytes.Count(tidy, []byte("-----BEGIN")):
-		return nil, remedy.With(fmt.Errorf("%s has a PEM block that is damaged or cut short", path), "copy the file again")
+		return nil, errfix.With(fmt.Errorf("%s has a PEM block that is damaged or cut short", path), "copy the file again")
 	case whole == 0:
 		return nil, fmt.Errorf(`%s is not in PEM form, which starts with "-----BEGIN"`, path)
 	}

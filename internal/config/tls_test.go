@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 const maxDuration = 24 * time.Hour
@@ -24,7 +24,7 @@ func oneOf[T ~string](choices ...T) func(string) (T, error) {
 				return choice, nil
 			}
 		}
-		return "", remedy.With(fmt.Errorf("%.64q is not known", text), fmt.Sprintf("write one of %q", choices))
+		return "", errfix.With(fmt.Errorf("%.64q is not known", text), fmt.Sprintf("write one of %q", choices))
 	}
 }
 
@@ -32,13 +32,13 @@ func parseDuration(text string) (time.Duration, error) {
 	duration, err := time.ParseDuration(strings.ReplaceAll(text, " ", ""))
 	if err != nil {
 		if _, err := strconv.ParseUint(text, 10, 64); err == nil {
-			return 0, remedy.With(fmt.Errorf("%s has no unit", text),
+			return 0, errfix.With(fmt.Errorf("%s has no unit", text),
 				fmt.Sprintf("write %q for seconds or %q for minutes", text+"s", text+"m"))
 		}
-		return 0, remedy.With(fmt.Errorf("%.64q is not a duration", text), `write one such as "500ms", "30s", "5m" or "1h"`)
+		return 0, errfix.With(fmt.Errorf("%.64q is not a duration", text), `write one such as "500ms", "30s", "5m" or "1h"`)
 	}
 	if duration < 0 || duration > maxDuration {
-		return 0, remedy.With(fmt.Errorf("%.64q is out of range", text),
+		return 0, errfix.With(fmt.Errorf("%.64q is out of range", text),
 			fmt.Sprintf("write a duration from 0s to %.0fh", maxDuration.Hours()))
 	}
 	return duration, nil
@@ -47,7 +47,7 @@ func parseDuration(text string) (time.Duration, error) {
 func parseTimeout(text string) (time.Duration, error) {
 	duration, err := parseDuration(text)
 	if err == nil && duration == 0 {
-		return 0, remedy.With(fmt.Errorf("%.64q leaves no time at all", text), `write a duration such as "30s"`)
+		return 0, errfix.With(fmt.Errorf("%.64q leaves no time at all", text), `write a duration such as "30s"`)
 	}
 	return duration, err
 }
@@ -65,13 +65,13 @@ func ParseSignal(name string) (syscall.Signal, error) {
 	if signal := unix.SignalNum("SIG" + short); signal != 0 {
 		return signal, nil
 	}
-	return 0, remedy.With(fmt.Errorf("%.64q is not a signal", name), `write a name such as "SIGHUP" or "SIGUSR2"`)
+	return 0, errfix.With(fmt.Errorf("%.64q is not a signal", name), `write a name such as "SIGHUP" or "SIGUSR2"`)
 }
 
 func parseReloadSignal(name string) (syscall.Signal, error) {
 	signal, err := ParseSignal(name)
 	if signal == syscall.SIGKILL || signal == syscall.SIGSTOP {
-		return 0, remedy.With(fmt.Errorf("no program can reload on %s", unix.SignalName(signal)),
+		return 0, errfix.With(fmt.Errorf("no program can reload on %s", unix.SignalName(signal)),
 			`name the signal that it handles, or set change_mode = "restart"`)
 	}
 	return signal, err
@@ -83,7 +83,7 @@ func parseReloadSignal(name string) (syscall.Signal, error) {
 func parseKeyPerms(text string) (fs.FileMode, error) {
 	mode, err := strconv.ParseUint(strings.TrimPrefix(text, "0o"), 8, 32)
 	if err != nil || mode&^0o644 != 0 || mode&0o400 == 0 {
-		return 0, remedy.With(fmt.Errorf("%.64q is not a mode within 0644 that the owner can read", text),
+		return 0, errfix.With(fmt.Errorf("%.64q is not a mode within 0644 that the owner can read", text),
 			`write one in quotes, such as "0600" or "0640"`)
 	}
 	return fs.FileMode(mode), nil
@@ -91,7 +91,7 @@ func parseKeyPerms(text string) (fs.FileMode, error) {
 
 func parseAbsolutePath(text string) (string, error) {
 	if !filepath.IsAbs(text) {
-		return "", remedy.With(fmt.Errorf("%.256q is not an absolute path", text), `start it with "/"`)
+		return "", errfix.With(fmt.Errorf("%.256q is not an absolute path", text), `start it with "/"`)
 	}
 	return filepath.Clean(text), nil
 }
@@ -100,7 +100,7 @@ func parseUnveil(text string) (Unveil, error) {
 	modes, path, _ := strings.Cut(text, ":")
 	modes, path = strings.ToLower(strings.TrimSpace(modes)), strings.TrimSpace(path)
 	if modes == "" || strings.Trim(modes, "rwxc") != "" || !filepath.IsAbs(path) {
-		return Unveil{}, remedy.With(fmt.Errorf("%.256q is not MODES:/absolute/path", text),
+		return Unveil{}, errfix.With(fmt.Errorf("%.256q is not MODES:/absolute/path", text),
 			`write "r:/srv/www", with any of r (read), w (write), x (execute) and c (create)`)
 	}
 	return Unveil{

@@ -8,9 +8,9 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -76,17 +76,17 @@ func (c *Client) takeLeaf(ctx context.Context, request Request) (leafReply, erro
 	if request.Urgent {
 		hold = replacementWait
 	}
-	wait, hangUpAfter := hold, time.Duration(0)
+	waitTime, hangUpAfter := hold, time.Duration(0)
 	if cached.noticesHangUp {
-		wait, hangUpAfter = refreshWait, hold
+		waitTime, hangUpAfter = refreshWait, hold
 	}
-	if reply, err := c.shareLeaf(ctx, refresh, wait, hangUpAfter); !errors.Is(err, errHungUp) && (err != nil || reply.index != cached.index) {
+	if reply, err := c.shareLeaf(ctx, refresh, waitTime, hangUpAfter); !errors.Is(err, errHungUp) && (err != nil || reply.index != cached.index) {
 		return reply, err
 	}
 	if request.Urgent {
 		return cached, nil
 	}
-	if !pace.Sleep(ctx, replacementWait-hold) {
+	if !wait.Sleep(ctx, replacementWait-hold) {
 		return leafReply{}, context.Cause(ctx)
 	}
 	return c.shareLeaf(ctx, query, firstWait, 0)
@@ -94,7 +94,7 @@ func (c *Client) takeLeaf(ctx context.Context, request Request) (leafReply, erro
 
 // shareLeaf returns errHungUp if hangUpAfter is not zero, and no reply came in
 // that time.
-func (c *Client) shareLeaf(ctx context.Context, query leafQuery, wait, hangUpAfter time.Duration) (leafReply, error) {
+func (c *Client) shareLeaf(ctx context.Context, query leafQuery, waitTime, hangUpAfter time.Duration) (leafReply, error) {
 	window := requestTimeout
 	if query.urgent {
 		window = urgentShareWindow
@@ -107,7 +107,7 @@ func (c *Client) shareLeaf(ctx context.Context, query leafQuery, wait, hangUpAft
 				ctx, cancel = withHangUp(ctx, hangUpAfter)
 				defer cancel()
 			}
-			if reply, err = c.readLeaf(ctx, query, wait); err != nil && errors.Is(context.Cause(ctx), errHungUp) {
+			if reply, err = c.readLeaf(ctx, query, waitTime); err != nil && errors.Is(context.Cause(ctx), errHungUp) {
 				return errHungUp
 			}
 			return err
@@ -125,9 +125,9 @@ func withHangUp(ctx context.Context, after time.Duration) (context.Context, func
 	}}), func() { cancel(nil) }
 }
 
-func (c *Client) readLeaf(ctx context.Context, query leafQuery, wait time.Duration) (reply leafReply, err error) {
+func (c *Client) readLeaf(ctx context.Context, query leafQuery, waitTime time.Duration) (reply leafReply, err error) {
 	err = c.ask(ctx, "leaf", requestTimeout, func(ctx context.Context, agent *consulapi.Agent) error {
-		options := api.QueryOptions{Token: query.token, WaitIndex: query.index, WaitTime: wait}
+		options := api.QueryOptions{Token: query.token, WaitIndex: query.index, WaitTime: waitTime}
 		leaf, meta, err := agent.Agent().ConnectCALeaf(query.service, options.WithContext(ctx))
 		if err != nil {
 			return err

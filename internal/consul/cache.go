@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // An agent misses a snapshot restore or a rebuilt cluster, and for many minutes
@@ -129,9 +129,9 @@ func (c *Client) checkCache(ctx context.Context) error {
 		case !rejects(roots, leaf):
 			c.cached.put(key, roots.Active())
 		case !strings.EqualFold(leaf.Certificate().URIs[0].Host, roots.TrustDomain()):
-			return permanent(remedy.With(errOldCluster, restartAgent))
+			return permanent(errfix.With(errOldCluster, restartAgent))
 		default:
-			return permanent(remedy.With(fmt.Errorf("the Consul agent's cache is stale, as after a snapshot restore: "+
+			return permanent(errfix.With(fmt.Errorf("the Consul agent's cache is stale, as after a snapshot restore: "+
 				"Consul's roots reject its certificate for service %q", key.service), restartAgent))
 		}
 	}

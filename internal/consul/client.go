@@ -15,10 +15,10 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -91,7 +91,7 @@ type Client struct {
 	throttle *throttle
 	cached   cachedLeaves
 	// changed wakes Run to make the callbacks.
-	changed pace.Bell
+	changed wait.Bell
 }
 
 // New returns a client. It contacts nothing and reads no file.
@@ -105,10 +105,10 @@ func New(options Options) *Client {
 		reads:    newPool(readSlots, 0),
 		signings: newPool(signSlots, startSlots),
 		throttle: newThrottle(),
-		changed:  pace.NewBell(),
+		changed:  wait.NewBell(),
 	}
 	for _, condition := range c.health.checked() {
-		condition.wake = pace.NewBell()
+		condition.wake = wait.NewBell()
 	}
 	c.servers.stale = c.health.servers.wake
 	c.health.needsServers = options.Issuer == config.IssuerServers

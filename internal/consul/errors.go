@@ -11,11 +11,11 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
 )
 
 // kind says what can be done about a failure.
@@ -65,11 +65,11 @@ func NodeFault(err error) bool {
 
 // misconfigured is a Permanent error of the node's, with its fix.
 func misconfigured(problem, fix string) error {
-	return nodeError{permanent(remedy.With(errors.New(problem), fix))}
+	return nodeError{permanent(errfix.With(errors.New(problem), fix))}
 }
 
 func rateLimited(problem, fix string) error {
-	return failure{kindRateLimited, remedy.With(errors.New(problem), "if this lasts, "+fix)}
+	return failure{kindRateLimited, errfix.With(errors.New(problem), "if this lasts, "+fix)}
 }
 
 // These two are replaced by explainDenial, which knows whose token it was.
@@ -106,7 +106,7 @@ func explainRefusal(text string) error {
 	return errors.New(text)
 }
 
-var errNoCA = remedy.With(fmt.Errorf("%w, so Consul's CA is not set up yet", identity.ErrNoRoots), "if this lasts, see the log of Consul's leader")
+var errNoCA = errfix.With(fmt.Errorf("%w, so Consul's CA is not set up yet", identity.ErrNoRoots), "if this lasts, see the log of Consul's leader")
 
 // explainDenial says whose token Consul refused, and how to mend it.
 func explainDenial(err error, request Request) error {
@@ -126,16 +126,16 @@ func explainDenial(err error, request Request) error {
 	default:
 		problem, fix = "the task's Consul token lacks service:write", "grant it "+grant
 	}
-	return permanent(remedy.With(errors.New("permission denied: "+problem), fix))
+	return permanent(errfix.With(errors.New("permission denied: "+problem), fix))
 }
 
 func unknownToken(pluginToken bool) error {
 	const problem = "the %s's token is unknown to Consul (ACL not found): it was deleted, has expired or is mistyped"
 	if pluginToken {
-		return nodeError{failure{kindUnknownToken, remedy.With(fmt.Errorf(problem, "plugin"),
+		return nodeError{failure{kindUnknownToken, errfix.With(fmt.Errorf(problem, "plugin"),
 			"put the SecretID of a token that exists into the plugin's token_file, or set it as token and restart the Nomad client")}}
 	}
-	return failure{kindUnknownToken, remedy.With(fmt.Errorf(problem, "task"),
+	return failure{kindUnknownToken, errfix.With(fmt.Errorf(problem, "task"),
 		"give the task the SecretID of a token that exists, or replace the allocation if Nomad supplies its token")}
 }
 
@@ -174,7 +174,7 @@ func explainStatus(status api.StatusError) error {
 	case strings.Contains(status.Body, "HTTP request to an HTTPS server"):
 		return misconfigured("this port serves HTTPS", "begin the address with https://")
 	case strings.Contains(status.Body, "different trust domain"):
-		return remedy.With(fmt.Errorf("%w: %w", errOldCluster, err), restartAgent)
+		return errfix.With(fmt.Errorf("%w: %w", errOldCluster, err), restartAgent)
 	}
 	return fmt.Errorf("%w (status %d)", err, status.Code)
 }

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 )
 
 func withEachIssuer(t *testing.T, test func(*testing.T, *consultest.Agent, Options)) {

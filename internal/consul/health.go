@@ -9,8 +9,8 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -56,7 +56,7 @@ func (h *healthTracker) checked() []*condition {
 // reports come every few seconds while it fails.
 type condition struct {
 	// wake asks its monitor for a check ahead of time.
-	wake pace.Bell
+	wake wait.Bell
 
 	mu           sync.Mutex
 	known        bool
@@ -130,7 +130,7 @@ func describe(err error) (message, fix string) {
 	if err == nil {
 		return "", ""
 	}
-	_, fix = remedy.Split(err)
+	_, fix = errfix.Split(err)
 	return err.Error(), fix
 }
 
@@ -176,14 +176,14 @@ func (c *Client) monitor(ctx context.Context, m monitor) {
 			return
 		}
 		c.report(m.condition, m.what, err)
-		pause := pace.Jitter(m.interval)
+		pause := wait.Jitter(m.interval)
 		if err == nil {
 			failures = 0
 		} else {
 			failures++
-			pause = pace.Backoff(failures, firstBackoff, maxCheckBackoff)
+			pause = wait.Backoff(failures, firstBackoff, maxCheckBackoff)
 		}
-		if !pace.Sleep(ctx, min(pause, checkFloor)) {
+		if !wait.Sleep(ctx, min(pause, checkFloor)) {
 			return
 		}
 		select {

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 const (
@@ -148,7 +148,7 @@ func unready(health Health) bool { return !health.Ready }
 func wantFix(t *testing.T, err error, part string) {
 	t.Helper()
 	wantError(t, err)
-	if problem, fix := remedy.Split(err); !strings.Contains(fix, part) {
+	if problem, fix := errfix.Split(err); !strings.Contains(fix, part) {
 		t.Errorf("%q has the fix %q, want one with %q", problem, fix, part)
 	}
 }

@@ -10,12 +10,12 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 func workFor(d time.Duration) func(context.Context) error {
 	return func(ctx context.Context) error {
-		pace.Sleep(ctx, d)
+		wait.Sleep(ctx, d)
 		return ctx.Err()
 	}
 }

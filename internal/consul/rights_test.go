@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 )
 

@@ -8,9 +8,9 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -103,15 +103,15 @@ func (c *Client) watchRoots(ctx context.Context) {
 		switch {
 		case err != nil:
 			failures++
-			index, pause = 0, pace.Backoff(failures, firstBackoff, maxWatchBackoff)
+			index, pause = 0, wait.Backoff(failures, firstBackoff, maxWatchBackoff)
 		case !reply.latest, reply.index == index && took < watchWait:
 			// A restore ends a watch early with the old data. Waiting at the
 			// old index, now too high, would hide it for a whole round.
-			failures, index, pause = 0, 0, pace.Jitter(time.Second)
+			failures, index, pause = 0, 0, wait.Jitter(time.Second)
 		default:
 			failures, index = 0, max(reply.index, 1)
 		}
-		if !pace.Sleep(ctx, pause) {
+		if !wait.Sleep(ctx, pause) {
 			return
 		}
 	}

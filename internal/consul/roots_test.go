@@ -8,8 +8,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 )
 
 func TestWatchFollowsEveryKindOfChange(t *testing.T) {

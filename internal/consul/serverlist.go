@@ -7,9 +7,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 var errNeedsServerTLS = misconfigured("the servers use TLS, and a token will not be sent to them in clear text",
@@ -18,7 +18,7 @@ var errNeedsServerTLS = misconfigured("the servers use TLS, and a token will not
 // serverList is the last list of servers that worked.
 type serverList struct {
 	// stale asks Run for a refresh.
-	stale pace.Bell
+	stale wait.Bell
 
 	mu         sync.Mutex
 	datacenter string

@@ -10,7 +10,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // serverTimeout bounds the try at one server. It outlasts the 7 s for which a
@@ -35,7 +35,7 @@ func (c *Client) issueFromServers(ctx context.Context, request Request) (identit
 	}
 	leaf, err := c.signWithFallback(ctx, s)
 	if namesRefused(err) {
-		return identity.Leaf{}, permanent(remedy.With(fmt.Errorf("the CA refuses a name or an address: %w", err),
+		return identity.Leaf{}, permanent(errfix.With(fmt.Errorf("the CA refuses a name or an address: %w", err),
 			"allow it in Consul's CA, or remove it from dns_names or ip_addresses"))
 	}
 	return leaf, explainDenial(err, request)

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // A refusal doubles the gap between a node's signings and a success takes three
@@ -107,18 +107,18 @@ func (t *throttle) wait(ctx context.Context, urgent bool) bool {
 	if urgent {
 		queue, longest = t.starts, longestStartGap
 	}
-	if !pace.Send(ctx, queue, struct{}{}) {
+	if !wait.Send(ctx, queue, struct{}{}) {
 		return false
 	}
 	defer func() { <-queue }()
-	for share := pace.Jitter(time.Second).Seconds(); ; {
+	for share := wait.Jitter(time.Second).Seconds(); ; {
 		gap, sinceLast := t.state()
 		left := time.Duration(share*float64(min(gap, longest))) - sinceLast
 		if left <= 0 {
 			break
 		}
 		// The answer to the last signing may yet change the gap.
-		if !pace.Sleep(ctx, min(left, time.Second)) {
+		if !wait.Sleep(ctx, min(left, time.Second)) {
 			return false
 		}
 	}

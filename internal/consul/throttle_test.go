@@ -7,7 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // leader signs 50 a second, and refuses what would queue for over half a second.
@@ -39,7 +39,7 @@ func (l *leader) renewAll(ctx context.Context, wg *sync.WaitGroup, nodes, certif
 		for range certificatesEach {
 			wg.Go(func() {
 				for failures := 1; c.sign(ctx, false, l.sign) != nil && ctx.Err() == nil; failures++ {
-					pace.Sleep(ctx, pace.Backoff(failures, time.Second, time.Minute))
+					wait.Sleep(ctx, wait.Backoff(failures, time.Second, time.Minute))
 				}
 			})
 		}

@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 )
 
 // noteRefusal has the plugin's token checked at once if a request found fault

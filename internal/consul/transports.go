@@ -13,10 +13,10 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // Each signing has a connection of its own. That costs a few milliseconds, and
@@ -80,11 +80,11 @@ func (c *Client) explainGRPC(failed *status.Status, token string) error {
 	case codes.PermissionDenied:
 		return permanent(errDenied)
 	case codes.Unimplemented:
-		return remedy.With(errors.New("it does not sign over gRPC"), `use servers of Consul 1.13 or later; otherwise set transport = "rpc"`)
+		return errfix.With(errors.New("it does not sign over gRPC"), `use servers of Consul 1.13 or later; otherwise set transport = "rpc"`)
 	case codes.DeadlineExceeded:
 		return c.finder().Explain(context.DeadlineExceeded)
 	case codes.Internal:
-		return remedy.With(explainRefusal(text), "see the log of Consul's leader for the cause")
+		return errfix.With(explainRefusal(text), "see the log of Consul's leader for the cause")
 	default:
 		return explainRefusal(text)
 	}

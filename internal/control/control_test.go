@@ -18,8 +18,8 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
 const pingDirVariable = "LEAF_TEST_PING_DIR"

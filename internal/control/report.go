@@ -2,7 +2,7 @@ package control
 
 import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 // Plugin describes a running plugin.
@@ -18,10 +18,10 @@ type Report struct {
 	Health   Health         `json:"health"`
 	Settings config.Summary `json:"settings"`
 	// Tasks comes from memory, so it is right even when state_dir cannot be written.
-	Tasks []record.Status `json:"tasks"`
+	Tasks []state.Status `json:"tasks"`
 	// Unclaimed lists the tasks whose records say that they run, but which Nomad
 	// has not handed to this plugin. Nothing renews their certificates.
-	Unclaimed []record.TaskID `json:"unclaimed,omitempty"`
+	Unclaimed []state.TaskID `json:"unclaimed,omitempty"`
 }
 
 // Health is what the plugin tells Nomad: whether a task could start and renew.

@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
 type reporting struct {
@@ -25,7 +25,7 @@ func TestReportOfAFullNodeArrivesWhole(t *testing.T) {
 	want := Report{Health: Health{Reason: "state_dir is full"}, Settings: config.Plugin{}.Summary()}
 	names := slices.Repeat([]string{strings.Repeat("n", 253)}, 100)
 	for i := range 500 {
-		want.Tasks = append(want.Tasks, record.Status{AllocID: fmt.Sprint(i), DNSNames: names, LastError: strings.Repeat("e", 2000)})
+		want.Tasks = append(want.Tasks, state.Status{AllocID: fmt.Sprint(i), DNSNames: names, LastError: strings.Repeat("e", 2000)})
 	}
 	dir := t.TempDir()
 	serve(t, dir, reporting{report: want})

@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -49,7 +49,7 @@ func Serve(ctx context.Context, stateDir string, r Renewer) error {
 		conn, err := listener.AcceptUnix()
 		if err == nil {
 			wg.Go(func() { serveConn(ctx, conn, r) })
-		} else if !pace.Sleep(ctx, acceptRetryDelay) { // closed, or out of descriptors for now
+		} else if !wait.Sleep(ctx, acceptRetryDelay) { // closed, or out of descriptors for now
 			return nil
 		}
 	}

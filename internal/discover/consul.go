@@ -13,13 +13,13 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
 )
 
 // ErrHiddenByACLs means that the agent listed no member, not even itself.
-var ErrHiddenByACLs = remedy.With(errors.New("ACLs hide every member of the Consul cluster from this token"),
+var ErrHiddenByACLs = errfix.With(errors.New("ACLs hide every member of the Consul cluster from this token"),
 	`grant it node_prefix "" { policy = "read" }`)
 
 // ClearTextRisk returns a warning if tokens may go in clear text to servers that
@@ -29,7 +29,7 @@ func ClearTextRisk(settings config.Consul) error {
 	if len(settings.Servers) == 0 || settings.ServerTLS != nil {
 		return nil
 	}
-	return remedy.With(errors.New("tokens go in clear text to the servers listed in the plugin's consul block"),
+	return errfix.With(errors.New("tokens go in clear text to the servers listed in the plugin's consul block"),
 		"if those servers have TLS, add a server_tls block there")
 }
 
@@ -108,9 +108,9 @@ func (c Consul) serversAmong(members []api.AgentMember, datacenter string) (Memb
 	case len(found.Addresses) > 0:
 		return found, nil
 	case servers == 0:
-		return Members{}, remedy.With(errors.New("the agent lists no live server"), "check that it has joined them, and that the token may read their nodes")
+		return Members{}, errfix.With(errors.New("the agent lists no live server"), "check that it has joined them, and that the token may read their nodes")
 	case c.Settings.Transport == config.TransportGRPC:
-		return Members{}, remedy.With(errors.New("no server advertises a gRPC port"),
+		return Members{}, errfix.With(errors.New("no server advertises a gRPC port"),
 			`set ports.grpc_tls or ports.grpc on servers of Consul 1.13 or later; otherwise set transport = "rpc"`)
 	}
 	return Members{}, errors.New("no server advertises an RPC port")

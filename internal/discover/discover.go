@@ -13,8 +13,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 const (
@@ -74,7 +74,7 @@ func Failures(servers []Server) error {
 	var causes, fixes []string
 	addresses := map[string][]string{}
 	for _, server := range servers {
-		cause, fix := remedy.Split(server.Err)
+		cause, fix := errfix.Split(server.Err)
 		if fix != "" && !slices.Contains(fixes, fix) {
 			fixes = append(fixes, fix)
 		}
@@ -92,7 +92,7 @@ func Failures(servers []Server) error {
 	}
 	err := errors.New(strings.Join(parts, "; "))
 	if len(fixes) > 0 {
-		return remedy.With(err, strings.Join(fixes, "; "))
+		return errfix.With(err, strings.Join(fixes, "; "))
 	}
 	return err
 }

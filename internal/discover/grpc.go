@@ -9,7 +9,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover/serverrpc"
 )
 
 // DialGRPC connects to a gRPC port, and verifies the server if there is a TLS

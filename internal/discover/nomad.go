@@ -15,9 +15,9 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/neterr"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
 )
 
 // Nomad finds the servers of a Nomad region in Consul's catalog. It needs no
@@ -56,9 +56,9 @@ func (n Nomad) List(ctx context.Context) ([]string, error) {
 	}
 	rights := fmt.Sprintf(`service %q { policy = "read" } and node_prefix "" { policy = "read" }`, n.Service)
 	if meta.ResultsFilteredByACLs {
-		return nil, remedy.With(errors.New("ACLs hide Nomad's servers from this Consul token"), "grant it "+rights)
+		return nil, errfix.With(errors.New("ACLs hide Nomad's servers from this Consul token"), "grant it "+rights)
 	}
-	return nil, remedy.With(fmt.Errorf("no Nomad server is listed in Consul as service %q with the tag rpc", n.Service),
+	return nil, errfix.With(fmt.Errorf("no Nomad server is listed in Consul as service %q with the tag rpc", n.Service),
 		"check server_service_name on the servers, and under ACLs that the Consul token has "+rights)
 }
 

@@ -11,8 +11,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 
 // Metrics is safe for concurrent use.
 type Metrics struct {
-	statuses func() []record.Status
+	statuses func() []state.Status
 	servers  func() []string
 
 	mu           sync.Mutex
@@ -31,12 +31,12 @@ type Metrics struct {
 	issued       histogram
 	failedIssues histogram
 	starts       histogram
-	requests     map[string]record.Counts
+	requests     map[string]state.Counts
 }
 
 // New returns metrics that call statuses and servers at each scrape.
-func New(statuses func() []record.Status, servers func() []string) *Metrics {
-	return &Metrics{statuses: statuses, servers: servers, requests: map[string]record.Counts{}}
+func New(statuses func() []state.Status, servers func() []string) *Metrics {
+	return &Metrics{statuses: statuses, servers: servers, requests: map[string]state.Counts{}}
 }
 
 // SetReady records whether the driver reports itself healthy.
@@ -114,12 +114,12 @@ func (m *Metrics) writeObserved(p *page) {
 	m.starts.write(p)
 }
 
-func writeTasks(p *page, all []record.Status, now time.Time) {
-	tasks := slices.DeleteFunc(slices.Clone(all), func(s record.Status) bool { return s.Stopped })
-	slices.SortFunc(tasks, func(a, b record.Status) int {
+func writeTasks(p *page, all []state.Status, now time.Time) {
+	tasks := slices.DeleteFunc(slices.Clone(all), func(s state.Status) bool { return s.Stopped })
+	slices.SortFunc(tasks, func(a, b state.Status) int {
 		return cmp.Or(cmp.Compare(a.AllocID, b.AllocID), cmp.Compare(a.Task, b.Task))
 	})
-	secondsUntil := func(name, help string, when func(record.Status) time.Time) {
+	secondsUntil := func(name, help string, when func(state.Status) time.Time) {
 		p.family(name, gauge, help)
 		for _, s := range tasks {
 			if t := when(s); !t.IsZero() {
@@ -128,11 +128,11 @@ func writeTasks(p *page, all []record.Status, now time.Time) {
 		}
 	}
 	secondsUntil("nomad_leaf_certificate_expiry_seconds", "Time until the certificate on disk expires.",
-		func(s record.Status) time.Time { return s.NotAfter })
+		func(s state.Status) time.Time { return s.NotAfter })
 	secondsUntil("nomad_leaf_certificate_told_expiry_seconds", "Time until the certificate that the task was last told of expires.",
-		func(s record.Status) time.Time { return s.ToldNotAfter })
+		func(s state.Status) time.Time { return s.ToldNotAfter })
 	secondsUntil("nomad_leaf_certificate_next_renewal_seconds", "Time until the next attempt to renew.",
-		func(s record.Status) time.Time { return s.NextRenewal })
+		func(s state.Status) time.Time { return s.NextRenewal })
 
 	p.family("nomad_leaf_certificate_failing", gauge, "1 while renewing, writing or reloading keeps failing.")
 	for _, s := range tasks {
@@ -160,11 +160,11 @@ func oneIf(condition bool) float64 {
 }
 
 // taskLabels says job_id, because Prometheus keeps the label job for itself.
-func taskLabels(s record.Status) []label {
+func taskLabels(s state.Status) []label {
 	return []label{{"namespace", s.Namespace}, {"job_id", s.JobID}, {"task", s.Task}, {"alloc_id", s.AllocID}, {"service", s.Service}}
 }
 
-func writeCounts(p *page, counts record.Counts, labels ...label) {
+func writeCounts(p *page, counts state.Counts, labels ...label) {
 	p.sample(float64(counts.OK), with(labels, "result", resultOK)...)
 	p.sample(float64(counts.Failed), with(labels, "result", resultError)...)
 }

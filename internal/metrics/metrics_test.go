@@ -15,13 +15,13 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"go.uber.org/goleak"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func withTasks(statuses ...record.Status) *Metrics {
-	return New(func() []record.Status { return statuses }, func() []string { return []string{"a:8300", "b:8300"} })
+func withTasks(statuses ...state.Status) *Metrics {
+	return New(func() []state.Status { return statuses }, func() []string { return []string{"a:8300", "b:8300"} })
 }
 
 func wantLines(t *testing.T, text []byte, lines ...string) {
@@ -35,10 +35,10 @@ func wantLines(t *testing.T, text []byte, lines ...string) {
 
 func TestTaskSeries(t *testing.T) {
 	now := time.Now()
-	text := withTasks(record.Status{
+	text := withTasks(state.Status{
 		Namespace: "prod", JobID: "shop", Task: "web", AllocID: "a1", Service: "front",
 		NotAfter: now.Add(time.Hour), ToldNotAfter: now.Add(-90 * time.Second), NextRenewal: now.Add(1500 * time.Millisecond),
-		Failing: true, Renewals: record.Counts{OK: 1, Failed: 2}, Reloads: record.Counts{OK: 3, Failed: 4}, SignalKills: 5,
+		Failing: true, Renewals: state.Counts{OK: 1, Failed: 2}, Reloads: state.Counts{OK: 3, Failed: 4}, SignalKills: 5,
 	}).Text(now)
 	const labels = `{namespace="prod",job_id="shop",task="web",alloc_id="a1",service="front"`
 	wantLines(t, text,
@@ -62,14 +62,14 @@ func TestNodeIsNotReadyUntilItSaysSo(t *testing.T) {
 }
 
 func TestNothingExpiresForStoppedOrStartingTasks(t *testing.T) {
-	text := string(withTasks(record.Status{AllocID: "ended", Stopped: true, NotAfter: time.Now()}, record.Status{AllocID: "starting"}).Text(time.Now()))
+	text := string(withTasks(state.Status{AllocID: "ended", Stopped: true, NotAfter: time.Now()}, state.Status{AllocID: "starting"}).Text(time.Now()))
 	if strings.Contains(text, `"ended"`) || strings.Contains(text, "expiry_seconds{") {
 		t.Errorf("these would raise false alerts:\n%s", text)
 	}
 }
 
 func TestTextFromJobsStaysInItsLabel(t *testing.T) {
-	text := withTasks(record.Status{JobID: "a\"} 1\nforged{x=\"\\", Task: "\x1b[2J\xff日本"}).Text(time.Now())
+	text := withTasks(state.Status{JobID: "a\"} 1\nforged{x=\"\\", Task: "\x1b[2J\xff日本"}).Text(time.Now())
 	wantLines(t, text, `nomad_leaf_certificate_failing{namespace="",job_id="a\"} 1\nforged{x=\"\\",task="�[2J�日本",alloc_id="",service=""} 0`)
 }
 

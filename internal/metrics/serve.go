@@ -9,7 +9,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/net/netutil"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -33,7 +33,7 @@ func (m *Metrics) Serve(ctx context.Context, address string, logger hclog.Logger
 		if !warned {
 			logger.Warn("cannot serve metrics, which affects no task; free the port or change metrics_address", "address", address, "error", err)
 		}
-		if !pace.Sleep(ctx, listenRetryDelay) {
+		if !wait.Sleep(ctx, listenRetryDelay) {
 			return
 		}
 	}

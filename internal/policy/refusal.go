@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 // refusal collects what a job asked for and no rule grants.

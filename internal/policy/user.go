@@ -9,10 +9,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/printable"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 const (
@@ -67,10 +67,10 @@ func chooseUser(p config.Plugin, requested string, clientUID uint32, runs bool) 
 	case slices.Contains(p.AllowUsers, requested):
 		return lookUp(requested)
 	case looksDynamic:
-		return User{}, remedy.With(fmt.Errorf("user %q is outside Nomad's default range of dynamic users", requested),
+		return User{}, errfix.With(fmt.Errorf("user %q is outside Nomad's default range of dynamic users", requested),
 			`if the client sets its own, add that range to allow_users in the plugin's config, as in "nomad-70000-79999"`)
 	}
-	return User{}, remedy.With(fmt.Errorf("user %.64q is not allowed on this node", requested),
+	return User{}, errfix.With(fmt.Errorf("user %.64q is not allowed on this node", requested),
 		fmt.Sprintf("remove user from the task, or set allow_users = [%s] in the plugin's config",
 			printable.Quoted(append(slices.Clone(p.AllowUsers), requested))))
 }
@@ -86,11 +86,11 @@ func clientUser(p config.Plugin, requested string, uid uint32, runs bool) (User,
 	isSelf := func(name string) bool { return name == self.Name || name == number }
 
 	if requested != "" && !isSelf(requested) {
-		return User{}, remedy.With(fmt.Errorf("user %.64q: this Nomad client is not root and can run tasks only as %q", requested, self.Name),
+		return User{}, errfix.With(fmt.Errorf("user %.64q: this Nomad client is not root and can run tasks only as %q", requested, self.Name),
 			"remove user from the task")
 	}
 	if runs && !slices.ContainsFunc(p.AllowUsers, isSelf) {
-		return User{}, remedy.With(
+		return User{}, errfix.With(
 			errors.New("this Nomad client is not root, so the task would run as the client's own user and could read its data"),
 			fmt.Sprintf("to accept that, set allow_users = [%q] in the plugin's config", self.Name))
 	}
@@ -127,7 +127,7 @@ func dynamicUser(name string, id uint32) (User, error) {
 	case err != nil:
 		return User{}, fmt.Errorf("check dynamic user %q: %w", name, err)
 	case taken:
-		return User{}, remedy.With(fmt.Errorf("dynamic user %q has the ID of an account or a group on this node", name),
+		return User{}, errfix.With(fmt.Errorf("dynamic user %q has the ID of an account or a group on this node", name),
 			"move the client's users { dynamic_user_min, dynamic_user_max } to an unused range")
 	}
 	return User{Name: name, UID: id, GID: id, Dynamic: true}, nil
@@ -147,7 +147,7 @@ func lookUp(name string) (User, error) {
 	}
 	switch {
 	case errors.Is(err, account.ErrNotFound):
-		return User{}, remedy.With(fmt.Errorf("user %q has no account on this node", name),
+		return User{}, errfix.With(fmt.Errorf("user %q has no account on this node", name),
 			"create it, or use a name that getent passwd finds")
 	case err != nil:
 		return User{}, fmt.Errorf("look up user %q: %w", name, err)

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -35,7 +35,7 @@ type Node struct {
 	// window is the time over which work after a root change is spread.
 	window    time.Duration
 	wallClock func() time.Time
-	beat      pace.Beat
+	beat      wait.Beat
 
 	mu       sync.Mutex
 	roots    *identity.Roots // as last reported, unconfirmed
@@ -45,7 +45,7 @@ type Node struct {
 
 // NewNode returns a node with no rotators. It starts nothing.
 func NewNode(ca CA, rotationWindow time.Duration) *Node {
-	return &Node{ca: ca, window: rotationWindow, wallClock: time.Now, beat: pace.NewBeat(), rotators: map[*Rotator]struct{}{}}
+	return &Node{ca: ca, window: rotationWindow, wallClock: time.Now, beat: wait.NewBeat(), rotators: map[*Rotator]struct{}{}}
 }
 
 func (n *Node) now() time.Time { return n.wallClock().Round(0) }

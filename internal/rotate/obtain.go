@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -70,7 +70,7 @@ func (n *Node) First(ctx context.Context, issuer Issuer, report func(error)) (*i
 		if ctx.Err() == nil {
 			report(err)
 		}
-		if !pace.Sleep(ctx, pace.Backoff(failures, firstStartRetry, longestStartRetry)) {
+		if !wait.Sleep(ctx, wait.Backoff(failures, firstStartRetry, longestStartRetry)) {
 			return nil, cause
 		}
 	}

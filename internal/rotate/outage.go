@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // shortestGrace is how long renewal may fail before anyone is told: more than a
@@ -36,13 +36,13 @@ func (r *renewer) failed(cause error) {
 		grace = 0
 	}
 
-	if r.fail(&r.trouble, cause, grace, func(s *record.Status) { s.Renewals.Failed++ }) {
+	if r.fail(&r.trouble, cause, grace, func(s *state.Status) { s.Renewals.Failed++ }) {
 		r.warned = r.warningsPassed()
 		r.warn(fmt.Sprintf("Certificate renewal is failing: %v. %s", cause, outlook))
 	}
 	r.warnOfExpiry()
 	if r.task.Forbidden == nil {
-		r.notBefore = time.Now().Add(pace.Backoff(r.trouble.failures, firstRetry, longest))
+		r.notBefore = time.Now().Add(wait.Backoff(r.trouble.failures, firstRetry, longest))
 	}
 }
 

@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 )
 
 func TestMoveToAnotherProviderTakesOneWindowAndOneReload(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -62,7 +62,7 @@ type reader struct {
 	Reader
 
 	rotator *Rotator
-	wake    pace.Bell
+	wake    wait.Bell
 	limiter *rate.Limiter
 
 	// onDisk and writing are written by run alone, under the rotator's lock.
@@ -79,7 +79,7 @@ type reader struct {
 }
 
 func newReader(r *Rotator, spec Reader) *reader {
-	return &reader{Reader: spec, rotator: r, wake: pace.NewBell(), limiter: rate.NewLimiter(rate.Every(reloadInterval), reloadBurst)}
+	return &reader{Reader: spec, rotator: r, wake: wait.NewBell(), limiter: rate.NewLimiter(rate.Every(reloadInterval), reloadBurst)}
 }
 
 func (r *reader) run(ctx context.Context) {
@@ -98,13 +98,13 @@ func (r *reader) run(ctx context.Context) {
 			audit = min(2*audit, longestAudit)
 		}
 		// On a beat that all readers share, so that an idle node wakes once for them.
-		wait := r.rotator.node.beat.Next(audit)
+		delay := r.rotator.node.beat.Next(audit)
 		if set := r.rotator.current(); set != nil && r.write(set) {
-			wait = min(wait, r.reloadIfDue(ctx, set))
+			delay = min(delay, r.reloadIfDue(ctx, set))
 		} else if set != nil {
-			wait = pace.Backoff(r.writing.failures, firstRetry, longestNotNow)
+			delay = wait.Backoff(r.writing.failures, firstRetry, longestNotNow)
 		}
-		timer.Reset(wait)
+		timer.Reset(delay)
 	}
 }
 
@@ -125,7 +125,7 @@ func (r *reader) write(set *identity.Set) bool {
 		r.rotator.warn(fmt.Sprintf("The certificate files of task %q were changed, removed or mounted over; wrote them again", r.Name))
 	}
 	if r.onDisk != set {
-		r.rotator.note(func(rec *record.Record) {
+		r.rotator.note(func(rec *state.Record) {
 			r.onDisk = set
 			if r.Reload == nil {
 				rec.Told[r.Name] = set
@@ -150,8 +150,8 @@ func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Durati
 		return never
 	}
 	r.plan(told, set)
-	if wait := time.Until(r.reloadAt); wait > 0 {
-		return wait
+	if delay := time.Until(r.reloadAt); delay > 0 {
+		return delay
 	}
 	if missing := 1 - r.limiter.Tokens(); missing > 0 {
 		return time.Duration(missing*float64(reloadInterval)) + time.Millisecond
@@ -160,17 +160,17 @@ func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Durati
 	err := r.Reload(ctx)
 	if errors.Is(err, ErrNotNow) {
 		r.deferrals++
-		return pace.Backoff(r.deferrals, firstNotNow, longestNotNow)
+		return wait.Backoff(r.deferrals, firstNotNow, longestNotNow)
 	}
 	if errors.Is(err, ErrNotNeeded) {
-		r.rotator.note(func(rec *record.Record) { rec.Told[r.Name] = set })
+		r.rotator.note(func(rec *state.Record) { rec.Told[r.Name] = set })
 		r.settle()
 		return never
 	}
 	r.limiter.Allow()
 	switch {
 	case err == nil:
-		r.rotator.note(func(rec *record.Record) {
+		r.rotator.note(func(rec *state.Record) {
 			rec.Told[r.Name] = set
 			rec.Status.LastReload = r.rotator.node.now()
 			rec.Status.Reloads.OK++
@@ -178,10 +178,10 @@ func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Durati
 		r.rotator.task.Logger.Info("reloaded", "program", r.Name, "serial", set.Serial())
 		r.settle()
 	case ctx.Err() == nil:
-		if r.rotator.fail(&r.reloading, err, 0, func(s *record.Status) { s.Reloads.Failed++ }) {
+		if r.rotator.fail(&r.reloading, err, 0, func(s *state.Status) { s.Reloads.Failed++ }) {
 			r.rotator.warn(fmt.Sprintf("Cannot reload task %q for its new certificate, and will keep trying: %v", r.Name, err))
 		}
-		r.reloadAt = time.Now().Add(pace.Backoff(r.reloading.failures, 2*firstRetry, longestRetry))
+		r.reloadAt = time.Now().Add(wait.Backoff(r.reloading.failures, 2*firstRetry, longestRetry))
 		return time.Until(r.reloadAt)
 	}
 	return never
@@ -208,7 +208,7 @@ func (r *reader) plan(told, set *identity.Set) {
 	// Checked at every pass, since the wall clock may have jumped.
 	if told != nil && r.reloading.failures == 0 {
 		if limit := told.NotAfter().Sub(now) / 2; time.Until(r.reloadAt) > limit {
-			r.reloadAt = time.Now().Add(pace.Within(limit))
+			r.reloadAt = time.Now().Add(wait.Within(limit))
 		}
 	}
 }
@@ -218,14 +218,14 @@ func (r *reader) delay(told, set *identity.Set, now time.Time) time.Duration {
 	window, splay := r.rotator.node.window, r.Splay()
 	switch {
 	case told == nil:
-		return pace.Within(splay)
+		return wait.Within(splay)
 	case !told.TrustedBy(set.Roots(), now):
 		return 0
 	case !set.Roots().BridgedFrom(told.Roots(), now.Add(splay)):
-		return pace.Within(min(splay, window))
+		return wait.Within(min(splay, window))
 	case !set.FromActiveKey():
 		return window + leafPatience
 	default:
-		return pace.Within(splay)
+		return wait.Within(splay)
 	}
 }

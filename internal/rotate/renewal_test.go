@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 func TestMintedLeafIsRenewedAtAboutHalfItsLife(t *testing.T) {
@@ -194,7 +194,7 @@ func TestLostGrantIsToldOnceAndRootsStillFollow(t *testing.T) {
 
 func TestTaskThatLostItsRecordGetsANewSet(t *testing.T) {
 	forEachIssuer(t, func(t *testing.T, w *world) {
-		w.set(func() { w.saved, w.outage = record.Record{}, errDown })
+		w.set(func() { w.saved, w.outage = state.Record{}, errDown })
 		w.crash(0, options{})
 		w.pass(time.Hour)
 		w.set(func() { w.outage = nil })

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -42,7 +42,7 @@ type renewer struct {
 
 func (r *renewer) run(ctx context.Context) {
 	if set := r.current(); set != nil && !set.FromActiveKey() {
-		r.reissueAt = time.Now().Add(pace.Within(r.node.window))
+		r.reissueAt = time.Now().Add(wait.Within(r.node.window))
 	}
 	if r.task.Forbidden != nil {
 		r.failed(&RefusedError{Err: r.task.Forbidden})
@@ -57,7 +57,7 @@ func (r *renewer) run(ctx context.Context) {
 		case <-r.wake:
 			if r.trouble.failures == 0 || r.node.reportedRoots() != r.tried {
 				r.notBefore = time.Time{}
-			} else if soon := time.Now().Add(pace.Within(r.node.window)); soon.Before(r.notBefore) {
+			} else if soon := time.Now().Add(wait.Within(r.node.window)); soon.Before(r.notBefore) {
 				r.notBefore = soon
 			}
 		case result := <-r.requests:
@@ -105,7 +105,7 @@ func (r *renewer) plan() time.Duration {
 	}
 	wait := max(r.untilDue(), held, 0)
 	if next := r.node.now().Add(wait); next.Sub(r.Status().NextRenewal).Abs() > time.Second {
-		r.note(func(rec *record.Record) { rec.Status.NextRenewal = next })
+		r.note(func(rec *state.Record) { rec.Status.NextRenewal = next })
 	}
 	if r.trouble.failures > 0 {
 		return max(held, 0)
@@ -148,7 +148,7 @@ func (r *renewer) renew(ctx context.Context) error {
 	}
 	r.reissueAt, r.notBefore = time.Time{}, time.Now().Add(renewalGap)
 	if !set.FromActiveKey() && !r.task.Issuer.Mints() {
-		r.reissueBy(pace.Within(r.node.window))
+		r.reissueBy(wait.Within(r.node.window))
 	}
 	r.task.Logger.Info("certificate renewed", "serial", set.Serial(), "expires", timestamp(set.NotAfter()))
 	return nil
@@ -165,7 +165,7 @@ func (r *renewer) awaitAgent() error {
 		if time.Since(r.reissueAt) > agentPatience {
 			return fmt.Errorf("the certificate on offer is not from the CA's active key: %s", staleAgentAdvice)
 		}
-		r.notBefore = time.Now().Add(agentPoll + pace.Within(agentPoll))
+		r.notBefore = time.Now().Add(agentPoll + wait.Within(agentPoll))
 		return nil
 	}
 	left := lifePoint(set, agentRenewsBy).Add(agentPatience).Sub(r.node.now())

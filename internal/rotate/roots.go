@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // followRoots acts on roots that the watch reported, once a consistent read
@@ -35,7 +35,7 @@ func (r *renewer) followRoots(ctx context.Context) error {
 		}
 	case err != nil || identity.Decide(current, set, identity.Evidence{RootsConfirmed: true}, now) != identity.Replace:
 		// Our leaf fails against these roots, so they can come only with a new one.
-		r.reissueBy(pace.Within(r.node.window))
+		r.reissueBy(wait.Within(r.node.window))
 	default:
 		if err := r.adopt(set); err != nil {
 			return err
@@ -45,11 +45,11 @@ func (r *renewer) followRoots(ctx context.Context) error {
 		case set.FromActiveKey():
 			r.reissueAt = time.Time{}
 		case acceptedEverywhere(roots, current.Roots(), now):
-			r.reissueBy(pace.Within(r.node.window))
+			r.reissueBy(wait.Within(r.node.window))
 		default:
 			// Peers get one window to learn the root before they meet it.
 			r.learnedBy = time.Now().Add(r.node.window)
-			r.reissueAt = r.learnedBy.Add(pace.Within(r.node.window))
+			r.reissueAt = r.learnedBy.Add(wait.Within(r.node.window))
 		}
 	}
 	r.followed = reported

@@ -9,15 +9,15 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // Task is what a rotator needs of the task that it serves.
 type Task struct {
 	// Record passes to the rotator, which calls Save after each change to it.
-	Record *record.Record
-	Save   func(*record.Record) error
+	Record *state.Record
+	Save   func(*state.Record) error
 
 	Issuer  Issuer
 	Readers []Reader
@@ -39,7 +39,7 @@ type Rotator struct {
 	task    Task
 	readers []*reader
 
-	wake     pace.Bell
+	wake     wait.Bell
 	requests chan chan<- error // to renew now
 	done     chan struct{}
 
@@ -54,7 +54,7 @@ func (n *Node) NewRotator(task Task) *Rotator {
 	r := &Rotator{
 		node:     n,
 		task:     task,
-		wake:     pace.NewBell(),
+		wake:     wait.NewBell(),
 		requests: make(chan chan<- error),
 		done:     make(chan struct{}),
 		saved:    make(chan struct{}),
@@ -72,7 +72,7 @@ func (n *Node) NewRotator(task Task) *Rotator {
 // task starts. A reader that has yet to start will load this one.
 func (r *Rotator) Prepare() error {
 	set := r.current()
-	err := r.update(func(rec *record.Record) {
+	err := r.update(func(rec *state.Record) {
 		rec.Status.NextRenewal = renewalTime(set, r.task.Issuer.Mints(), rec.Status.LastRenewal)
 		for _, reader := range r.readers {
 			reader.onDisk = set
@@ -153,23 +153,23 @@ func (r *Rotator) awaitWritten(ctx context.Context) error {
 }
 
 // Status returns what operators see of the task.
-func (r *Rotator) Status() record.Status {
+func (r *Rotator) Status() state.Status {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.task.Record.Status
 }
 
 // SaveAgain writes the record as it is, for when its file is missing.
-func (r *Rotator) SaveAgain() { r.note(func(*record.Record) {}) }
+func (r *Rotator) SaveAgain() { r.note(func(*state.Record) {}) }
 
 // CountSignalKill records that the reload signal killed the task's program.
 func (r *Rotator) CountSignalKill() {
-	r.note(func(rec *record.Record) { rec.Status.SignalKills++ })
+	r.note(func(rec *state.Record) { rec.Status.SignalKills++ })
 }
 
 // MarkStopped records that the task has ended. Call it after Run has returned.
 func (r *Rotator) MarkStopped() {
-	r.note(func(rec *record.Record) {
+	r.note(func(rec *state.Record) {
 		r.troubles = 0
 		rec.Status.Stopped, rec.Status.NextRenewal = true, time.Time{}
 	})
@@ -208,7 +208,7 @@ func (r *Rotator) wakeReaders() {
 	}
 }
 
-func (r *Rotator) update(change func(*record.Record)) error {
+func (r *Rotator) update(change func(*state.Record)) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	change(r.task.Record)
@@ -217,7 +217,7 @@ func (r *Rotator) update(change func(*record.Record)) error {
 
 // note is update for changes whose loss costs, at worst, a repeated reload or a
 // stale line of status.
-func (r *Rotator) note(change func(*record.Record)) {
+func (r *Rotator) note(change func(*state.Record)) {
 	if err := r.update(change); err != nil {
 		r.task.Logger.Warn("status not saved", "error", err)
 	}

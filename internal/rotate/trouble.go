@@ -3,7 +3,7 @@ package rotate
 import (
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 // trouble is a run of failures at one job. It costs two events however long it
@@ -17,8 +17,8 @@ type trouble struct {
 
 // fail counts a failure, and reports whether this is the one to announce: the
 // first after the trouble has lasted for grace.
-func (r *Rotator) fail(t *trouble, cause error, grace time.Duration, count func(*record.Status)) (announce bool) {
-	r.note(func(rec *record.Record) {
+func (r *Rotator) fail(t *trouble, cause error, grace time.Duration, count func(*state.Status)) (announce bool) {
+	r.note(func(rec *state.Record) {
 		if t.failures == 0 {
 			t.since = time.Now()
 		}
@@ -45,7 +45,7 @@ func (r *Rotator) resolve(t *trouble) (announced bool) {
 		return false
 	}
 	announced = t.announced
-	r.note(func(*record.Record) {
+	r.note(func(*state.Record) {
 		*t = trouble{}
 		if announced {
 			r.troubles--

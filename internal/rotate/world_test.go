@@ -14,9 +14,9 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/record"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 const (
@@ -48,7 +48,7 @@ type world struct {
 	faults
 	counts
 	agentLeaf *identity.Leaf
-	saved     record.Record
+	saved     state.Record
 	onDisk    *identity.Set
 	// loaded holds what was on disk at each reload that worked.
 	loaded []*identity.Set
@@ -87,7 +87,7 @@ func inWorld(t *testing.T, opts options, story func(*testing.T, *world)) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		w.build(&record.Record{Current: set}, opts)
+		w.build(&state.Record{Current: set}, opts)
 		if err := w.rotator.Prepare(); err != nil {
 			t.Fatal(err)
 		}
@@ -99,7 +99,7 @@ func inWorld(t *testing.T, opts options, story func(*testing.T, *world)) {
 	})
 }
 
-func (w *world) build(rec *record.Record, opts options) {
+func (w *world) build(rec *state.Record, opts options) {
 	reader := Reader{Name: "web", Publish: w.publish, Reload: w.reload, Splay: func() time.Duration { return opts.splay }}
 	if opts.noReload {
 		reader.Reload = nil
@@ -121,7 +121,7 @@ func (w *world) run() {
 func (w *world) crash(away time.Duration, opts options) {
 	w.stop()
 	time.Sleep(away)
-	rec := read(w, func() record.Record { return w.saved })
+	rec := read(w, func() state.Record { return w.saved })
 	rec.Told = maps.Clone(rec.Told)
 	w.build(&rec, opts)
 	w.run()
@@ -134,7 +134,7 @@ func (w *world) restart() time.Duration {
 	w.t.Helper()
 	w.stop()
 	began := time.Now()
-	rec := read(w, func() record.Record { return w.saved })
+	rec := read(w, func() state.Record { return w.saved })
 	rec.Told = nil
 	w.build(&rec, options{})
 	w.rotator.CatchUp(w.t.Context())
@@ -255,7 +255,7 @@ func (w *world) agentWouldRenew() bool {
 	return err != nil || !set.FromActiveKey() || time.Now().After(lifePoint(set, 0.88))
 }
 
-func (w *world) save(rec *record.Record) error {
+func (w *world) save(rec *state.Record) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.saveError == nil {

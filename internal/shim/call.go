@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // exchange is a request that has been sent. Its context's end closes it.
@@ -38,9 +38,9 @@ var errSilent = errors.New("the task's shim did not answer in time")
 // silence is the error for a shim that is alive and does not answer.
 func (p *Process) silence() error {
 	if stat, err := readStat(p.ref.PID); err == nil && stat.stopped {
-		return remedy.With(fmt.Errorf("%w, because it is stopped", errSilent), fmt.Sprintf("run kill -CONT %d on the node, or restart the task", p.ref.PID))
+		return errfix.With(fmt.Errorf("%w, because it is stopped", errSilent), fmt.Sprintf("run kill -CONT %d on the node, or restart the task", p.ref.PID))
 	}
-	return remedy.With(errSilent, fmt.Sprintf("check the node for a hung mount, and see what process %d waits for", p.ref.PID))
+	return errfix.With(errSilent, fmt.Sprintf("check the node for a hung mount, and see what process %d waits for", p.ref.PID))
 }
 
 func (p *Process) call(ctx context.Context, req request) (reply, error) {
@@ -86,7 +86,7 @@ func (p *Process) open(ctx context.Context, req request, files ...*os.File) (*ex
 // when a service manager empties state_dir.
 func (p *Process) connect(ctx context.Context) (c *conn, token string, err error) {
 	var askedAt time.Time
-	reached := pace.Poll(patience, func() bool {
+	reached := wait.Poll(patience, func() bool {
 		if err = p.obstacle(ctx); err != nil {
 			return true
 		}
@@ -140,7 +140,7 @@ func (e *exchange) explain(err error) error {
 	}
 	// An exiting shim closes its sockets a moment before it is dead.
 	hungUp := errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
-	if hungUp && pace.Poll(patience, func() bool { return e.process.hasEnded() || e.process.ref.dead() }) {
+	if hungUp && wait.Poll(patience, func() bool { return e.process.hasEnded() || e.process.ref.dead() }) {
 		return ErrNotRunning
 	}
 	return fmt.Errorf("talk to the task's shim: %w", err)

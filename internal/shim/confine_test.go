@@ -14,8 +14,8 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func allowed(t *testing.T, p *Process, scripts ...string) {
@@ -142,7 +142,7 @@ func TestTaskReachesNothingElse(t *testing.T) {
 		equal(t, "the exit code of a request to another task's shim", code, 1)
 		allowed(t, neighbour, "true")
 		testkit.Must(t, probe("stop-shim", []string{socket}))
-		wait(t, neighbour)
+		waitExit(t, neighbour)
 	})
 }
 

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func TestExecPassesInputOutputAndExitCode(t *testing.T) {
@@ -41,7 +41,7 @@ func TestExecCanSignalTheTask(t *testing.T) {
 	t.Parallel()
 	p := newTask(t, exitsOnUSR1).startReady()
 	_, _ = p.Exec(bounded(t), Session{Command: []string{"sh", "-c", "kill -USR1 $(cat local/pid)"}})
-	equal(t, "exit code", wait(t, p).Code, 23)
+	equal(t, "exit code", waitExit(t, p).Code, 23)
 }
 
 func TestExecOnATerminal(t *testing.T) {

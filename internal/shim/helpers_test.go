@@ -18,10 +18,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const (
@@ -127,7 +127,7 @@ func (k *task) attach(ref Ref) *Process {
 func (k *task) run() string {
 	k.t.Helper()
 	p := k.start()
-	if exit := wait(k.t, p); exit.Code != 0 {
+	if exit := waitExit(k.t, p); exit.Code != 0 {
 		k.t.Fatalf("task ended with %+v", exit)
 	}
 	testkit.Must(k.t, p.Destroy())
@@ -257,7 +257,7 @@ func bounded(t testing.TB) context.Context {
 	return ctx
 }
 
-func wait(t testing.TB, p *Process) Exit {
+func waitExit(t testing.TB, p *Process) Exit {
 	t.Helper()
 	exit, err := p.Wait(bounded(t))
 	testkit.Must(t, err)

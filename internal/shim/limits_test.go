@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func TestGuestLimitsAreSet(t *testing.T) {
@@ -53,7 +53,7 @@ func TestGuestOOMKillIsReportedAndSparesTheShim(t *testing.T) {
 	for _, script := range []string{`exec "$SELF" probe allocate 128`, `"$SELF" probe allocate 128; exit $?`} {
 		k := newTask(t, script)
 		k.spec.Resources.MemoryMB = 32
-		if exit := wait(t, k.start()); !exit.OOMKilled || exit.Code != 137 || exit.Failure != "" {
+		if exit := waitExit(t, k.start()); !exit.OOMKilled || exit.Code != 137 || exit.Failure != "" {
 			t.Errorf("%s: exit is %+v, want an OOM kill", script, exit)
 		}
 	}
@@ -68,7 +68,7 @@ func TestGuestEarlierOOMKillIsNotBlamedForAStop(t *testing.T) {
 	k.stdout.await(t, "survived", 1)
 	equal(t, "the number of OOM kills", p.Ref().Cgroup.OOMKills(), 1)
 	testkit.Must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
-	equal(t, "OOMKilled", wait(t, p).OOMKilled, false)
+	equal(t, "OOMKilled", waitExit(t, p).OOMKilled, false)
 }
 
 func TestGuestMemoryMaxLetsATaskPassItsReservation(t *testing.T) {
@@ -126,7 +126,7 @@ func TestGuestTemporaryFilesCountAgainstTheLimit(t *testing.T) {
 	for _, dir := range []string{"/tmp", "/dev/shm"} {
 		k := newTask(t, "head -c 4000000 /dev/zero >"+dir+"/small && echo fits && exec head -c 64000000 /dev/zero >"+dir+"/large")
 		k.spec.Resources.MemoryMB = 16
-		equal(t, "whether filling "+dir+" ended in an OOM kill", wait(t, k.start()).OOMKilled, true)
+		equal(t, "whether filling "+dir+" ended in an OOM kill", waitExit(t, k.start()).OOMKilled, true)
 		k.stdout.await(t, "fits", 1)
 	}
 }

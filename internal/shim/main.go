@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/kernelfile"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/kernelfile"
 )
 
 // tick is the unit of times in /proc on every architecture that we build for.

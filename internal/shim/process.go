@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 )
 
 // Process is the plugin's hold on one shim. It is safe for concurrent use.

@@ -14,8 +14,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // Shims of version 1 are running somewhere, so these files never change. Line n
@@ -144,7 +144,7 @@ func TestPluginDrivesAVersion1Shim(t *testing.T) {
 	testkit.Must(t, err)
 	testkit.Must(t, p.Restart(ctx, unix.SIGTERM, 10*time.Second))
 	testkit.Must(t, p.Stop(ctx, unix.SIGKILL, 5*time.Second))
-	equal(t, "signal", wait(t, p).Signal, 9)
+	equal(t, "signal", waitExit(t, p).Signal, 9)
 }
 
 func TestStoredFormatsOfVersion1(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // patience bounds each wait for a shim or for the kernel.
@@ -95,7 +95,7 @@ func (r Ref) kill() error {
 	// A stopped shim starts nothing more, and still adopts the orphans that we make.
 	if signalExactly(r.PID, r.StartTime, unix.SIGSTOP) {
 		_ = r.Cgroup.Kill() // tried again below
-		pace.Poll(patience, func() bool {
+		wait.Poll(patience, func() bool {
 			killed, err := killDescendants(r.PID)
 			return r.dead() || err == nil && killed == 0
 		})
@@ -115,7 +115,7 @@ func (r Ref) kill() error {
 
 // killUntilNone repeats a round of kills until it finds nothing to kill.
 func killUntilNone(round func() (killed int, err error)) (err error) {
-	ended := pace.Poll(patience, func() bool {
+	ended := wait.Poll(patience, func() bool {
 		var killed int
 		killed, err = round()
 		return err == nil && killed == 0
@@ -132,7 +132,7 @@ func killUntilNone(round func() (killed int, err error)) (err error) {
 
 // awaitEnd waits for a shim that is ending, and reaps it if it is our child.
 func (r Ref) awaitEnd() bool {
-	if !pace.Poll(patience, r.dead) {
+	if !wait.Poll(patience, r.dead) {
 		return false
 	}
 	if stat, err := readStat(r.PID); err == nil && stat.startTime == r.StartTime && stat.parent == os.Getpid() {

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const exitsOnUSR1 = `trap 'exit 23' USR1; echo $$ >local/pid; echo ready; ` + idle
@@ -40,7 +40,7 @@ func TestAttachTakesOverARunningTask(t *testing.T) {
 
 	p := k.attach(first.Ref())
 	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
-	equal(t, "exit code", wait(t, p).Code, 23)
+	equal(t, "exit code", waitExit(t, p).Code, 23)
 }
 
 func TestExitWhileDetachedKeepsItsCode(t *testing.T) {
@@ -48,7 +48,7 @@ func TestExitWhileDetachedKeepsItsCode(t *testing.T) {
 	k := newTask(t, exitsOnUSR1)
 	p := k.startReady()
 	endBehindOurBack(t, k, p)
-	equal(t, "exit code", wait(t, k.attach(p.Ref())).Code, 23)
+	equal(t, "exit code", waitExit(t, k.attach(p.Ref())).Code, 23)
 }
 
 func TestLostResultIsAFailure(t *testing.T) {
@@ -58,7 +58,7 @@ func TestLostResultIsAFailure(t *testing.T) {
 	endBehindOurBack(t, k, p)
 	for _, damaged := range []string{"", "{}", `{"version":1,"exit":{}}`, `{"version":1,"exit":{"code":0`} {
 		writeFile(t, filepath.Join(k.dir, exitFile), damaged, 0o600)
-		if exit := wait(t, k.attach(p.Ref())); exit.Code == 0 || exit.Failure == "" {
+		if exit := waitExit(t, k.attach(p.Ref())); exit.Code == 0 || exit.Failure == "" {
 			t.Errorf("result %q gave %+v, want a failure", damaged, exit)
 		}
 	}
@@ -77,7 +77,7 @@ func TestEmptiedStateDirLosesNothing(t *testing.T) {
 	p.Detach()
 	testkit.Must(t, os.RemoveAll(filepath.Dir(k.dir)))
 	endBehindOurBack(t, k, p)
-	equal(t, "exit code", wait(t, k.attach(p.Ref())).Code, 23)
+	equal(t, "exit code", waitExit(t, k.attach(p.Ref())).Code, 23)
 }
 
 func TestKilledShimFailsTheTaskAndLeavesNoOrphan(t *testing.T) {
@@ -93,7 +93,7 @@ func TestKilledShimFailsTheTaskAndLeavesNoOrphan(t *testing.T) {
 		if !attached {
 			p = k.attach(p.Ref())
 		}
-		if exit := wait(t, p); exit.Code == 0 || !strings.Contains(exit.Failure, "unknown") {
+		if exit := waitExit(t, p); exit.Code == 0 || !strings.Contains(exit.Failure, "unknown") {
 			t.Errorf("exit is %+v, want a failure", exit)
 		}
 		equal(t, "number of processes left", len(k.processes()), 0)
@@ -107,7 +107,7 @@ func TestShimOutlastsTheSignalsOfAShutdown(t *testing.T) {
 		testkit.Must(t, unix.Kill(p.Ref().PID, sig))
 	}
 	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
-	equal(t, "exit code", wait(t, p).Code, 23)
+	equal(t, "exit code", waitExit(t, p).Code, 23)
 }
 
 func TestStopDoesWithoutAShimThatHangs(t *testing.T) {
@@ -117,7 +117,7 @@ func TestStopDoesWithoutAShimThatHangs(t *testing.T) {
 	k.awaitSleepers(3)
 	testkit.Must(t, unix.Kill(p.Ref().PID, unix.SIGSTOP))
 	testkit.Must(t, p.Stop(bounded(t), unix.SIGTERM, 0))
-	equal(t, "signal", wait(t, p).Signal, 9)
+	equal(t, "signal", waitExit(t, p).Signal, 9)
 	equal(t, "number of processes left", len(k.processes()), 0)
 }
 
@@ -134,7 +134,7 @@ func TestReusedNumberIsNeverSignalled(t *testing.T) {
 	_, err := Attach(k.dir, otherBoot)
 	equal(t, "the error after a reboot", err, ErrGone)
 	p := k.attach(otherStart)
-	if exit := wait(t, p); exit.Failure == "" {
+	if exit := waitExit(t, p); exit.Failure == "" {
 		t.Errorf("exit is %+v, want a failure", exit)
 	}
 	testkit.Must(t, p.Destroy())
@@ -144,7 +144,7 @@ func TestReusedNumberIsNeverSignalled(t *testing.T) {
 	}
 
 	testkit.Must(t, holder.Signal(bounded(t), unix.SIGUSR1))
-	equal(t, "the holder's exit code", wait(t, holder).Code, 23)
+	equal(t, "the holder's exit code", waitExit(t, holder).Code, 23)
 }
 
 func TestDamagedRefIsRefused(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // reloadWatch finds out that a reload signal killed the task's process. The
@@ -16,7 +16,7 @@ import (
 // Restart. So the plugin notes which process it signals, and watches for a
 // different one. That asks nothing of the shim, whichever build it is.
 type reloadWatch struct {
-	signalled pace.Bell
+	signalled wait.Bell
 
 	mu   sync.Mutex
 	note reloadNote // guarded by mu
@@ -35,7 +35,7 @@ const reloadNoteVersion = 1
 
 // load takes over from an earlier plugin, which may have just sent a signal.
 func (w *reloadWatch) load(dir directory) {
-	w.signalled = pace.NewBell()
+	w.signalled = wait.NewBell()
 	var note reloadNote
 	if dir.readJSON(reloadFile, &note) == nil && note.Version == reloadNoteVersion && note.PID > 1 {
 		w.note = note

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // The orphans are children of the shim too, and must not pass for the main process.
@@ -65,7 +65,7 @@ func TestReloadRestartAndExitAreNoDeathByReload(t *testing.T) {
 
 	notifyWhenReady(t, p, unix.SIGKILL)
 	equal(t, "a death by a signal that is meant to end it", p.AwaitReloadDeath(bounded(t)), false)
-	equal(t, "signal", wait(t, p).Signal, int(unix.SIGKILL))
+	equal(t, "signal", waitExit(t, p).Signal, int(unix.SIGKILL))
 }
 
 func TestChangedVariablesReachEveryLaterProcess(t *testing.T) {

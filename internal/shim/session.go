@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // sessionVariable is in the environment of commands that have no terminal. It
@@ -28,7 +28,7 @@ func (s *supervisor) endSession(leader int, mark string) {
 	if mark != "" {
 		// A killed process forks no more, so a round that finds no new one is the last.
 		killed := map[int]bool{}
-		pace.Poll(lookupTimeout, func() bool {
+		wait.Poll(lookupTimeout, func() bool {
 			before := len(killed)
 			for _, p := range s.startedBy(leader, mark) {
 				killWithGroup(p, s.ref.PID)

@@ -12,9 +12,9 @@ import (
 	"io"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
 var (

@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/remedy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // launch tells a new shim what to run. Both ends are the same build, so it is
@@ -172,7 +172,7 @@ func handOver(c *conn, l launch, timeout time.Duration) error {
 		step = report.Step
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return remedy.With(fmt.Errorf("%s: timed out after %s", step, timeout), "check the node for a hung mount")
+		return errfix.With(fmt.Errorf("%s: timed out after %s", step, timeout), "check the node for a hung mount")
 	}
 	return fmt.Errorf("hand the task to its shim: %w", err)
 }

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func TestExitIsReported(t *testing.T) {
@@ -24,7 +24,7 @@ func TestExitIsReported(t *testing.T) {
 		"kill -TERM $$": {Code: 143, Signal: 15},
 		"kill -KILL $$": {Code: 137, Signal: 9},
 	} {
-		got := wait(t, newTask(t, script).start())
+		got := waitExit(t, newTask(t, script).start())
 		if got.At.IsZero() {
 			t.Errorf("%s: no time of exit", script)
 		}
@@ -55,7 +55,7 @@ func TestStopSendsItsSignalAndKeepsTheExitCode(t *testing.T) {
 	t.Parallel()
 	p := newTask(t, `trap 'exit 7' USR2; echo ready; `+idle).startReady()
 	testkit.Must(t, p.Stop(bounded(t), unix.SIGUSR2, time.Hour))
-	equal(t, "exit code", wait(t, p).Code, 7)
+	equal(t, "exit code", waitExit(t, p).Code, 7)
 	testkit.Must(t, p.Stop(bounded(t), unix.SIGUSR2, time.Hour))
 	equal(t, "a late signal's error", p.Signal(bounded(t), unix.SIGHUP), ErrNotRunning)
 }
@@ -72,7 +72,7 @@ func TestStopKillsAtTheEarliestDeadlineEvenIfTheCallerLeaves(t *testing.T) {
 		cancel()
 		<-stopped
 	}
-	equal(t, "signal", wait(t, p).Signal, 9)
+	equal(t, "signal", waitExit(t, p).Signal, 9)
 }
 
 func TestStopEndsEveryDescendantAndNoOther(t *testing.T) {
@@ -109,7 +109,7 @@ func TestExitEndsWhatTheTaskLeftBehind(t *testing.T) {
 	p := k.start()
 	k.awaitSleepers(3)
 	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
-	equal(t, "exit code", wait(t, p).Code, 0)
+	equal(t, "exit code", waitExit(t, p).Code, 0)
 	k.requireNothingRuns()
 }
 
@@ -144,7 +144,7 @@ func TestStopDuringARestartWins(t *testing.T) {
 
 	testkit.Must(t, p.Stop(bounded(t), unix.SIGUSR1, time.Hour))
 	equal(t, "Restart's error", <-restarted, ErrNotRunning)
-	equal(t, "exit code", wait(t, p).Code, 5)
+	equal(t, "exit code", waitExit(t, p).Code, 5)
 	equal(t, "number of starts", strings.Count(k.stdout.String(), "ready"), 1)
 }
 
@@ -158,7 +158,7 @@ func TestFailedRestartEndsTheTaskWithTheReason(t *testing.T) {
 	if err := p.Restart(bounded(t), unix.SIGTERM, time.Hour); err == nil || errors.Is(err, ErrNotRunning) {
 		t.Errorf("Restart returned %v, want the reason", err)
 	}
-	if exit := wait(t, p); exit.Code == 0 || !strings.Contains(exit.Failure, "not found") {
+	if exit := waitExit(t, p); exit.Code == 0 || !strings.Contains(exit.Failure, "not found") {
 		t.Errorf("exit is %+v, want a failure that says the program is missing", exit)
 	}
 }
@@ -185,7 +185,7 @@ func TestProcessThatDiesOfNotifyIsStartedAgain(t *testing.T) {
 	k.stderr.await(t, "SIGHUP killed the process", 1)
 
 	testkit.Must(t, p.Signal(bounded(t), unix.SIGHUP))
-	equal(t, "death by the user's own signal", wait(t, p).Signal, 1)
+	equal(t, "death by the user's own signal", waitExit(t, p).Signal, 1)
 }
 
 func TestProcessThatExitsAsJavaDoesOnNotifyIsStartedAgain(t *testing.T) {
@@ -244,7 +244,7 @@ func TestDisabledLogs(t *testing.T) {
 	t.Parallel()
 	k := newTask(t, "echo one && echo two >/dev/stderr")
 	k.spec.StdoutPath, k.spec.StderrPath = os.DevNull, os.DevNull
-	equal(t, "exit code", wait(t, k.start()).Code, 0)
+	equal(t, "exit code", waitExit(t, k.start()).Code, 0)
 }
 
 func TestCancelledStartLeavesNothing(t *testing.T) {

@@ -11,9 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cgroup"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/pace"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // supervisor is the shim's state. Only run's goroutine changes it, and only
@@ -193,7 +193,7 @@ func (s *supervisor) sweep() {
 	if errors.Is(s.ref.Cgroup.Kill(), cgroup.ErrSurvivors) {
 		return
 	}
-	pace.Poll(patience, func() bool {
+	wait.Poll(patience, func() bool {
 		if !s.reap() {
 			return true
 		}

@@ -19,8 +19,8 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/sandbox"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func isJobError(err error) bool {
@@ -219,5 +219,5 @@ func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
 		t.Errorf("got %v, want an error that suspects a hung mount", err)
 	}
 	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
-	equal(t, "exit code", wait(t, p).Code, 23)
+	equal(t, "exit code", waitExit(t, p).Code, 23)
 }

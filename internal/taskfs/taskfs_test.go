@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func tempDir(t *testing.T) *Dir {

@@ -1,0 +1,136 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+)
+
+const (
+	needsConsul = "needs Consul"
+	rootWarning = 30 * 24 * time.Hour
+)
+
+// reachConsul returns a client with the plugin's token, or nil unless the agent
+// answers and knows a leader.
+func reachConsul(ctx context.Context, endpoint config.Endpoint) *api.Client {
+	client, err := consulapi.New(endpoint)
+	if err != nil {
+		return nil
+	}
+	leader, err := client.Status().LeaderWithQueryOptions((&api.QueryOptions{Token: consulapi.Anonymous}).WithContext(ctx))
+	if err != nil || leader == "" {
+		return nil
+	}
+	return client
+}
+
+func (e *exam) checkConsul(context.Context) Result {
+	address := e.plugin.Consul.Address
+	if e.consulIsElsewhere() {
+		return e.adviseOnDefaultConsul()
+	}
+	// The plugin's own first request has the best words for what is wrong.
+	_, err := e.roots()
+	if err == nil || e.consulAPI() != nil {
+		return ok("the agent at %s answers, and its servers have a leader", address)
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("no answer in time from %s", address)
+	}
+	result := failWith(err, "check the Consul agent's log, and that its servers have a leader")
+	if own, configured := e.agent.ownConsul(); configured && lacksAnyOf(e.plugin.Consul.Endpoint, own) {
+		return withBlock(result, "consul", settingsOf(own)...)
+	}
+	return result
+}
+
+func (e *exam) adviseOnDefaultConsul() Result {
+	outcome := fail
+	if report := e.running.Report; report != nil && report.Health.Ready {
+		outcome = warn // an agent may listen at both addresses
+	}
+	own, _ := e.agent.ownConsul()
+	found := outcome("the plugin uses the default %s, but Nomad uses %s", e.plugin.Consul.Address, own.Address)
+	return withBlock(Result(found), "consul", settingsOf(own)...)
+}
+
+func (e *exam) checkCA(context.Context) Result {
+	if e.consulAPI() == nil {
+		return skip(needsConsul)
+	}
+	roots, err := e.roots()
+	if err != nil {
+		return failWith(err, "see the log of Consul's leader")
+	}
+	const rotate = "rotate the root with consul connect ca set-config"
+	expiry := roots.Active().NotAfter
+	date := expiry.Format(time.DateOnly)
+	switch left := expiry.Sub(e.host.Now()); {
+	case left <= 0:
+		return fail("the active root expired on %s", date).fix(rotate)
+	case left < rootWarning:
+		return warn("the active root expires on %s", date).fix(rotate)
+	}
+	return ok("trust domain %s, %s, the active one valid until %s", roots.TrustDomain(), plural(roots.Count(), "root"), date)
+}
+
+func (e *exam) checkConsulServers(ctx context.Context) Result {
+	if e.plugin.Issuer != config.IssuerServers {
+		return skip("the agent issuer does not dial them")
+	}
+	if e.consulAPI() == nil {
+		return skip(needsConsul)
+	}
+	if e.lacksPluginToken() && len(e.plugin.Consul.Servers) == 0 {
+		return skip(needsPluginToken)
+	}
+	servers, err := e.consul.ProbeServers(ctx, "")
+	if errors.Is(err, discover.ErrHiddenByACLs) && !e.plugin.Consul.HasToken() {
+		return skip("the plugin has no token, so each task's will find them; to check with one, set CONSUL_HTTP_TOKEN")
+	}
+	if err != nil {
+		return failWith(err, "check the Consul agent and the plugin's token")
+	}
+	result := judgeServers(servers, "open the route from this node to those addresses, or list ones that it can reach as servers in the plugin's consul block")
+	if risk := discover.ClearTextRisk(e.plugin.Consul); risk != nil && result.Outcome == OK {
+		problem, fix := errfix.Split(risk)
+		return warn("%s, but %s", result.Detail, problem).fix("%s", fix)
+	}
+	return result
+}
+
+func judgeServers(servers []discover.Server, fix string) Result {
+	var live []string
+	failed := slices.DeleteFunc(servers, func(server discover.Server) bool {
+		if server.Err == nil {
+			live = append(live, server.Address)
+		}
+		return server.Err == nil
+	})
+	if len(failed) == 0 {
+		return ok("reached %s", strings.Join(live, ", "))
+	}
+	// The first fix that a failure carries knows more than the caller's.
+	var fixes []string
+	for i, server := range failed {
+		problem, carried := errfix.Split(server.Err)
+		failed[i].Err, fixes = errors.New(problem), append(fixes, carried)
+	}
+	found := fail("none is reachable: %v", discover.Failures(failed))
+	if len(live) > 0 {
+		found = warn("reached %s, but not %v", strings.Join(live, ", "), discover.Failures(failed))
+	}
+	return found.fix("%s", cmp.Or(cmp.Or(fixes...), fix))
+}

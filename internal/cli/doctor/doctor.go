@@ -1,0 +1,197 @@
+// Package doctor checks whether a node can run leaf tasks, starting from its
+// Nomad client's configuration. It changes nothing, on the node or in Consul,
+// and asks through the same code as the plugin wherever it can.
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+)
+
+const (
+	// timeout outlasts Consul's 7 s wait for a leader, to get that error.
+	timeout = 12 * time.Second
+	// grace lets a check whose request timed out say so in its own words.
+	grace = time.Second
+)
+
+// Outcome is a check's verdict.
+type Outcome string
+
+// The outcomes. Warn is for what works now, or for some jobs only.
+const (
+	OK   Outcome = "ok"
+	Skip Outcome = "skip"
+	Warn Outcome = "warn"
+	Fail Outcome = "FAIL"
+)
+
+// Result is what one check found. A Warn or a Fail has a Fix.
+type Result struct {
+	Check   string
+	Outcome Outcome
+	Detail  string
+	Fix     string
+	// Block holds the lines of HCL, if any, that Fix says to paste.
+	Block []string
+}
+
+func ok(format string, args ...any) Result {
+	return Result{Outcome: OK, Detail: fmt.Sprintf(format, args...)}
+}
+
+func skip(why string) Result { return Result{Outcome: Skip, Detail: why} }
+
+// finding is a Warn or a Fail that has yet to get its fix.
+type finding Result
+
+func warn(format string, args ...any) finding {
+	return finding{Outcome: Warn, Detail: fmt.Sprintf(format, args...)}
+}
+
+func fail(format string, args ...any) finding {
+	return finding{Outcome: Fail, Detail: fmt.Sprintf(format, args...)}
+}
+
+func (f finding) fix(format string, args ...any) Result {
+	f.Fix = fmt.Sprintf(format, args...)
+	return Result(f)
+}
+
+// failWith uses fallback for an error that carries no fix.
+func failWith(err error, fallback string) Result {
+	problem, fix := errfix.Split(err)
+	return Result{Outcome: Fail, Detail: problem, Fix: cmp.Or(fix, fallback)}
+}
+
+// An exam is what the checks share. Its functions ask once, however many
+// checks call them.
+type exam struct {
+	host    Host
+	agent   agentConfig
+	plugin  config.Plugin
+	running runningPlugin
+
+	consul    *consul.Client
+	consulAPI func() *api.Client
+	roots     func() (*identity.Roots, error)
+	nomad     func() (nomadAgent, error)
+}
+
+type check struct {
+	name string
+	run  func(*exam, context.Context) Result
+}
+
+// checks are those that follow the reading of the configuration.
+func checks() []check {
+	return []check{
+		{"plugin file", (*exam).checkPluginFile},
+		{"nomad", (*exam).checkNomad},
+		{"driver", (*exam).checkDriver},
+		{"settings", (*exam).checkSettings},
+		{"consul", (*exam).checkConsul},
+		{"connect ca", (*exam).checkCA},
+		{"token", (*exam).checkToken},
+		{"environment", (*exam).checkEnvironment},
+		{"secret files", (*exam).checkSecretFiles},
+		{"consul servers", (*exam).checkConsulServers},
+		{"nomad servers", (*exam).checkNomadServers},
+		{"clock", (*exam).checkClock},
+		{"cgroups", (*exam).checkCgroups},
+		{"landlock", (*exam).checkLandlock},
+		{"state_dir", (*exam).checkStateDir},
+		{"users", (*exam).checkUsers},
+		{"task dirs", (*exam).checkTaskDirs},
+		{"metrics", (*exam).checkMetrics},
+	}
+}
+
+// Run checks the client that paths configure, each a file or a directory as for
+// nomad agent -config. It returns within 15 seconds of reading them.
+func Run(ctx context.Context, paths []string, host Host) []Result {
+	agent, configResult := readAgentConfig(paths)
+	if agent == nil {
+		configResult.Check = "config"
+		return []Result{configResult}
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+
+	e := &exam{host: host, agent: *agent}
+	plugin, blockResult := decodePluginBlock(*agent, host.Getenv, nil)
+	if plugin != nil {
+		// The running plugin knows the client's variables, which the shell may lack.
+		if e.running = askPlugin(ctx, plugin.StateDir); e.running.environment() != nil {
+			plugin, blockResult = decodePluginBlock(*agent, host.Getenv, e.running.environment())
+		}
+	}
+	files := []check{
+		{"config", func(_ *exam, ctx context.Context) Result {
+			if configResult.Outcome != OK {
+				return configResult
+			}
+			return checkAgentKeys(ctx, *agent, paths, host, configResult)
+		}},
+		{"plugin block", func(*exam, context.Context) Result { return blockResult }},
+	}
+	if plugin == nil {
+		return e.runAll(ctx, files) // every other check depends on it
+	}
+	e.plugin = *plugin
+	e.prepareClients(ctx)
+	return e.runAll(ctx, slices.Concat(files, checks()))
+}
+
+func (e *exam) prepareClients(ctx context.Context) {
+	e.consul = consul.New(consul.Options{Settings: e.plugin.Consul, Issuer: e.plugin.Issuer})
+	e.consulAPI = sync.OnceValue(func() *api.Client { return reachConsul(ctx, e.plugin.Consul.Endpoint) })
+	e.roots = sync.OnceValues(func() (*identity.Roots, error) { return e.consul.ConfirmRoots(ctx) })
+	e.nomad = sync.OnceValues(func() (nomadAgent, error) { return askNomad(ctx, e.plugin.Nomad.Endpoint) })
+	if e.consulIsElsewhere() {
+		e.consulAPI = func() *api.Client { return nil }
+		e.roots = func() (*identity.Roots, error) { return nil, errNotProbed }
+	}
+	if e.nomadIsElsewhere() {
+		e.nomad = func() (nomadAgent, error) { return nomadAgent{}, errNotProbed }
+	}
+}
+
+// runAll runs the checks side by side. One that outlasts ctx, as on a hung file
+// system, is abandoned.
+func (e *exam) runAll(ctx context.Context, all []check) []Result {
+	type answer struct {
+		index  int
+		result Result
+	}
+	answers := make(chan answer, len(all))
+	results := make([]Result, len(all))
+	for i, c := range all {
+		results[i] = fail("no answer in time").fix("look for a hung agent or file system, then run this again")
+		go func() { answers <- answer{i, c.run(e, ctx)} }()
+	}
+	giveUp := make(chan struct{})
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(grace, func() { close(giveUp) }) })()
+	for range all {
+		select {
+		case a := <-answers:
+			results[a.index] = a.result
+		case <-giveUp:
+		}
+	}
+	for i, c := range all {
+		results[i].Check = c.name
+	}
+	return results
+}

@@ -1,0 +1,160 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
+)
+
+const onlyFiles = "this node only supplies files"
+
+func (e *exam) checkCgroups(context.Context) Result {
+	switch {
+	case !e.plugin.AllowCommands:
+		return skip(onlyFiles)
+	case e.host.UID != 0:
+		return warn("a client that is not root has none, so tasks get no memory or CPU limit").
+			fix("run the client as root; if it is, run this as root too")
+	case e.host.Cgroups == cgroup.Off:
+		return warn("none are writable at /sys/fs/cgroup, so tasks get no memory or CPU limit").
+			fix("mount them there read-write; a client in a container needs the host's")
+	}
+	return ok("%s", e.host.Cgroups)
+}
+
+func (e *exam) checkLandlock(context.Context) Result {
+	switch {
+	case !e.plugin.AllowCommands:
+		return skip(onlyFiles)
+	case e.plugin.Sandbox == config.SandboxNone:
+		return skip(`sandbox = "none", so tasks see the whole file system`)
+	case e.host.LandlockABI == 0:
+		return fail("this kernel has none, so every task with a command is refused").
+			fix(`boot Linux 5.13 or later with landlock in its lsm= list, or set sandbox = "none"`)
+	}
+	for _, unveil := range e.plugin.UnveilPaths {
+		if _, err := os.Stat(unveil.Path); errors.Is(err, fs.ErrNotExist) {
+			return warn("unveil_paths names %s, which does not exist", unveil.Path).fix("correct the path, or create it before tasks start")
+		}
+	}
+	return ok("ABI %d", e.host.LandlockABI)
+}
+
+func (e *exam) checkStateDir(context.Context) Result {
+	dir := e.plugin.StateDir
+	const elsewhere = "set state_dir to a path that the client's user can write"
+	err := state.CheckDir(dir, e.host.UID)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return failWith(err, fixForFile(err, elsewhere))
+	}
+	if err == nil {
+		if err := state.CheckRoom(dir); err != nil {
+			return failWith(err, elsewhere)
+		}
+	}
+	if err := canWrite(dir); err != nil {
+		return fail("cannot write to %s: %v", dir, err).fix(elsewhere)
+	}
+	if err != nil {
+		return ok("the plugin will create %s", dir)
+	}
+	if _, err := state.List(dir); err != nil {
+		return warn("%v", err).fix("restart the Nomad client if it is down; otherwise nomad system gc removes the record of a task that has stopped")
+	}
+	return ok("%s", dir)
+}
+
+// canWrite reports why this user could not write to dir, or create it.
+func canWrite(dir string) error {
+	return unix.Faccessat(unix.AT_FDCWD, nearestExisting(dir)+"/", unix.W_OK|unix.X_OK, unix.AT_EACCESS)
+}
+
+func nearestExisting(path string) string {
+	for path != filepath.Dir(path) {
+		if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+			break
+		}
+		path = filepath.Dir(path)
+	}
+	return path
+}
+
+func (e *exam) checkUsers(context.Context) Result {
+	choose := policy.RunAs
+	if !e.plugin.AllowCommands {
+		choose = policy.FileOwner
+	}
+	fallback, err := choose(e.plugin, "")
+	if err != nil {
+		return failWith(err, "correct allow_users")
+	}
+	if os.Geteuid() != 0 {
+		return ok("every task belongs to %s, the client's own user", fallback.Name)
+	}
+	for _, name := range e.plugin.AllowUsers {
+		user, err := choose(e.plugin, name)
+		switch {
+		case strings.HasPrefix(name, "nomad-") && strings.Count(name, "-") == 2: // a range of dynamic users
+		case err != nil:
+			return failWith(err, "correct allow_users")
+		case user.UID == 0 && e.plugin.AllowCommands:
+			return warn("allow_users lets any job run a program as root").fix("remove %q, unless all who may submit jobs are trusted with this node", name)
+		case strings.Trim(name, "0123456789") == "":
+			return warn("Nomad 1.8 and later refuse a task whose user is a number, such as %q", name).fix("list the account's name")
+		}
+	}
+	if len(e.plugin.AllowUsers) == 0 {
+		return ok("jobs may name none")
+	}
+	return ok("jobs may name %s", strings.Join(e.plugin.AllowUsers, ", "))
+}
+
+// checkTaskDirs needs no look at the modes of a root client's directories: the
+// sandbox mounts a way past any that would bar the task's user.
+func (e *exam) checkTaskDirs(context.Context) Result {
+	dir := e.agent.allocDir()
+	if !filepath.IsAbs(dir) {
+		return fail("the configuration gives no absolute data_dir").fix("set data_dir")
+	}
+	if err := canWrite(dir); err != nil {
+		return fail("cannot reach %s: %v", dir, err).fix("%s, or correct data_dir", runAsClient)
+	}
+	switch {
+	case e.host.UID == 0 && !e.host.CanMount:
+		return fail("without CAP_SYS_ADMIN the plugin cannot mount a task's way to its directory, or a sibling's secrets").
+			fix("run the Nomad client with that capability; in a container, a privileged one")
+	case e.plugin.AllowCommands && e.host.NoExec(nearestExisting(dir)):
+		return warn("%s is mounted noexec, so no task can run a program from its own directory", dir).
+			fix("mount it with exec, or set the client's alloc_dir to a place that is")
+	}
+	return ok("task users can reach theirs in %s", dir)
+}
+
+func (e *exam) checkMetrics(ctx context.Context) Result {
+	address := e.plugin.MetricsAddress
+	if address == "" {
+		return skip("metrics_address is not set")
+	}
+	page, err := get(ctx, "http://"+address+"/metrics", config.TLS{})
+	switch {
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return warn("nothing listens at %s", address).fix("restart the Nomad client, and look for metrics_address in its log")
+	case err != nil:
+		return warn("%s does not serve the plugin's metrics: %v", address, neterr.Plain(err)).fix("free the port, or change metrics_address")
+	case !strings.Contains(page.start, "nomad_leaf_build_info"):
+		return warn("another program holds %s", address).fix("free the port, or change metrics_address")
+	}
+	return ok("served at http://%s/metrics", address)
+}

@@ -1,0 +1,116 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
+)
+
+const (
+	// anyText stands for whatever a pattern leaves open.
+	anyText = "any-name"
+
+	needsPluginToken = "the plugin's token is the Nomad client's CONSUL_HTTP_TOKEN; set the same here to check with it"
+)
+
+// lacksPluginToken reports whether the plugin has a token that we cannot see.
+func (e *exam) lacksPluginToken() bool {
+	client := e.running.environment()
+	return client != nil && client.SuppliesConsulToken && !e.plugin.Consul.HasToken()
+}
+
+func (e *exam) checkToken(ctx context.Context) Result {
+	if e.lacksPluginToken() {
+		return skip(needsPluginToken)
+	}
+	token, err := e.plugin.Consul.CurrentToken()
+	if err != nil {
+		return failWith(err, fixForFile(err, "correct token_file in the plugin's consul block"))
+	}
+	client := e.consulAPI()
+	if client == nil {
+		return skip(needsConsul)
+	}
+	_, _, err = client.ACL().TokenReadSelf((&api.QueryOptions{Token: cmp.Or(token, consulapi.Anonymous)}).WithContext(ctx))
+	says := func(text string) bool { return err != nil && strings.Contains(err.Error(), text) }
+	services := ruledServices(e.plugin.Rules)
+	switch {
+	case says("ACL support disabled") && e.plugin.RequireRule:
+		return ok("Consul's ACLs are off, so the allow rules alone decide")
+	case says("ACL support disabled"):
+		return ok("Consul's ACLs are off and require_rule is not set, so any job can have any service's certificate")
+	case token == "":
+		return ok("the plugin has none, so each task needs its own with service:write")
+	case says("ACL not found"):
+		return fail("Consul does not know the plugin's token").fix("give the SecretID, not the AccessorID, of a token that still exists")
+	case err == nil && len(services) == 0:
+		return ok("known to Consul; no allow rule grants a service, so each task needs its own with service:write")
+	}
+
+	var denied []string
+	if err == nil {
+		denied, err = deniedServices(ctx, e.plugin.Consul.Endpoint, services)
+	}
+	switch {
+	case err != nil:
+		return warn("Consul would not say what the token may do: %v", neterr.Plain(err)).
+			fix("check with consul acl token read -self that it has service:write on each service in the allow rules")
+	case len(denied) > 0:
+		return adviseOnDenied(denied)
+	}
+	return ok("has service:write on every service that the allow rules grant")
+}
+
+func adviseOnDenied(patterns []string) Result {
+	isOpen := func(pattern string) bool { return sampleOf(pattern) != pattern }
+	if names := slices.DeleteFunc(slices.Clone(patterns), isOpen); len(names) > 0 {
+		return fail("the plugin's token lacks service:write on %s, which allow rules grant", strings.Join(names, ", ")).
+			fix(`give its policy service %q { policy = "write" }, and the same for any others`, names[0])
+	}
+	prefix, _, _ := strings.Cut(sampleOf(patterns[0]), anyText)
+	return warn("the plugin's token lacks service:write on some names that match %s", strings.Join(patterns, ", ")).
+		fix(`give its policy each service in use, or service_prefix %q { policy = "write" }`, prefix)
+}
+
+// ruledServices returns the patterns for which the plugin's token is used.
+func ruledServices(rules []config.Rule) []string {
+	var patterns []string
+	for _, rule := range rules {
+		for _, pattern := range rule.Services {
+			patterns = append(patterns, strings.ReplaceAll(pattern, config.JobPlaceholder, rule.Job))
+		}
+	}
+	slices.Sort(patterns)
+	return slices.Compact(patterns)
+}
+
+func sampleOf(pattern string) string { return strings.ReplaceAll(pattern, "*", anyText) }
+
+// deniedServices returns the patterns on which the plugin's token lacks service:write.
+func deniedServices(ctx context.Context, endpoint config.Endpoint, patterns []string) (denied []string, err error) {
+	agent, err := consulapi.NewAgent(endpoint)
+	if err != nil {
+		return nil, err
+	}
+	samples := make([]string, len(patterns))
+	for i, pattern := range patterns {
+		samples[i] = sampleOf(pattern)
+	}
+	allowed, err := agent.MayWrite(ctx, "", samples...)
+	if err != nil {
+		return nil, err
+	}
+	for i, pattern := range patterns {
+		if !allowed[i] {
+			denied = append(denied, pattern)
+		}
+	}
+	return denied, nil
+}

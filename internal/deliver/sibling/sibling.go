@@ -1,0 +1,185 @@
+package sibling
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+)
+
+// Sibling is one task that a supplier delivers to.
+type Sibling struct {
+	group   *Group
+	deliver config.Deliver
+	home    home
+	findRun func(context.Context) run
+
+	// These describe the supplier's start. firstDelivery is set if no start before
+	// it has named this task, and built if Nomad had made the task's directory.
+	firstDelivery, built bool
+	// lackedFiles is set from a start that found that directory with no files in
+	// it, as after a reboot, until the task is known to have them.
+	lackedFiles atomic.Bool
+
+	// report tells the user, once, that no task has the name.
+	report sync.Once
+
+	mu sync.Mutex
+	// files is nil until open has succeeded.
+	files *certdir.Dir
+	// latest is the set that Publish was last given, and written is when it was in
+	// place. firstWritten is when a new supplier first had to write, or zero.
+	latest                *identity.Set
+	written, firstWritten time.Time
+	// inJob is set once Nomad has confirmed that the group has such a task.
+	inJob bool
+	// withheld is set while the files are kept from a name that may be no task's.
+	withheld bool
+	closed   bool
+}
+
+func (g *Group) newSibling(deliver config.Deliver) *Sibling {
+	s := &Sibling{group: g, deliver: deliver, home: home{allocDir: g.supplier.AllocDir, task: deliver.Task}}
+	s.findRun = func(ctx context.Context) run { return findRun(ctx, g.supplier.AllocID, deliver.Task) }
+	return s
+}
+
+// open claims the task and looks up the owner of its files.
+func (s *Sibling) open() (firstDelivery bool, err error) {
+	supplier := s.group.supplier
+	owner, err := lookUpOwner(s.deliver.Owner)
+	if err != nil {
+		return false, err
+	}
+	if firstDelivery, err = claim(supplier.AllocDir, s.Name(), supplier.Task); err != nil {
+		return false, err
+	}
+	s.files = certdir.New(supplier.AllocDir, s.Name(), certdir.Options{
+		UID: owner.UID, GID: owner.GID, KeyPerms: supplier.Config.KeyPerms, PKCS12: supplier.Config.PKCS12,
+	})
+	return firstDelivery, nil
+}
+
+// Name returns the task's name.
+func (s *Sibling) Name() string { return s.deliver.Task }
+
+// Mode returns how the task is told of a change.
+func (s *Sibling) Mode() config.ChangeMode { return s.deliver.ChangeMode }
+
+// MayBeRunning reports whether the task may have started under an earlier start
+// of the supplier.
+func (s *Sibling) MayBeRunning() bool { return s.built && !s.firstDelivery }
+
+// LackedFiles reports whether the task may be running with no files at all. It
+// then needs a Reload at once, whatever it was told before.
+func (s *Sibling) LackedFiles() bool { return s.lackedFiles.Load() }
+
+// Publish makes the task's secrets/tls hold set, and reports whether it had to
+// write. It writes to whichever mount the task sees, and never to the disk.
+func (s *Sibling) Publish(set *identity.Set) (written bool, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if written, err = s.publishLocked(set); err != nil {
+		return written, fmt.Errorf("deliver to task %q: %w", s.Name(), err)
+	}
+	return written, nil
+}
+
+func (s *Sibling) publishLocked(set *identity.Set) (written bool, err error) {
+	if s.latest != set {
+		s.latest, s.written = set, time.Time{}
+	}
+	if s.closed || s.withheld {
+		return false, nil
+	}
+	if s.files == nil {
+		if _, err := s.open(); err != nil {
+			return false, err
+		}
+	}
+	secrets, err := s.home.openSecrets()
+	if err != nil {
+		return false, err
+	}
+	defer secrets.Close()
+	if written, err = s.files.PublishIn(secrets, set); err != nil {
+		return written, err
+	}
+	if written || s.written.IsZero() {
+		s.written = time.Now()
+	}
+	if written && s.firstWritten.IsZero() && !s.group.supplier.Recovered {
+		s.firstWritten = s.written
+	}
+	return written, nil
+}
+
+// unclaimed reports whether nothing so far shows that the name is a task's.
+func (s *Sibling) unclaimed() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.closed && !s.inJob && !s.home.builtByNomad()
+}
+
+// withhold removes the files until release is called. Nomad keeps "alloc fs" out
+// of secrets/ only for the group's real tasks.
+func (s *Sibling) withhold() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.withheld || s.files == nil {
+		return nil
+	}
+	if err := ignoreMissing(s.files.Remove()); err != nil {
+		return err
+	}
+	s.withheld = true
+	return nil
+}
+
+// release writes the files again if they were withheld.
+func (s *Sibling) release() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	wasWithheld := s.withheld
+	if s.withheld = false; wasWithheld && s.latest != nil {
+		_, _ = s.publishLocked(s.latest) // the next Publish tries again, and reports the error
+	}
+}
+
+func (s *Sibling) reportUnclaimed() {
+	s.report.Do(func() {
+		s.group.advise("No task %q has started to use the files delivered to it, so they were removed; check that deliver.task names a task of this group", s.Name())
+	})
+}
+
+// disown ends delivery to a name that Nomad says is no task's.
+func (s *Sibling) disown() {
+	s.report.Do(func() {
+		s.group.advise("This group has no task %q, so nothing is delivered to it; correct deliver.task", s.Name())
+	})
+	s.close()
+}
+
+func (s *Sibling) close() {
+	unclaimed := s.unclaimed()
+	if !unclaimed {
+		s.release()
+	}
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	if !unclaimed {
+		return
+	}
+	if s.group.started.Load() {
+		s.reportUnclaimed()
+	}
+	if err := ignoreMissing(s.home.remove()); err != nil {
+		s.group.warn("Cannot remove the files that were meant for task %q: %v", s.Name(), err)
+	}
+}

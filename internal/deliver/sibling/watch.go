@@ -1,0 +1,221 @@
+package sibling
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
+)
+
+const (
+	firstRetry   = 250 * time.Millisecond
+	longestRetry = 5 * time.Minute
+
+	// How long the agent may be out of reach before the user hears of it.
+	startPatience    = 3 * time.Second
+	recoveryPatience = 2 * time.Minute
+
+	// claimPatience is how long a sibling may take to appear, where Nomad does
+	// not tell us the group's tasks.
+	claimPatience = 30 * time.Second
+	// claimPoll is short, since a task that appears is about to start.
+	claimPoll = 200 * time.Millisecond
+
+	driverName = "leaf"
+)
+
+// Check asks Nomad about the group before the first Publish, so that no key goes
+// to a mistyped name, and so that the user hears of a wrong lifecycle however
+// soon the supplier ends. If Nomad does not answer, Watch asks again.
+func (g *Group) Check(ctx context.Context) {
+	if g.hasUnclaimed() || slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.firstDelivery }) {
+		g.learnTasks(ctx)
+	}
+}
+
+// Watch tells the user now of what would otherwise show at the first renewal:
+// an agent out of reach, a missing policy, a mistyped name, a lifecycle that
+// cannot work. It returns when it has no more to check, or when ctx ends.
+func (g *Group) Watch(ctx context.Context) {
+	if len(g.siblings) == 0 {
+		return
+	}
+	g.started.Store(true)
+	var checks sync.WaitGroup
+	defer checks.Wait()
+	if slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.Mode() != config.ChangeNoop }) {
+		checks.Go(func() { g.checkReloads(ctx) })
+	}
+	checks.Go(func() { g.watchUnclaimed(ctx) })
+
+	advised := false
+	retry(ctx, func(waited time.Duration) bool {
+		final := g.learnTasks(ctx)
+		tooLong := waited >= g.patience()
+		if (final || tooLong) && !advised && !g.jobRead.Load() && ctx.Err() == nil {
+			advised = true
+			g.checkStartOrder()
+		}
+		return final || tooLong && !g.hasUnclaimed()
+	})
+}
+
+func (g *Group) patience() time.Duration {
+	if g.supplier.Recovered {
+		return recoveryPatience
+	}
+	return startPatience
+}
+
+// retry calls done, ever less often, until it returns true or ctx ends.
+func retry(ctx context.Context, done func(waited time.Duration) bool) {
+	start := time.Now()
+	for failures := 1; !done(time.Since(start)); failures++ {
+		if !wait.Sleep(ctx, wait.Backoff(failures, firstRetry, longestRetry)) {
+			return
+		}
+	}
+}
+
+func (g *Group) checkReloads(ctx context.Context) {
+	warned := false
+	retry(ctx, func(waited time.Duration) bool {
+		err := g.agent.checkReloads(ctx)
+		switch {
+		case ctx.Err() != nil:
+		case err == nil && warned:
+			g.warn("Siblings can now be reloaded")
+		case err != nil && !warned && (errors.Is(err, errDenied) || waited >= g.patience()):
+			warned = true
+			g.warn("Siblings will get renewed files but cannot be reloaded: %v", err)
+		}
+		return err == nil
+	})
+}
+
+// learnTasks finds out which of the siblings' names are tasks of the group. It
+// reports whether asking again would be of no use.
+func (g *Group) learnTasks(ctx context.Context) (final bool) {
+	if g.jobRead.Load() {
+		return true
+	}
+	group, err := g.agent.jobGroup(ctx)
+	if group != nil {
+		g.jobRead.Store(true)
+		g.checkJob(group)
+		return true
+	}
+	final = err == nil || errors.Is(err, errDenied)
+	for _, sibling := range g.siblings {
+		if !sibling.unclaimed() {
+			continue
+		}
+		switch exists, err := g.agent.hasTask(ctx, sibling.Name()); {
+		case err != nil:
+			return final && errors.Is(err, errDenied)
+		case exists:
+			sibling.confirm(&api.Task{})
+		default:
+			sibling.disown()
+		}
+	}
+	return final
+}
+
+// advise is warn for what the user has heard already if the task is not new.
+func (g *Group) advise(format string, args ...any) {
+	if !g.supplier.Recovered {
+		g.warn(format, args...)
+	}
+}
+
+const lifecycleFix = `give this task lifecycle { hook = "prestart", sidecar = true }`
+
+func (g *Group) checkJob(group *api.TaskGroup) {
+	tasks := map[string]*api.Task{}
+	for _, task := range group.Tasks {
+		tasks[task.Name] = task
+	}
+	own := tasks[g.supplier.Task]
+	switch {
+	case own == nil:
+		return
+	case !isPrestart(own):
+		g.advise("Siblings may start before their files are in place, since this is not a prestart task; %s", lifecycleFix)
+	case !own.Lifecycle.Sidecar && g.supplier.Config.Command == "":
+		g.advise("The main tasks will never start, since they wait for this one to end; %s", lifecycleFix)
+	case !own.Lifecycle.Sidecar:
+		g.advise("Siblings' files will not be renewed once this task ends; %s", lifecycleFix)
+	}
+	for _, sibling := range g.siblings {
+		if task := tasks[sibling.Name()]; task == nil {
+			sibling.disown()
+		} else {
+			sibling.confirm(task)
+		}
+	}
+}
+
+func isPrestart(task *api.Task) bool {
+	return task.Lifecycle != nil && task.Lifecycle.Hook == api.TaskLifecycleHookPrestart
+}
+
+// confirm takes note of what the job says of the sibling.
+func (s *Sibling) confirm(task *api.Task) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return
+	}
+	s.inJob = true
+	switch {
+	case task.Driver == driverName:
+		s.closed = true
+		s.group.warn("Task %q has a certificate of its own, so nothing is delivered to it; remove the deliver block", s.Name())
+		return
+	case isPrestart(task):
+		s.group.advise("Task %q may start before its files are in place, since Nomad starts all prestart tasks at once; "+
+			"remove its lifecycle block, or have it wait for secrets/tls/cert.pem", s.Name())
+	}
+	if task.Resources != nil && task.Resources.SecretsMB != nil && *task.Resources.SecretsMB > secretsSizeMiB {
+		if err := s.home.resize(*task.Resources.SecretsMB); err != nil {
+			s.group.warn("Cannot give task %q the space of its resources.secrets: %v", s.Name(), err)
+		}
+	}
+}
+
+// checkStartOrder infers a wrong lifecycle from what Nomad did on disk.
+func (g *Group) checkStartOrder() {
+	for _, sibling := range g.siblings {
+		if sibling.firstDelivery && sibling.built {
+			g.advise("Task %q was not held until its files were in place; %s, and make that one a main task", sibling.Name(), lifecycleFix)
+		}
+	}
+}
+
+// watchUnclaimed withholds the files of each name that is not known to be a
+// task's after claimPatience, and releases them if it turns out to be one.
+func (g *Group) watchUnclaimed(ctx context.Context) {
+	for began := time.Now(); ; {
+		waiting := false
+		for _, sibling := range g.siblings {
+			if !sibling.unclaimed() {
+				sibling.release()
+				continue
+			}
+			waiting = true
+			if time.Since(began) >= claimPatience && sibling.withhold() == nil {
+				sibling.reportUnclaimed()
+			}
+		}
+		if !waiting || !wait.Sleep(ctx, claimPoll) {
+			return
+		}
+	}
+}

@@ -1,0 +1,201 @@
+// Package sandbox confines the processes of one task.
+//
+// Namespaces, Landlock, no_new_privs and the capability bounding set all belong
+// to a thread, and a child inherits them from the thread that forks it. So a
+// Sandbox is one confined thread that starts the task's process, its scripts
+// and its exec sessions alike. No helper program runs in between, and the
+// caller's other threads stay as they were.
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+)
+
+// Config says what a task may reach.
+type Config struct {
+	// AllocDir holds the task's directory, named Task, and the shared "alloc".
+	AllocDir string
+	Task     string
+	// MountDir is where the task's variables say that Nomad has mounted its
+	// directory. A job can forge those, so it is only a hint.
+	MountDir string
+	User     User
+	// LowPorts leaves the task CAP_NET_BIND_SERVICE.
+	LowPorts bool
+
+	// NetworkNamespace is a path, empty for the host's network.
+	NetworkNamespace string
+	// ResolvConf is a file to show as /etc/resolv.conf, if any.
+	ResolvConf string
+
+	// Landlock closes the file system, but for the task's own directories, the
+	// system's and Unveil. Hide then names more files and directories to keep
+	// from the task where they lie within those.
+	Landlock bool
+	Unveil   []config.Unveil
+	Hide     []string
+
+	Cgroup cgroup.Group
+
+	// Progress, if set, is told of each step that a file system could hold up.
+	Progress func(step string) `json:"-"`
+}
+
+func (c Config) step(format string, args ...any) {
+	if c.Progress != nil {
+		c.Progress(fmt.Sprintf(format, args...))
+	}
+}
+
+// User is who a task runs as.
+type User struct {
+	Name   string
+	Home   string
+	UID    uint32
+	GID    uint32
+	Groups []uint32
+}
+
+// Sandbox starts confined processes. They are killed if the caller dies.
+type Sandbox struct {
+	config Config
+	// privileged callers can switch user and make namespaces.
+	privileged bool
+	dir        string
+	entry      *cgroup.Entry
+	work       chan func()
+}
+
+// New builds the sandbox, which lasts as long as this process. The task can
+// reopen the given log pipes, as programs that log to /dev/stdout do.
+func New(c Config, logs ...*os.File) (*Sandbox, error) {
+	s := &Sandbox{config: c, privileged: os.Geteuid() == 0, work: make(chan func())}
+	if err := s.checkNode(); err != nil {
+		return nil, err
+	}
+	var err error
+	if s.entry, err = c.Cgroup.Open(); err != nil {
+		return nil, err
+	}
+	go s.serve()
+	s.do(func() { err = s.confineThread(logs) })
+	if err != nil {
+		close(s.work)
+		s.entry.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+// Dir is the task's directory, by the path that Nomad gives the task.
+func (s *Sandbox) Dir() string { return s.dir }
+
+func (s *Sandbox) checkNode() error {
+	c := s.config
+	switch {
+	case c.Landlock && LandlockABI() == 0:
+		return errors.New(`this kernel has no Landlock: use Linux 5.13 or later with landlock in its lsm= list, or set sandbox = "none" in the plugin's configuration`)
+	case s.privileged:
+		return nil
+	case int(c.User.UID) != os.Geteuid():
+		return jobErrorf("running a task as user %q needs a Nomad client that runs as root", c.User.Name)
+	case c.NetworkNamespace != "":
+		return jobErrorf("bridge networking needs a Nomad client that runs as root")
+	case c.ResolvConf != "":
+		return jobErrorf("a dns block needs a Nomad client that runs as root")
+	default:
+		return nil
+	}
+}
+
+// serve runs work on a thread that no other goroutine will ever use.
+func (s *Sandbox) serve() {
+	runtime.LockOSThread()
+	if unix.Gettid() == os.Getpid() {
+		// The main thread stands for the whole process in /proc and in cgroups.
+		// Hold it until the work has found another.
+		defer runtime.UnlockOSThread()
+		go s.serve()
+		s.do(func() {})
+		return
+	}
+	for f := range s.work {
+		f()
+	}
+}
+
+func (s *Sandbox) do(f func()) {
+	done, _ := s.offer(f, nil) // it fails only by timing out
+	<-done
+}
+
+func (s *Sandbox) confineThread(logs []*os.File) error {
+	c := s.config
+	s.dir = filepath.Join(c.AllocDir, c.Task)
+	if c.NetworkNamespace != "" {
+		if err := joinNetwork(c.NetworkNamespace); err != nil {
+			return fmt.Errorf("join network namespace %s: %w", c.NetworkNamespace, err)
+		}
+	}
+	if s.privileged {
+		if err := ownMounts(); err != nil {
+			return fmt.Errorf("make the task's mount namespace (the client needs CAP_SYS_ADMIN): %w", err)
+		}
+	}
+	var held places
+	defer held.close()
+	p, err := planAccess(c, &held)
+	if err != nil {
+		return err
+	}
+	c.step("build the task's view of the file system")
+	if s.privileged {
+		if s.dir, err = s.buildView(p, &held); err != nil {
+			return fmt.Errorf("build the task's view of the file system: %w", err)
+		}
+		for _, log := range logs {
+			if err := s.sharePipe(log); err != nil {
+				return fmt.Errorf("open the log pipe to the task's user: %w", err)
+			}
+		}
+	}
+	if err := dropPrivileges(s.privileged, c.LowPorts); err != nil {
+		return err
+	}
+	if c.Landlock {
+		if err := restrict(p.rules(s.privileged, logs, &held)); err != nil {
+			return fmt.Errorf("apply Landlock: %w", err)
+		}
+	}
+	return nil
+}
+
+func joinNetwork(path string) error {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	return errors.Join(unix.Setns(fd, unix.CLONE_NEWNET), unix.Close(fd))
+}
+
+// sharePipe lets the task reopen a log pipe for writing. It goes by group, so
+// that the task can neither read the pipe nor change its mode.
+func (s *Sandbox) sharePipe(f *os.File) error {
+	var st unix.Stat_t
+	if err := unix.Fstat(int(f.Fd()), &st); err != nil {
+		return err
+	}
+	if st.Mode&unix.S_IFMT != unix.S_IFIFO || st.Nlink != 1 {
+		return nil
+	}
+	return errors.Join(f.Chown(-1, int(s.config.User.GID)), f.Chmod(0o620))
+}

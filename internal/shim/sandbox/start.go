@@ -1,0 +1,197 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/creack/pty"
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+)
+
+// Command is a program to start in the sandbox.
+type Command struct {
+	// Argv[0] is looked up in the task's local/, in its directory, then on PATH.
+	Argv []string
+	Env  []string
+	// Dir is absolute, or relative to the task's directory.
+	Dir string
+	// Files are the standard input, output and error.
+	Files [3]*os.File
+	// Terminal makes the standard input the controlling terminal.
+	Terminal bool
+	// MakeExecutable allows a program among the task's own files to lack the
+	// mode for it, as artifacts and templates often do.
+	MakeExecutable bool
+	// LookupTimeout bounds the search for the program and Dir, either of which
+	// may be on a file system that hangs. Zero means no bound.
+	LookupTimeout time.Duration
+}
+
+// Start starts a command as the leader of a new session. The caller reaps it.
+func (s *Sandbox) Start(cmd Command) (pid int, err error) {
+	if len(cmd.Argv) == 0 || cmd.Argv[0] == "" {
+		return 0, jobErrorf("no command to run")
+	}
+	hasNUL := func(text string) bool { return strings.ContainsRune(text, 0) }
+	if slices.ContainsFunc(slices.Concat(cmd.Argv, cmd.Env, []string{cmd.Dir}), hasNUL) {
+		return 0, jobErrorf("an argument or variable of %q holds a NUL byte", cmd.Argv[0])
+	}
+	if !filepath.IsAbs(cmd.Dir) {
+		// By its real path, as under raw_exec: only there does ../alloc lead anywhere.
+		cmd.Dir = filepath.Join(s.config.AllocDir, s.config.Task, cmd.Dir)
+	}
+	program, err := s.resolveInTime(cmd)
+	if err != nil {
+		return 0, err
+	}
+	s.do(func() {
+		s.config.step("start program %q", program.path)
+		if cmd.MakeExecutable {
+			s.makeExecutable(program.path)
+		}
+		if pid, err = s.entry.ForkExec(program.path, cmd.Argv, s.attributes(cmd)); err != nil {
+			err = s.explainFailure(cmd, program, err)
+		}
+	})
+	return pid, err
+}
+
+// resolveInTime can abandon the lookup, because that changes nothing.
+func (s *Sandbox) resolveInTime(cmd Command) (pathInfo, error) {
+	timeout := after(cmd.LookupTimeout)
+	var program pathInfo
+	var err error
+	done, busy := s.offer(func() {
+		defer blockChildSignal()()
+		program, err = s.resolve(cmd)
+	}, timeout)
+	if busy != nil {
+		return pathInfo{}, busy
+	}
+	select {
+	case <-done:
+		return program, err
+	case <-timeout:
+		return pathInfo{}, errfix.With(fmt.Errorf("the lookup of program %q timed out after %s", cmd.Argv[0], cmd.LookupTimeout), hungFix)
+	}
+}
+
+// blockChildSignal makes the kernel give SIGCHLD to another thread. It prefers
+// the one that forked the child, even while that waits for a hung mount.
+func blockChildSignal() (unblock func()) {
+	var child, before unix.Sigset_t
+	child.Val[0] = 1 << (unix.SIGCHLD - 1)
+	_ = unix.PthreadSigmask(unix.SIG_BLOCK, &child, &before) // fails only for bad arguments
+	return func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) }
+}
+
+const hungFix = "check the node for a hung mount"
+
+// offer hands f to the sandbox's thread, unless an abandoned lookup still holds that.
+func (s *Sandbox) offer(f func(), timeout <-chan time.Time) (<-chan struct{}, error) {
+	done := make(chan struct{})
+	select {
+	case s.work <- func() { defer close(done); f() }:
+		return done, nil
+	case <-timeout:
+		return nil, errfix.With(errors.New("the lookup of an earlier command has not returned"), hungFix)
+	}
+}
+
+// after is time.After, with zero for never.
+func after(d time.Duration) <-chan time.Time {
+	if d <= 0 {
+		return nil
+	}
+	return time.After(d)
+}
+
+func (s *Sandbox) attributes(cmd Command) *syscall.ProcAttr {
+	sys := &syscall.SysProcAttr{
+		Setsid:  true,
+		Setctty: cmd.Terminal,
+		// Without its supervisor nobody could stop the task or learn its result.
+		Pdeathsig: syscall.SIGKILL,
+	}
+	if user := s.config.User; s.privileged {
+		sys.Credential = &syscall.Credential{Uid: user.UID, Gid: user.GID, Groups: user.Groups}
+	}
+	if s.config.LowPorts {
+		sys.AmbientCaps = []uintptr{unix.CAP_NET_BIND_SERVICE}
+	}
+	files := []uintptr{cmd.Files[0].Fd(), cmd.Files[1].Fd(), cmd.Files[2].Fd()}
+	return &syscall.ProcAttr{Dir: cmd.Dir, Env: cmd.Env, Files: files, Sys: sys}
+}
+
+// makeExecutable changes only a regular file that has no name outside the
+// task's directories. If it changes nothing, the start reports why.
+func (s *Sandbox) makeExecutable(path string) {
+	var held places
+	defer held.close()
+	for _, own := range []string{s.dir, filepath.Join(s.config.AllocDir, s.config.Task), filepath.Join(s.config.AllocDir, "alloc")} {
+		relative, ok := within(own, path)
+		if !ok {
+			continue
+		}
+		dir, err := held.open(own, unix.O_NOFOLLOW|unix.O_DIRECTORY)
+		if err != nil {
+			return
+		}
+		file, err := held.beneath(dir, relative)
+		if err == nil && file.stat.Mode&unix.S_IFMT == unix.S_IFREG && file.stat.Nlink == 1 && !s.config.User.mayExecute(&file.stat) {
+			_ = unix.Chmod(file.handle(), file.stat.Mode&0o777|0o555)
+		}
+		return
+	}
+}
+
+// mayExecute reports whether a file's mode lets the user run it, or search it.
+func (u User) mayExecute(st *unix.Stat_t) bool {
+	switch {
+	case st.Uid == u.UID:
+		return st.Mode&0o100 != 0
+	case st.Gid == u.GID || slices.Contains(u.Groups, st.Gid):
+		return st.Mode&0o010 != 0
+	default:
+		return st.Mode&0o001 != 0
+	}
+}
+
+// OpenTerminal returns both ends of a new terminal that belongs to the task's user.
+// It waits no longer than timeout for an earlier lookup to return.
+func (s *Sandbox) OpenTerminal(timeout time.Duration) (master, slave *os.File, err error) {
+	if s.privileged {
+		// The task's view may have terminals of its own.
+		done, busy := s.offer(func() { master, slave, err = pty.Open() }, after(timeout))
+		if busy != nil {
+			return nil, nil, busy
+		}
+		<-done
+	} else {
+		master, slave, err = pty.Open()
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("open a terminal: %w", err)
+	}
+	if err := s.Give(slave); err != nil {
+		return nil, nil, errors.Join(err, master.Close(), slave.Close())
+	}
+	return master, slave, nil
+}
+
+// Give makes a pipe or terminal the task's own, so that it can reopen it as
+// /dev/stdin, /dev/stdout or /dev/stderr.
+func (s *Sandbox) Give(f *os.File) error {
+	if !s.privileged {
+		return nil
+	}
+	return f.Chown(int(s.config.User.UID), int(s.config.User.GID))
+}

@@ -1,0 +1,28 @@
+package state
+
+import (
+	"testing"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
+)
+
+func TestStoredSetStillServesItsRequestWhateverTheCASigned(t *testing.T) {
+	ca, own := consultest.NewCA(t), []string{"web.service.consul"}
+	for name, test := range map[string]struct{ want, signed identity.Want }{
+		"a name added":   {identity.Want{Service: "web"}, identity.Want{Service: "web", DNSNames: []string{"cn.consul"}}},
+		"a name refused": {identity.Want{Service: "web", DNSNames: own, OptionalNames: own}, identity.Want{Service: "web"}},
+	} {
+		set, err := identity.Check(ca.Issue(test.signed), ca.Roots(), test.want, time.Now())
+		testkit.Must(t, err)
+		data, err := encode(&Record{Current: set})
+		testkit.Must(t, err)
+		stored, err := decode(data)
+		testkit.Must(t, err)
+		if err := stored.Current.Names(test.want); err != nil {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}

@@ -1,0 +1,66 @@
+package state
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+)
+
+// Status is the part of a record that operators see. It holds no secret. A
+// zero time means that there is none, or none yet.
+type Status struct {
+	Namespace string `json:"namespace"`
+	JobID     string `json:"job_id"`
+	Group     string `json:"group"`
+	Task      string `json:"task"`
+	AllocID   string `json:"alloc_id"`
+
+	Service     string        `json:"service"`
+	Issuer      config.Issuer `json:"issuer"`
+	SPIFFEID    string        `json:"spiffe_id"`
+	DNSNames    []string      `json:"dns_names,omitempty"`
+	IPAddresses []netip.Addr  `json:"ip_addresses,omitempty"`
+	Serial      string        `json:"serial"`
+	// SignedBy is the name of the CA that signed the leaf.
+	SignedBy string `json:"signed_by"`
+
+	// NotAfter is the expiry of the set on disk, and ToldNotAfter that of the
+	// set which the task was last told of. With siblings, each is the soonest.
+	NotAfter     time.Time `json:"not_after,omitzero"`
+	ToldNotAfter time.Time `json:"told_not_after,omitzero"`
+
+	NextRenewal time.Time `json:"next_renewal,omitzero"`
+	LastRenewal time.Time `json:"last_renewal,omitzero"`
+	LastReload  time.Time `json:"last_reload,omitzero"`
+
+	// LastError stays after the trouble has passed; Failing says whether it has.
+	LastError   string    `json:"last_error,omitempty"`
+	LastErrorAt time.Time `json:"last_error_at,omitzero"`
+	// Failing means that renewing, writing or reloading has been going wrong
+	// for longer than a blip.
+	Failing bool `json:"failing,omitempty"`
+	// Stopped means that the task has ended, so nothing renews its set. The
+	// record stays for a restart until Nomad collects the allocation.
+	Stopped bool `json:"stopped,omitempty"`
+
+	Renewals Counts `json:"renewals"`
+	Reloads  Counts `json:"reloads"`
+	// SignalKills is how often the reload signal killed the program.
+	SignalKills uint64 `json:"signal_kills,omitempty"`
+}
+
+// TaskID names one task of one allocation, over all of its restarts.
+type TaskID struct {
+	AllocID string `json:"alloc_id"`
+	Task    string `json:"task"`
+}
+
+// ID returns the task that the status is about.
+func (s Status) ID() TaskID { return TaskID{s.AllocID, s.Task} }
+
+// Counts are attempts by result.
+type Counts struct {
+	OK     uint64 `json:"ok"`
+	Failed uint64 `json:"failed"`
+}

@@ -1,0 +1,88 @@
+// Package wait holds the small parts of loops that wait, retry and wake one
+// another.
+package wait
+
+import (
+	"context"
+	"math/rand/v2"
+	"time"
+)
+
+// Sleep reports false if ctx ended before the time was up.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// Beat lets goroutines wake together, which costs far less than one by one.
+type Beat struct{ began time.Time }
+
+// NewBeat returns a beat that counts from now.
+func NewBeat() Beat { return Beat{time.Now()} }
+
+// Next returns the time until the next multiple of period.
+func (b Beat) Next(period time.Duration) time.Duration {
+	return period - time.Since(b.began)%period
+}
+
+// Send reports false if ctx ended before the value was taken.
+func Send[T any](ctx context.Context, to chan<- T, value T) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case to <- value:
+		return true
+	}
+}
+
+// Within returns a random delay below limit, or 0 if there is none.
+func Within(limit time.Duration) time.Duration {
+	if limit <= 0 {
+		return 0
+	}
+	return rand.N(limit)
+}
+
+// Jitter returns from half of d up to d.
+func Jitter(d time.Duration) time.Duration { return d - Within(d/2) }
+
+// Backoff returns the jittered delay after so many failures in a row. It
+// doubles from first up to limit.
+func Backoff(failures int, first, limit time.Duration) time.Duration {
+	for ; failures > 1 && first < limit; failures-- {
+		first *= 2
+	}
+	return Jitter(min(first, limit))
+}
+
+// Poll reports whether done came true within limit. It suits a short wait for
+// the kernel: the first looks follow each other closely.
+func Poll(limit time.Duration, done func() bool) bool {
+	deadline := time.Now().Add(limit)
+	for pause := 200 * time.Microsecond; !done(); pause = min(pause+pause/2, 100*time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+		time.Sleep(pause)
+	}
+	return true
+}
+
+// Bell wakes the goroutine that receives from it. A ring is never lost and
+// never blocks; rings that come before the goroutine looks count as one.
+type Bell chan struct{}
+
+// NewBell returns a bell that has not rung.
+func NewBell() Bell { return make(Bell, 1) }
+
+// Ring wakes the receiver.
+func (b Bell) Ring() {
+	select {
+	case b <- struct{}{}:
+	default:
+	}
+}
