@@ -35,7 +35,7 @@ func (d *Driver) openSiblings(ctx context.Context, t *task, rec *state.Record) e
 	group.Check(ctx)
 	for _, s := range group.Siblings() {
 		if s.LackedFiles() {
-			delete(rec.Told, s.Name())
+			delete(rec.Notified, s.Name())
 		}
 	}
 	return nil

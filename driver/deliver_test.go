@@ -122,7 +122,7 @@ func TestDeliveryThatCannotResumeIsFailingUntilItDoes(t *testing.T) {
 	testkit.Must(t, os.Rename(claim+".aside", claim))
 	waitFailing(false)
 	eventually(t, func() error {
-		_, err := identity.Check(leafOnDisk(t, app), n.consul.CA.Roots(), identity.Want{Service: "web"}, time.Now())
+		_, err := identity.Check(leafOnDisk(t, app), n.consul.CA.Roots(), identity.Spec{Service: "web"}, time.Now())
 		if roots, _ := os.ReadFile(taskPath(app, "secrets/tls/ca.pem")); strings.Count(string(roots), "BEGIN") != 2 {
 			return errors.New("the sibling lacks the new root")
 		}

@@ -32,7 +32,7 @@ type Driver struct {
 	events chan Event
 	health *health
 	tasks  *registry
-	beat   wait.Beat
+	ticker wait.AlignedTicker
 
 	// ctx ends at Close, which then waits for every goroutine in background.
 	ctx        context.Context
@@ -55,7 +55,7 @@ type Driver struct {
 // Nomad also launches the plugin just to ask about it, while another instance
 // may be at work.
 func New(logger hclog.Logger) *Driver {
-	d := &Driver{logger: logger, events: make(chan Event, eventBacklog), health: newHealth(), tasks: newRegistry(), beat: wait.NewBeat()}
+	d := &Driver{logger: logger, events: make(chan Event, eventBacklog), health: newHealth(), tasks: newRegistry(), ticker: wait.NewAlignedTicker()}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	// Nomad always configures a plugin before using it, and reports any error then.
 	d.config, _ = config.DecodePlugin(nil, os.Getenv)

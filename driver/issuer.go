@@ -45,18 +45,18 @@ func (i *issuer) token() (string, error) {
 	return i.taskToken, nil
 }
 
-func (i *issuer) Want(ctx context.Context, trustDomain string) (identity.Want, error) {
+func (i *issuer) Want(ctx context.Context, trustDomain string) (identity.Spec, error) {
 	var datacenter string
 	if i.Mints() {
 		token, err := i.token()
 		if err != nil {
-			return identity.Want{}, err
+			return identity.Spec{}, err
 		}
 		if datacenter, err = i.driver.consul.Datacenter(ctx, token); err != nil {
-			return identity.Want{}, markRefusal(err)
+			return identity.Spec{}, markRefusal(err)
 		}
 	}
-	want, err := i.grant.Want(datacenter, trustDomain)
+	want, err := i.grant.Spec(datacenter, trustDomain)
 	if err != nil {
 		return want, &rotate.RefusedError{Err: err}
 	}
@@ -70,7 +70,7 @@ func (i *issuer) Issue(ctx context.Context, request rotate.Request) (identity.Le
 	}
 	began := time.Now()
 	leaf, err := i.driver.consul.Issue(ctx, consul.Request{
-		Want: request.Want, Token: token, PluginToken: i.grant.UsePluginToken, Unwanted: request.Unwanted, Urgent: request.Urgent,
+		Spec: request.Spec, Token: token, PluginToken: i.grant.UsePluginToken, Unwanted: request.Unwanted, Urgent: request.Urgent,
 	})
 	i.driver.metrics.ObserveIssue(time.Since(began), err)
 	return leaf, markRefusal(err)
@@ -96,24 +96,24 @@ func markRefusal(err error) error {
 
 // firstSet waits up to start_timeout for a set, and explains the wait in task
 // events while it lasts.
-func (d *Driver) firstSet(ctx context.Context, t *task, issuer rotate.Issuer) (*identity.Set, error) {
+func (d *Driver) firstSet(ctx context.Context, t *task, issuer rotate.Issuer) (*identity.Bundle, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, d.config.StartTimeout, errors.New("no answer; check that Consul is up and has a leader"))
 	defer cancel()
 	defer context.AfterFunc(d.ctx, cancel)()
 
 	notice := &waitNotice{task: t, timeout: d.config.StartTimeout, cause: "Consul has not answered yet"}
 	timer := time.AfterFunc(quietWait, notice.begin)
-	set, err := d.rotation.First(ctx, issuer, notice.setback)
+	bundle, err := d.rotation.First(ctx, issuer, notice.setback)
 	timer.Stop()
 	notice.end()
 
 	switch {
 	case err == nil:
-		if warning := rotate.NamesWarning(nil, set); warning != "" {
+		if warning := rotate.NamesWarning(nil, bundle); warning != "" {
 			t.logger.Warn(warning)
 			t.event(warning)
 		}
-		return set, nil
+		return bundle, nil
 	case is[*rotate.RefusedError](err) && consul.NodeFault(err):
 		return nil, err
 	case is[*rotate.RefusedError](err):

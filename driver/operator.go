@@ -83,7 +83,7 @@ func (d *Driver) serveWhileReachable(ctx context.Context) error {
 	defer cancel()
 	watch.Go(func() {
 		defer cancel()
-		for wait.Sleep(ctx, d.beat.Next(sweepInterval)) {
+		for wait.Sleep(ctx, d.ticker.Next(sweepInterval)) {
 			if control.Vacant(ctx, d.config.StateDir) {
 				return
 			}

@@ -140,7 +140,7 @@ func (d *Driver) bringUp(ctx context.Context, t *task, spec TaskSpec, grant poli
 	}
 	// A new process loads the set on disk. Siblings may be running, and are
 	// still owed whatever they were owed.
-	delete(rec.Told, t.Name)
+	delete(rec.Notified, t.Name)
 
 	if err := d.openSiblings(ctx, t, rec); err != nil {
 		return Handle{}, err
@@ -185,19 +185,19 @@ func emptyRecord() *state.Record { return &state.Record{ConsulToken: policy.Task
 
 // stillServes reports whether a set from the record is good for another start.
 // It asks nobody, so a restart does not depend on Consul.
-func stillServes(set *identity.Set, grant policy.Grant) bool {
-	if set == nil {
+func stillServes(bundle *identity.Bundle, grant policy.Grant) bool {
+	if bundle == nil {
 		return false
 	}
-	want, err := grant.Want(set.ID().Datacenter, set.Roots().TrustDomain())
-	return err == nil && set.Names(want) == nil && set.ValidAt(time.Now()) == nil
+	want, err := grant.Spec(bundle.ID().Datacenter, bundle.Roots().TrustDomain())
+	return err == nil && bundle.Matches(want) == nil && bundle.ValidAt(time.Now()) == nil
 }
 
-func (d *Driver) processSpec(spec TaskSpec, user policy.User, set *identity.Set) shim.Spec {
+func (d *Driver) processSpec(spec TaskSpec, user policy.User, bundle *identity.Bundle) shim.Spec {
 	secretsDir := cmp.Or(spec.Env["NOMAD_SECRETS_DIR"], filepath.Join(spec.AllocDir, spec.Name, "secrets"))
 	env := map[string]string{}
 	maps.Copy(env, spec.Env)
-	maps.Copy(env, certdir.Env(secretsDir, set, spec.Config.PKCS12 != nil))
+	maps.Copy(env, certdir.Env(secretsDir, bundle, spec.Config.PKCS12 != nil))
 
 	return shim.Spec{
 		AllocID: spec.AllocID, Task: spec.Name, AllocDir: spec.AllocDir,

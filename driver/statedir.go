@@ -13,7 +13,7 @@ import (
 // there in step with the tasks.
 func (d *Driver) watchStateDir(ctx context.Context) {
 	var intact map[*task]time.Time
-	for failedBefore := false; wait.Sleep(ctx, d.beat.Next(sweepInterval)); {
+	for failedBefore := false; wait.Sleep(ctx, d.ticker.Next(sweepInterval)); {
 		err := state.Probe(d.config.StateDir)
 		// One failure is not enough: Nomad may stop a system job's task on an
 		// unhealthy node, and a blip is not worth that.

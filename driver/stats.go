@@ -40,7 +40,7 @@ func (d *Driver) Stats(ctx context.Context, id string, interval time.Duration) (
 // untilNextSample has all tasks sampled on one beat. It skips a beat that is too
 // close for the kernel's coarse CPU times to give a rate.
 func (d *Driver) untilNextSample(interval time.Duration) time.Duration {
-	wait := d.beat.Next(interval)
+	wait := d.ticker.Next(interval)
 	if wait < interval/2 {
 		wait += interval
 	}

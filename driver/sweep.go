@@ -17,7 +17,7 @@ const sweepInterval = 5 * time.Second
 // sweep removes the records of allocations that Nomad has collected, which no
 // call tells a driver.
 func (d *Driver) sweep(ctx context.Context) {
-	for wait.Sleep(ctx, d.beat.Next(sweepInterval)) {
+	for wait.Sleep(ctx, d.ticker.Next(sweepInterval)) {
 		if state.CheckDir(d.config.StateDir, os.Geteuid()) == nil {
 			d.sweepOnce(ctx)
 		}

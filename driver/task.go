@@ -82,11 +82,11 @@ func (d *Driver) newRotator(t *task, rec *state.Record, issuer rotate.Issuer, fo
 	own := certdir.New(t.AllocDir, t.Name, certdir.Options{
 		UID: int(t.UID), GID: int(t.GID), KeyPerms: t.Config.KeyPerms, PKCS12: t.Config.PKCS12,
 	})
-	publish := func(set *identity.Set) (bool, error) {
+	publish := func(bundle *identity.Bundle) (bool, error) {
 		if t.process != nil {
-			t.process.SetEnv(certdir.IdentityEnv(set)) // the ID changes when Consul is rebuilt
+			t.process.SetEnv(certdir.IdentityEnv(bundle)) // the ID changes when Consul is rebuilt
 		}
-		return own.Publish(set)
+		return own.Publish(bundle)
 	}
 	readers := []rotate.Reader{{Name: t.Name, Publish: publish, Reload: t.reloader(), Splay: t.splay}}
 	return d.rotation.NewRotator(rotate.Task{

@@ -49,8 +49,8 @@ func waitNoReloadIsOwed(t *testing.T, c *cluster.Cluster, supplier *cluster.Task
 		if err := errors.Join(err, json.Unmarshal(out, &listed)); err != nil || len(listed.Certificates) != 1 {
 			return errors.Join(err, fmt.Errorf("status printed %s", out))
 		}
-		if status = listed.Certificates[0]; !status.ToldNotAfter.Equal(supplier.Certificate(t).Leaf.NotAfter) {
-			return fmt.Errorf("a sibling counts as holding a certificate that expires at %s", status.ToldNotAfter)
+		if status = listed.Certificates[0]; !status.NotifiedNotAfter.Equal(supplier.Certificate(t).Leaf.NotAfter) {
+			return fmt.Errorf("a sibling counts as holding a certificate that expires at %s", status.NotifiedNotAfter)
 		}
 		return nil
 	})

@@ -77,7 +77,7 @@ func TestAlertRulesFireWhenTheyShould(t *testing.T) {
 func TestPrometheusAcceptsTheMetrics(t *testing.T) {
 	now := time.Now()
 	m := metrics.New(func() []state.Status {
-		return []state.Status{{JobID: "a\"} 1\n\\\xff\x1b", NotAfter: now, ToldNotAfter: now, NextRenewal: now}}
+		return []state.Status{{JobID: "a\"} 1\n\\\xff\x1b", NotAfter: now, NotifiedNotAfter: now, NextRenewal: now}}
 	}, func() []string { return nil })
 	m.CountRequest("sign", nil)
 	cmd := exec.CommandContext(t.Context(), fromMake(t, "PROMTOOL"), "check", "metrics")

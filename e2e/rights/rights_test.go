@@ -150,6 +150,6 @@ func agentWithoutACLsIsRefused(t *testing.T, c *cluster.Cluster, token *consul.A
 // issue asks for db's leaf as the plugin does.
 func issue(t *testing.T, agent *cluster.ConsulAgent, token string) error {
 	client := plugin.New(plugin.Options{Settings: config.Consul{Endpoint: config.Endpoint{Address: "http://" + agent.HTTPAddr}}})
-	_, err := client.Issue(t.Context(), plugin.Request{Want: identity.Want{Service: "db"}, Token: token})
+	_, err := client.Issue(t.Context(), plugin.Request{Spec: identity.Spec{Service: "db"}, Token: token})
 	return err
 }

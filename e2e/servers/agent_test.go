@@ -43,12 +43,12 @@ func hasIPv6Loopback() bool {
 
 func issue(t *testing.T, issuer config.Issuer, settings config.Consul) error {
 	settings.Domain, settings.Transport = "consul", config.TransportRPC
-	client, want := consul.New(consul.Options{Issuer: issuer, Settings: settings}), identity.Want{Service: "web"}
+	client, want := consul.New(consul.Options{Issuer: issuer, Settings: settings}), identity.Spec{Service: "web"}
 	roots, err := client.Roots(t.Context())
 	if err != nil {
 		return err
 	}
-	leaf, err := client.Issue(t.Context(), consul.Request{Want: want, Token: "anonymous"})
+	leaf, err := client.Issue(t.Context(), consul.Request{Spec: want, Token: "anonymous"})
 	if err == nil {
 		_, err = identity.Check(leaf, roots, want, time.Now())
 	}

@@ -168,8 +168,8 @@ func stateOf(task state.Status, pluginRunning bool, now time.Time) certState {
 
 // soonestExpiry counts what the task has loaded as well as what is on disk.
 func soonestExpiry(task state.Status) time.Time {
-	if !task.ToldNotAfter.IsZero() && task.ToldNotAfter.Before(task.NotAfter) {
-		return task.ToldNotAfter
+	if !task.NotifiedNotAfter.IsZero() && task.NotifiedNotAfter.Before(task.NotAfter) {
+		return task.NotifiedNotAfter
 	}
 	return task.NotAfter
 }

@@ -31,7 +31,7 @@ import (
 //
 // With no trait the plugin is of the first release, which gives no report.
 func TestStatusAndRenewScripts(t *testing.T) {
-	set := consultest.NewCA(t).Set("web")
+	set := consultest.NewCA(t).Bundle("web")
 	runScripts(t, "status", testscript.Params{Cmds: map[string]func(*testscript.TestScript, bool, []string){
 		"record": func(ts *testscript.TestScript, _ bool, args []string) {
 			saved := &state.Record{Status: statusWith(ts, args[0], args[1], args[2:]), ConsulToken: "s3cret", NomadToken: "s3cret", Current: set}
@@ -53,23 +53,23 @@ func statusWith(ts *testscript.TestScript, allocID, task string, traits []string
 		Service: "web", Issuer: config.IssuerServers, SPIFFEID: "spiffe://example.consul/ns/default/dc/dc1/svc/web",
 		DNSNames: []string{"web.service.consul"}, IPAddresses: []netip.Addr{netip.MustParseAddr("192.0.2.7")},
 		Serial: "03:2a", SignedBy: "Consul CA 7",
-		NotAfter: inHours(71), ToldNotAfter: inHours(71), NextRenewal: inHours(35), LastReload: inHours(-26),
+		NotAfter: inHours(71), NotifiedNotAfter: inHours(71), NextRenewal: inHours(35), LastReload: inHours(-26),
 		Renewals: state.Counts{OK: 2, Failed: 1},
 	}
 	for _, trait := range traits {
 		switch trait {
 		case "soon":
-			s.NotAfter, s.ToldNotAfter = inHours(40), inHours(40)
+			s.NotAfter, s.NotifiedNotAfter = inHours(40), inHours(40)
 		case "expired":
-			s.NotAfter, s.ToldNotAfter = inHours(-26), inHours(-26)
+			s.NotAfter, s.NotifiedNotAfter = inHours(-26), inHours(-26)
 		case "told-expired":
-			s.ToldNotAfter = inHours(-26)
+			s.NotifiedNotAfter = inHours(-26)
 		case "due":
 			s.NextRenewal = time.Now().Add(-time.Second)
 		case "overdue":
 			s.NextRenewal = inHours(-26)
 		case "starting":
-			s.NotAfter, s.ToldNotAfter, s.NextRenewal = time.Time{}, time.Time{}, time.Time{}
+			s.NotAfter, s.NotifiedNotAfter, s.NextRenewal = time.Time{}, time.Time{}, time.Time{}
 		case "erred":
 			s.LastError, s.LastErrorAt = "No cluster leader", inHours(-26)
 		case "failing":

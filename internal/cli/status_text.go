@@ -25,7 +25,7 @@ func printTable(w io.Writer, certs []certificate, now time.Time) error {
 	printRow(table, "Alloc", "Namespace", "Job", "Task", "Service", "State", "Expires", "Told Expires", "Renews")
 	for _, cert := range certs {
 		printRow(table, shortID(cert.AllocID), cert.Namespace, cert.JobID, cert.Task, cert.Service, cert.State.marked(),
-			relative(cert.NotAfter, now), relative(cert.ToldNotAfter, now), relative(cert.nextRenewal(), now))
+			relative(cert.NotAfter, now), relative(cert.NotifiedNotAfter, now), relative(cert.nextRenewal(), now))
 	}
 	// Errors are too long for a column.
 	separator := "\n"
@@ -69,7 +69,7 @@ func printDetails(w io.Writer, certs []certificate, now time.Time) error {
 		field("Issuer", string(cert.Issuer))
 		field("Signed By", cert.SignedBy)
 		field("Expires", absolute(cert.NotAfter, now))
-		field("Told Expires", absolute(cert.ToldNotAfter, now))
+		field("Told Expires", absolute(cert.NotifiedNotAfter, now))
 		field("Next Renewal", absolute(cert.nextRenewal(), now))
 		field("Last Renewal", absolute(cert.LastRenewal, now))
 		field("Last Reload", absolute(cert.LastReload, now))

@@ -51,7 +51,7 @@ func TestRootsAreReadHoweverTheyWereSaved(t *testing.T) {
 
 func TestBadTLSFilesAreNamed(t *testing.T) {
 	ca, dir := consultest.NewCA(t), t.TempDir()
-	set, roots := ca.Set("web"), string(ca.Roots().PEM())
+	set, roots := ca.Bundle("web"), string(ca.Roots().PEM())
 	cert, key := save(t, dir, "cert", string(set.ChainPEM())), save(t, dir, "key", string(set.KeyPEM()))
 	locked := strings.ReplaceAll(string(set.KeyPEM()), "PRIVATE", "ENCRYPTED PRIVATE")
 	lockedTheOldWay := strings.Replace(string(set.KeyPEM()), "-\n", "-\nProc-Type: 4,ENCRYPTED\n\n", 1)
@@ -62,7 +62,7 @@ func TestBadTLSFilesAreNamed(t *testing.T) {
 		"damaged or cut short":          {CAFile: save(t, dir, "cut", roots+roots[:100])},
 		"is not in PEM form":            {CAFile: save(t, dir, "empty", "")},
 		"has a passphrase":              {CertFile: cert, KeyFile: save(t, dir, "locked", locked)},
-		"not a certificate and its key": {CertFile: cert, KeyFile: save(t, dir, "other", string(ca.Set("db").KeyPEM()))},
+		"not a certificate and its key": {CertFile: cert, KeyFile: save(t, dir, "other", string(ca.Bundle("db").KeyPEM()))},
 	} {
 		if _, err := files.ClientConfig(); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), dir) {
 			t.Errorf("got %v, want %q and the file's path", err, want)
@@ -72,13 +72,13 @@ func TestBadTLSFilesAreNamed(t *testing.T) {
 
 func TestClientCertificateFollowsItsFiles(t *testing.T) {
 	ca, dir := consultest.NewCA(t), t.TempDir()
-	old, renewed := ca.Set("old"), ca.Set("renewed")
+	old, renewed := ca.Bundle("old"), ca.Bundle("renewed")
 	files := config.TLS{CertFile: save(t, dir, "cert", string(old.ChainPEM())), KeyFile: save(t, dir, "key", string(old.KeyPEM()))}
 	settings, err := files.ClientConfig()
 	if err != nil {
 		t.Fatal(err)
 	}
-	presents := func(when string, want *identity.Set) {
+	presents := func(when string, want *identity.Bundle) {
 		t.Helper()
 		if got, err := settings.GetClientCertificate(nil); err != nil || !bytes.Equal(got.Certificate[0], want.Certificate().Raw) {
 			t.Errorf("%s: does not present %s: %v", when, want, err)

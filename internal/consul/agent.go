@@ -63,7 +63,7 @@ func (c *Client) issueFromAgent(ctx context.Context, request Request) (identity.
 }
 
 func (c *Client) takeLeaf(ctx context.Context, request Request) (leafReply, error) {
-	query := leafQuery{service: request.Want.Service, token: request.Token, index: firstIndex, urgent: request.Urgent}
+	query := leafQuery{service: request.Spec.Service, token: request.Token, index: firstIndex, urgent: request.Urgent}
 	cached, err := c.shareLeaf(ctx, query, firstWait, 0)
 	if err != nil || request.Unwanted == nil || !request.Unwanted(cached.leaf) {
 		return cached, err

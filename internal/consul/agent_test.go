@@ -82,7 +82,7 @@ func TestAgentFailuresNameTheirCause(t *testing.T) {
 				a.SetFaults(tc.faults)
 				request := start("web")
 				if tc.service != "" {
-					request.Want.Service = tc.service
+					request.Spec.Service = tc.service
 				}
 				if tc.token != "" {
 					request.Token = tc.token
@@ -142,12 +142,12 @@ func TestCallersShareARequestOnlyWithTheSameServiceAndToken(t *testing.T) {
 		c := New(agentOptions(a))
 		var wg sync.WaitGroup
 		for i := range 60 {
-			request := Request{Want: identity.Want{Service: "web"}, Token: secret}
+			request := Request{Spec: identity.Spec{Service: "web"}, Token: secret}
 			switch i % 3 {
 			case 1:
 				request.Token = "another"
 			case 2:
-				request.Want.Service = "db"
+				request.Spec.Service = "db"
 			}
 			wg.Go(func() {
 				if _, err := c.Issue(t.Context(), request); err != nil {

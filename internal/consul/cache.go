@@ -80,11 +80,11 @@ func (l *cachedLeaves) suspect(roots *identity.Roots) (first cacheKey, found boo
 
 // noteCached remembers the outcome of a request to the agent.
 func (c *Client) noteCached(request Request, leaf identity.Leaf, err error) {
-	key := cacheKey{request.Want.Service, request.Token}
+	key := cacheKey{request.Spec.Service, request.Token}
 	switch roots, _ := c.roots.get(); {
 	case errors.Is(err, errOldCluster), err == nil && (roots == nil || rejects(roots, leaf)):
 		c.cached.put(key, nil)
-		c.health.cache.wake.Ring()
+		c.health.cache.wake.Notify()
 	case err == nil:
 		c.cached.put(key, roots.Active())
 	}
@@ -92,9 +92,9 @@ func (c *Client) noteCached(request Request, leaf identity.Leaf, err error) {
 
 // rejects reports whether the leaf is from a CA other than that of the roots.
 func rejects(roots *identity.Roots, leaf identity.Leaf) bool {
-	set, err := identity.Reopen(leaf, roots)
+	bundle, err := identity.Assemble(leaf, roots)
 	if err == nil {
-		err = set.ValidAt(time.Now())
+		err = bundle.ValidAt(time.Now())
 	}
 	_, unchained := errors.AsType[*identity.ChainError](err)
 	return unchained
@@ -113,7 +113,7 @@ func (c *Client) checkCache(ctx context.Context) error {
 			return nil
 		}
 		leaf, err := c.issueFromAgent(ctx, Request{
-			Want: identity.Want{Service: key.service}, Token: key.token,
+			Spec: identity.Spec{Service: key.service}, Token: key.token,
 			Unwanted: func(leaf identity.Leaf) bool { return rejects(roots, leaf) },
 		})
 		if err == nil && rejects(roots, leaf) {

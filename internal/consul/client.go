@@ -57,7 +57,7 @@ type Options struct {
 
 // Request asks for one leaf.
 type Request struct {
-	Want identity.Want
+	Spec identity.Spec
 	// Token is sent as it is, and must not be empty.
 	Token string
 	// PluginToken says that Token is the plugin's, and not the task's.
@@ -91,7 +91,7 @@ type Client struct {
 	throttle *throttle
 	cached   cachedLeaves
 	// changed wakes Run to make the callbacks.
-	changed wait.Bell
+	changed wait.Signal
 }
 
 // New returns a client. It contacts nothing and reads no file.
@@ -105,10 +105,10 @@ func New(options Options) *Client {
 		reads:    newPool(readSlots, 0),
 		signings: newPool(signSlots, startSlots),
 		throttle: newThrottle(),
-		changed:  wait.NewBell(),
+		changed:  wait.NewSignal(),
 	}
 	for _, condition := range c.health.checked() {
-		condition.wake = wait.NewBell()
+		condition.wake = wait.NewSignal()
 	}
 	c.servers.stale = c.health.servers.wake
 	c.health.needsServers = options.Issuer == config.IssuerServers
@@ -164,7 +164,7 @@ func (c *Client) Issue(ctx context.Context, request Request) (identity.Leaf, err
 		leaf, err := c.issueFromServers(ctx, request)
 		c.noteRefusal(err)
 		if err != nil {
-			return leaf, fmt.Errorf("have Consul's servers sign a certificate for service %q: %w", request.Want.Service, err)
+			return leaf, fmt.Errorf("have Consul's servers sign a certificate for service %q: %w", request.Spec.Service, err)
 		}
 		return leaf, nil
 	}
@@ -173,7 +173,7 @@ func (c *Client) Issue(ctx context.Context, request Request) (identity.Leaf, err
 	c.noteCached(request, leaf, err)
 	if err != nil {
 		return leaf, fmt.Errorf("get a certificate for service %q from Consul at %s: %w",
-			request.Want.Service, c.options.Settings.Address, err)
+			request.Spec.Service, c.options.Settings.Address, err)
 	}
 	return leaf, nil
 }

@@ -38,7 +38,7 @@ func (s *signing) prepare() (err error) {
 	if s.csr != "" {
 		return nil
 	}
-	if s.key, err = s.Want.KeyType.Generate(); err != nil {
+	if s.key, err = s.Spec.KeyType.Generate(); err != nil {
 		return err
 	}
 	sans, err := s.sanExtension()
@@ -60,10 +60,10 @@ func (s *signing) sanExtension() (pkix.Extension, error) {
 	add := func(tag int, value []byte) {
 		names = append(names, asn1.RawValue{Class: asn1.ClassContextSpecific, Tag: tag, Bytes: value})
 	}
-	for _, name := range s.Want.DNSNames {
+	for _, name := range s.Spec.DNSNames {
 		add(tagDNSName, []byte(name))
 	}
-	for _, address := range s.Want.IPAddresses {
+	for _, address := range s.Spec.IPAddresses {
 		add(tagIPAddress, address.Unmap().AsSlice())
 	}
 	add(tagURI, []byte(s.id.String()))
@@ -79,19 +79,19 @@ func (s *signing) check(chainPEM string) (identity.Leaf, error) {
 		return identity.Leaf{}, err
 	}
 	leaf := identity.Leaf{Key: s.key, Chain: chain}
-	set, err := identity.Reopen(leaf, s.roots)
+	bundle, err := identity.Assemble(leaf, s.roots)
 	switch {
 	case err != nil:
 		return identity.Leaf{}, err
-	case set.ID() != s.id:
-		return identity.Leaf{}, fmt.Errorf("the certificate names %q, not %q", set.ID(), s.id)
+	case bundle.ID() != s.id:
+		return identity.Leaf{}, fmt.Errorf("the certificate names %q, not %q", bundle.ID(), s.id)
 	case chain[0].IsCA:
 		return identity.Leaf{}, errors.New("the certificate is that of a CA")
 	}
 	// Consul's built-in CA signs names that its own certificate excludes.
-	invalid, ok := errors.AsType[x509.CertificateInvalidError](set.ValidAt(time.Now()))
+	invalid, ok := errors.AsType[x509.CertificateInvalidError](bundle.ValidAt(time.Now()))
 	if ok && invalid.Reason == x509.CANotAuthorizedForThisName {
 		return identity.Leaf{}, fmt.Errorf("%w: %s", errNameConstraint, invalid.Detail)
 	}
-	return leaf, set.Covers(s.Want)
+	return leaf, bundle.Covers(s.Spec)
 }

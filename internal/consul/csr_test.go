@@ -15,7 +15,7 @@ const ownName = "web.service.consul"
 
 func startWithNames(required ...string) Request {
 	request := start("web")
-	request.Want.DNSNames, request.Want.OptionalNames = slices.Concat(required, []string{ownName}), []string{ownName}
+	request.Spec.DNSNames, request.Spec.OptionalNames = slices.Concat(required, []string{ownName}), []string{ownName}
 	return request
 }
 
@@ -43,9 +43,9 @@ func TestOnlyAutomaticNamesAreGivenUp(t *testing.T) {
 		a.CA.SetReview(consultest.VaultRole("allowed.example"))
 		c := New(options)
 		for _, required := range [][]string{nil, {"allowed.example"}} {
-			set := mustIssue(t, c, a, startWithNames(required...))
-			if got := set.Certificate().DNSNames; !slices.Equal(got, required) || !slices.Equal(set.MissingNames(), []string{ownName}) {
-				t.Errorf("the names are %q and %q are missing, want %q and %q", got, set.MissingNames(), required, ownName)
+			bundle := mustIssue(t, c, a, startWithNames(required...))
+			if got := bundle.Certificate().DNSNames; !slices.Equal(got, required) || !slices.Equal(bundle.MissingNames(), []string{ownName}) {
+				t.Errorf("the names are %q and %q are missing, want %q and %q", got, bundle.MissingNames(), required, ownName)
 			}
 		}
 
@@ -66,7 +66,7 @@ func TestNameThatIsNoHostNameIsGivenUpFirstAndOnlyIfRefused(t *testing.T) {
 		addServers(a, 1)
 		both := []string{ownName, "web.service.dc_1.consul"}
 		c, request := New(options), start("web")
-		request.Want.DNSNames, request.Want.OptionalNames = both, both
+		request.Spec.DNSNames, request.Spec.OptionalNames = both, both
 		for _, allowed := range [][]string{both, both[:1], nil} {
 			a.CA.SetReview(consultest.VaultRole(allowed...))
 			if got := mustIssue(t, c, a, request).Certificate().DNSNames; !slices.Equal(got, allowed) {

@@ -110,7 +110,7 @@ var errNoCA = errfix.With(fmt.Errorf("%w, so Consul's CA is not set up yet", ide
 
 // explainDenial says whose token Consul refused, and how to mend it.
 func explainDenial(err error, request Request) error {
-	grant := fmt.Sprintf(`service %q { policy = "write" }`, request.Want.Service)
+	grant := fmt.Sprintf(`service %q { policy = "write" }`, request.Spec.Service)
 	var problem, fix string
 	switch {
 	case NodeFault(err):

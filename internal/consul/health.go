@@ -56,7 +56,7 @@ func (h *healthTracker) checked() []*condition {
 // reports come every few seconds while it fails.
 type condition struct {
 	// wake asks its monitor for a check ahead of time.
-	wake wait.Bell
+	wake wait.Signal
 
 	mu           sync.Mutex
 	known        bool
@@ -142,7 +142,7 @@ func (c *Client) report(condition *condition, what string, err error) {
 	case turned:
 		c.options.Logger.Info(what + " works again")
 	}
-	c.changed.Ring()
+	c.changed.Notify()
 }
 
 // monitor is a check that keeps a condition up to date.

@@ -35,21 +35,21 @@ func agentOptions(a *consultest.Agent) Options {
 }
 
 func start(service string) Request {
-	return Request{Want: identity.Want{Service: service}, Token: secret, Urgent: true}
+	return Request{Spec: identity.Spec{Service: service}, Token: secret, Urgent: true}
 }
 
 // mustIssue returns a set that passes the driver's checks.
-func mustIssue(t *testing.T, c *Client, a *consultest.Agent, request Request) *identity.Set {
+func mustIssue(t *testing.T, c *Client, a *consultest.Agent, request Request) *identity.Bundle {
 	t.Helper()
 	leaf, err := c.Issue(t.Context(), request)
 	if err != nil {
 		t.Fatal(err)
 	}
-	set, err := identity.Check(leaf, a.CA.Roots(), request.Want, time.Now())
+	bundle, err := identity.Check(leaf, a.CA.Roots(), request.Spec, time.Now())
 	if err != nil {
 		t.Fatal(err)
 	}
-	return set
+	return bundle
 }
 
 func wantError(t *testing.T, err error, parts ...string) {

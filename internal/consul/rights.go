@@ -30,7 +30,7 @@ type rightQuery struct {
 // checkRight returns nil only if the request's token has service:write, or ACLs
 // are off. Callers share a check only if it was sent after they asked.
 func (c *Client) checkRight(ctx context.Context, request Request) error {
-	query := rightQuery{request.Want.Service, request.Token, request.Urgent}
+	query := rightQuery{request.Spec.Service, request.Token, request.Urgent}
 	_, err := c.checks.share(ctx, query, 0, func(ctx context.Context, sending func()) (struct{}, error) {
 		return struct{}{}, c.signings.do(ctx, query.urgent, func(ctx context.Context) error {
 			sending()

@@ -94,7 +94,7 @@ func (c *Client) watchRoots(ctx context.Context) {
 		if err != nil || failures > 0 {
 			// An outage, and its end, put every other finding in doubt.
 			for _, condition := range c.health.checked() {
-				condition.wake.Ring()
+				condition.wake.Notify()
 			}
 		}
 
@@ -156,9 +156,9 @@ func (c *Client) readRoots(ctx context.Context, query api.QueryOptions, timeout 
 	})
 	if err == nil {
 		reply.latest = c.roots.offer(reply.roots, generation)
-		c.changed.Ring()
+		c.changed.Notify()
 		if !reply.roots.Equal(before) {
-			c.health.cache.wake.Ring()
+			c.health.cache.wake.Notify()
 		}
 	}
 	return reply, err

@@ -18,7 +18,7 @@ var errNeedsServerTLS = misconfigured("the servers use TLS, and a token will not
 // serverList is the last list of servers that worked.
 type serverList struct {
 	// stale asks Run for a refresh.
-	stale wait.Bell
+	stale wait.Signal
 
 	mu         sync.Mutex
 	datacenter string
@@ -68,7 +68,7 @@ func (l *serverList) drop(address string) {
 	if len(l.addresses) > 1 {
 		l.addresses = slices.DeleteFunc(l.addresses, func(other string) bool { return other == address })
 	}
-	l.stale.Ring()
+	l.stale.Notify()
 }
 
 // Servers returns the addresses that signing requests go to, sorted, or none
@@ -164,7 +164,7 @@ func (c *Client) discover(ctx context.Context, token string) error {
 		l.datacenter, l.token = members.Datacenter, token
 		if err != nil {
 			if len(l.addresses) == 0 && token != "" {
-				l.stale.Ring() // Run could not see the servers without this token
+				l.stale.Notify() // Run could not see the servers without this token
 			}
 			return struct{}{}, fmt.Errorf("find Consul's servers: %w", err)
 		}

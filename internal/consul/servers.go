@@ -28,7 +28,7 @@ func (c *Client) issueFromServers(ctx context.Context, request Request) (identit
 	if err != nil {
 		return identity.Leaf{}, err
 	}
-	s := &signing{Request: request, roots: roots, id: identity.ServiceID(roots.TrustDomain(), datacenter, request.Want.Service)}
+	s := &signing{Request: request, roots: roots, id: identity.ServiceID(roots.TrustDomain(), datacenter, request.Spec.Service)}
 	// A request without a well-formed URI crashes some servers.
 	if parsed, err := identity.ParseID(s.id.URI()); err != nil || parsed != s.id || s.id.Service == "" {
 		return identity.Leaf{}, permanent(fmt.Errorf("%q is not a service's identity", s.id))
@@ -48,9 +48,9 @@ func (c *Client) signWithFallback(ctx context.Context, s *signing) (identity.Lea
 		return leaf, refusal
 	}
 	fallback, err := leaf, refusal
-	for _, want := range s.Want.Fallbacks() {
+	for _, want := range s.Spec.Fallbacks() {
 		reduced := &signing{Request: s.Request, id: s.id, roots: s.roots}
-		reduced.Want = want
+		reduced.Spec = want
 		if fallback, err = c.signAtAnyServer(ctx, reduced); !caFailed(err) {
 			break
 		}

@@ -55,8 +55,8 @@ func TestServersSignANewKeyWithTheWantedNames(t *testing.T) {
 		c, keys := New(options), map[string]bool{}
 		for _, keyType := range []identity.KeyType{identity.EC256, identity.EC256, identity.EC384, identity.RSA2048} {
 			request := start("web")
-			request.Want.KeyType, request.Want.DNSNames = keyType, []string{"web.service.consul"}
-			request.Want.IPAddresses = []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}
+			request.Spec.KeyType, request.Spec.DNSNames = keyType, []string{"web.service.consul"}
+			request.Spec.IPAddresses = []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}
 			keys[string(mustIssue(t, c, a, request).KeyPEM())] = true
 		}
 		if len(keys) != 4 {

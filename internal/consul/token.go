@@ -15,7 +15,7 @@ import (
 // with the node.
 func (c *Client) noteRefusal(err error) {
 	if NodeFault(err) {
-		c.health.token.wake.Ring()
+		c.health.token.wake.Notify()
 	}
 }
 

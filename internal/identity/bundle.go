@@ -2,87 +2,174 @@ package identity
 
 import (
 	"bytes"
-	"crypto/sha256"
+	"crypto"
 	"crypto/x509"
-	"crypto/x509/pkix"
-	"encoding/asn1"
+	"errors"
 	"fmt"
-	"math/big"
+	"net/netip"
 	"slices"
+	"strings"
+	"time"
 )
 
-var oidAuthorityKeyID = asn1.ObjectIdentifier{2, 5, 29, 35}
+// ClockSkew is how far Consul's clock may run ahead of this node's before a
+// new root counts as not yet valid. Consul backdates leaves by as much, but
+// not roots.
+const ClockSkew = time.Minute
 
-// signatureAlgorithms holds an algorithm that fits each type of key. OpenSSL
-// counts a certificate as self-signed only if the two agree.
-var signatureAlgorithms = map[x509.PublicKeyAlgorithm]pkix.AlgorithmIdentifier{
-	x509.RSA:     {Algorithm: asn1.ObjectIdentifier{1, 2, 840, 113549, 1, 1, 11}, Parameters: asn1.NullRawValue},
-	x509.ECDSA:   {Algorithm: asn1.ObjectIdentifier{1, 2, 840, 10045, 4, 3, 2}},
-	x509.Ed25519: {Algorithm: asn1.ObjectIdentifier{1, 3, 101, 112}},
+// Bundle is a key, its chain and the roots that go with it, known to fit
+// together. Only Check and Reopen make one. It is immutable.
+type Bundle struct {
+	leaf   Leaf
+	roots  *Roots
+	id     ID
+	keyPEM []byte
 }
 
-// certificate is the ASN.1 structure of RFC 5280, section 4.1.
-type certificate struct {
-	TBS struct {
-		Version            int `asn1:"optional,explicit,default:0,tag:0"`
-		SerialNumber       *big.Int
-		SignatureAlgorithm pkix.AlgorithmIdentifier
-		Issuer             asn1.RawValue
-		Validity           asn1.RawValue
-		Subject            asn1.RawValue
-		PublicKey          asn1.RawValue
-		IssuerUniqueID     asn1.BitString   `asn1:"optional,tag:1"`
-		SubjectUniqueID    asn1.BitString   `asn1:"optional,tag:2"`
-		Extensions         []pkix.Extension `asn1:"optional,omitempty,explicit,tag:3"`
-	}
-	SignatureAlgorithm pkix.AlgorithmIdentifier
-	Signature          asn1.BitString
-}
-
-// encodeBundle returns the roots as PEM that OpenSSL trusts as far as Go does.
-//
-// Go and Java end a chain at any certificate of the bundle, but OpenSSL only at
-// a self-signed one. Adding the root's issuer would trust all else that it has
-// signed, and Java cannot read OpenSSL's TRUSTED CERTIFICATE block.
-func encodeBundle(roots []*x509.Certificate) ([]byte, error) {
-	bundle := slices.Clone(roots)
-	for i, root := range roots {
-		if slices.ContainsFunc(roots, func(issuer *x509.Certificate) bool { return namesAsIssuer(root, issuer) }) {
-			continue
-		}
-		var err error
-		if bundle[i], err = selfIssued(root); err != nil {
-			return nil, fmt.Errorf("make a trust anchor of CA root %q, which is not self-signed: %w", root.Subject.CommonName, err)
-		}
-	}
-	return EncodeCertificates(bundle...), nil
-}
-
-// namesAsIssuer goes by names and key IDs, as OpenSSL does. Checking the
-// signature would fail for an old root that uses SHA-1.
-func namesAsIssuer(cert, issuer *x509.Certificate) bool {
-	return bytes.Equal(cert.RawIssuer, issuer.RawSubject) &&
-		(len(cert.AuthorityKeyId) == 0 || len(issuer.SubjectKeyId) == 0 || bytes.Equal(cert.AuthorityKeyId, issuer.SubjectKeyId))
-}
-
-// selfIssued returns a copy of root that names itself as its issuer, with the
-// same subject, key, dates and constraints. Its signature is no longer valid,
-// which is harmless: a trust anchor's is not checked (RFC 5280, section 6.1).
-func selfIssued(root *x509.Certificate) (*x509.Certificate, error) {
-	var c certificate
-	if _, err := asn1.Unmarshal(root.Raw, &c); err != nil {
-		return nil, err
-	}
-	// The old serial number may be that of a certificate which root has issued.
-	digest := sha256.Sum256(root.Raw)
-	c.TBS.Issuer, c.TBS.SerialNumber = c.TBS.Subject, new(big.Int).SetBytes(digest[:16])
-	c.TBS.Extensions = slices.DeleteFunc(c.TBS.Extensions, func(e pkix.Extension) bool { return e.Id.Equal(oidAuthorityKeyID) })
-	if algorithm, known := signatureAlgorithms[root.PublicKeyAlgorithm]; known {
-		c.TBS.SignatureAlgorithm, c.SignatureAlgorithm = algorithm, algorithm
-	}
-	der, err := asn1.Marshal(c)
+// Check returns a set if the key matches the certificate, the certificate
+// names what was wanted, its dates hold at now, and it chains to the roots.
+// The set's chain is put in order.
+func Check(leaf Leaf, roots *Roots, want Spec, now time.Time) (*Bundle, error) {
+	bundle, err := Assemble(leaf, roots)
 	if err != nil {
 		return nil, err
 	}
-	return x509.ParseCertificate(der)
+	if err := bundle.Covers(want); err != nil {
+		return nil, err
+	}
+	bundle.leaf.Requested = new(sortedSANs(want.DNSNames, want.IPAddresses))
+	bundle.leaf.Chain = orderChain(leaf.Chain, roots, now)
+	if err := bundle.ValidAt(now); err != nil {
+		return nil, err
+	}
+	return bundle, nil
 }
+
+// Assemble rebuilds a set that was checked before it was stored. It accepts an
+// expired one, because a running task keeps its last set through any outage.
+// It leaves the chain as it is, since any change to the files costs a reload.
+func Assemble(leaf Leaf, roots *Roots) (*Bundle, error) {
+	if roots == nil {
+		return nil, ErrNoRoots
+	}
+	if len(leaf.Chain) == 0 || leaf.Key == nil {
+		return nil, errors.New("the certificate or its key is missing")
+	}
+	cert := leaf.Certificate()
+	public, ok := leaf.Key.Public().(interface{ Equal(crypto.PublicKey) bool })
+	if !ok || !public.Equal(cert.PublicKey) {
+		return nil, errors.New("the private key does not match the certificate")
+	}
+	if len(cert.URIs) != 1 {
+		return nil, fmt.Errorf("the certificate has %d URIs, want one SPIFFE ID", len(cert.URIs))
+	}
+	id, err := ParseID(cert.URIs[0])
+	if err != nil {
+		return nil, err
+	}
+	if !strings.EqualFold(id.TrustDomain, roots.trustDomain) {
+		return nil, &ChainError{fmt.Errorf("its trust domain is %q, theirs %q", id.TrustDomain, roots.trustDomain)}
+	}
+	keyPEM, err := encodeKey(leaf.Key)
+	if err != nil {
+		return nil, err
+	}
+	return &Bundle{leaf: leaf, roots: roots, id: id, keyPEM: keyPEM}, nil
+}
+
+// ChainError means that a certificate does not lead to the roots beside it.
+// Either of the two may be the stale one.
+type ChainError struct{ cause error }
+
+func (e *ChainError) Error() string {
+	return "the certificate's chain does not verify against Consul's CA roots: " + e.cause.Error()
+}
+
+func (e *ChainError) Unwrap() error { return e.cause }
+
+// ValidAt returns an error unless the dates hold and the chain verifies at now.
+func (s *Bundle) ValidAt(now time.Time) error {
+	cert := s.Certificate()
+	if !now.Before(cert.NotAfter) {
+		return fmt.Errorf("the certificate expired at %s", cert.NotAfter.UTC().Format(time.RFC3339))
+	}
+	if now.Before(cert.NotBefore) {
+		return fmt.Errorf("the certificate is not valid until %s; check the clocks of this node and Consul's servers",
+			cert.NotBefore.UTC().Format(time.RFC3339))
+	}
+	return s.verify(s.roots.certs, now)
+}
+
+// TrustedBy reports whether a peer that holds these roots accepts the chain.
+func (s *Bundle) TrustedBy(roots *Roots, now time.Time) bool {
+	return s.verify(roots.certs, now) == nil
+}
+
+func (s *Bundle) verify(roots []*x509.Certificate, now time.Time) error {
+	options := x509.VerifyOptions{
+		Roots:         x509.NewCertPool(),
+		Intermediates: x509.NewCertPool(),
+		CurrentTime:   now,
+		KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageAny},
+	}
+	for _, root := range roots {
+		options.Roots.AddCert(root)
+	}
+	for _, cert := range s.leaf.Chain[1:] {
+		options.Intermediates.AddCert(cert)
+	}
+	for _, cert := range slices.Concat(roots, s.leaf.Chain[1:]) {
+		if start := cert.NotBefore; start.After(options.CurrentTime) && start.Sub(now) <= ClockSkew && start.Before(s.NotAfter()) {
+			options.CurrentTime = start
+		}
+	}
+	if _, err := s.Certificate().Verify(options); err != nil {
+		return &ChainError{err}
+	}
+	return nil
+}
+
+// Leaf returns the key and chain.
+func (s *Bundle) Leaf() Leaf { return s.leaf }
+
+// Roots returns the roots that the chain verifies against.
+func (s *Bundle) Roots() *Roots { return s.roots }
+
+// ID returns the identity that the certificate proves.
+func (s *Bundle) ID() ID { return s.id }
+
+// Certificate returns the leaf certificate.
+func (s *Bundle) Certificate() *x509.Certificate { return s.leaf.Certificate() }
+
+// NotAfter returns when the leaf certificate expires.
+func (s *Bundle) NotAfter() time.Time { return s.Certificate().NotAfter }
+
+// IPAddresses returns the addresses that the certificate names.
+func (s *Bundle) IPAddresses() []netip.Addr {
+	var addresses []netip.Addr
+	for _, ip := range s.Certificate().IPAddresses {
+		if address, ok := netip.AddrFromSlice(ip); ok {
+			addresses = append(addresses, address.Unmap())
+		}
+	}
+	return addresses
+}
+
+// Serial returns the leaf's serial number as Consul prints it, such as 03:2a.
+func (s *Bundle) Serial() string {
+	return strings.ReplaceAll(fmt.Sprintf("% x", s.Certificate().SerialNumber.Bytes()), " ", ":")
+}
+
+// ChainPEM returns the leaf, then its intermediates and cross-signed certificates.
+func (s *Bundle) ChainPEM() []byte { return EncodeCertificates(s.leaf.Chain...) }
+
+// KeyPEM returns the key as PKCS#8.
+func (s *Bundle) KeyPEM() []byte { return bytes.Clone(s.keyPEM) }
+
+// Fingerprint is equal for two sets exactly when their files are.
+func (s *Bundle) Fingerprint() Fingerprint {
+	return fingerprint(slices.Concat(s.leaf.Chain, s.roots.certs)...)
+}
+
+// String keeps the key out of anything that formats a set.
+func (s *Bundle) String() string { return fmt.Sprintf("%s (serial %s)", s.id, s.Serial()) }

@@ -2,105 +2,154 @@ package identity_test
 
 import (
 	"bytes"
-	"crypto"
-	"crypto/rand"
+	"crypto/ecdsa"
 	"crypto/x509"
-	"crypto/x509/pkix"
-	"os"
-	"os/exec"
-	"path/filepath"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"net/netip"
+	"net/url"
+	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-type signer struct {
-	cert *x509.Certificate
-	key  crypto.Signer
-}
+var web = identity.Spec{Service: "web"}
 
-// sign issues template for a new key. The zero signer makes it self-signed.
-func (s signer) sign(t *testing.T, keyType identity.KeyType, name string, template x509.Certificate) signer {
-	t.Helper()
-	key, err := keyType.Generate()
-	testkit.Must(t, err)
-	template.Subject, template.BasicConstraintsValid = pkix.Name{CommonName: name}, true
-	template.NotBefore, template.NotAfter = time.Now().Add(-time.Hour), time.Now().Add(time.Hour)
-	if template.IsCA {
-		template.KeyUsage = x509.KeyUsageCertSign
-	}
-	if s.cert == nil {
-		s = signer{&template, key}
-	}
-	der, err := x509.CreateCertificate(rand.Reader, &template, s.cert, key.Public(), s.key)
-	testkit.Must(t, err)
-	cert, err := x509.ParseCertificate(der)
-	testkit.Must(t, err)
-	return signer{cert, key}
-}
+func TestCheckRefusesWithTheReason(t *testing.T) {
+	ca := consultest.NewCA(t)
+	good, roots := ca.Issue(web), ca.Roots()
+	named := identity.Spec{Service: "web", DNSNames: []string{"web.example"}, IPAddresses: []netip.Addr{netip.MustParseAddr("10.0.0.1")}}
+	ca.Rotate(false)
 
-// wantVerdict has OpenSSL and Go verify a chain against a bundle.
-func wantVerdict(t *testing.T, what string, trusted bool, bundle []byte, chain ...*x509.Certificate) {
-	t.Helper()
-	options := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool()}
-	options.Roots.AppendCertsFromPEM(bundle)
-	options.Intermediates.AppendCertsFromPEM(identity.EncodeCertificates(chain...))
-	if _, err := chain[0].Verify(options); (err == nil) != trusted {
-		t.Errorf("%s: Go says %v, want trusted: %t", what, err, trusted)
-	}
-
-	ca, cert := filepath.Join(t.TempDir(), "ca.pem"), filepath.Join(t.TempDir(), "cert.pem")
-	testkit.Must(t, os.WriteFile(ca, bundle, 0o600))
-	testkit.Must(t, os.WriteFile(cert, identity.EncodeCertificates(chain...), 0o600))
-	out, err := exec.Command("openssl", "verify", "-x509_strict", "-CAfile", ca, "-untrusted", cert, cert).CombinedOutput()
-	if (err == nil) != trusted {
-		t.Errorf("%s: OpenSSL says %v, want trusted: %t\n%s", what, err, trusted, out)
-	}
-}
-
-func TestBundleTrustsARootThatIsNotSelfSignedAndNoMore(t *testing.T) {
-	if _, err := exec.LookPath("openssl"); err != nil && os.Getenv("CI") != "true" {
-		t.Skip("needs openssl")
-	}
-	for _, keys := range [][2]identity.KeyType{
-		{identity.EC256, identity.EC256}, {identity.RSA2048, identity.EC384}, {identity.EC256, identity.RSA2048},
+	for _, test := range []struct {
+		reason string
+		leaf   identity.Leaf
+		roots  *identity.Roots
+		want   identity.Spec
+		later  time.Duration
+	}{
+		{"expired at", good, roots, web, 72 * time.Hour},
+		{"check the clocks", good, roots, web, -2 * time.Minute},
+		{"does not match", identity.Leaf{Key: ca.Issue(web).Key, Chain: good.Chain}, roots, web, 0},
+		{"is missing", identity.Leaf{}, roots, web, 0},
+		{"roots is empty", good, nil, web, 0},
+		{`service "web", not "Web"`, good, roots, identity.Spec{Service: "Web"}, 0},
+		{"does not verify", ca.Issue(web), roots, web, 0},
+		{"trust domain", consultest.NewCA(t).Issue(web), roots, web, 0},
+		{"DNS names", good, roots, named, 0},
+		{"IP addresses", ca.Issue(identity.Spec{Service: "web", DNSNames: named.DNSNames}), ca.Roots(), named, 0},
+		{"ec256, not ec384", good, roots, identity.Spec{Service: "web", KeyType: identity.EC384}, 0},
 	} {
-		t.Run(string(keys[0]+" signs "+keys[1]), func(t *testing.T) {
-			company := signer{}.sign(t, keys[0], "company", x509.Certificate{IsCA: true})
-			consul := company.sign(t, keys[1], "consul", x509.Certificate{IsCA: true, PermittedDNSDomains: []string{"consul"}})
-			other := company.sign(t, identity.EC256, "other", x509.Certificate{IsCA: true})
-			leaf := func(by signer, name string) *x509.Certificate {
-				return by.sign(t, identity.EC256, "leaf", x509.Certificate{DNSNames: []string{name}}).cert
-			}
-			bundle := func(listed ...*x509.Certificate) []byte {
-				roots, err := identity.NewRoots("d.consul", []identity.Root{{PEM: string(identity.EncodeCertificates(listed...)), Active: true}})
-				testkit.Must(t, err)
-				return roots.PEM()
-			}
-
-			alone := bundle(consul.cert)
-			wantVerdict(t, "Consul's leaf", true, alone, leaf(consul, "web.consul"))
-			wantVerdict(t, "Consul's leaf with its issuers", true, alone, leaf(consul, "web.consul"), consul.cert, company.cert)
-			wantVerdict(t, "a name that Consul's CA may not sign", false, alone, leaf(consul, "web.example"))
-			wantVerdict(t, "the company's leaf", false, alone, leaf(company, "web.consul"), company.cert)
-			wantVerdict(t, "another CA's leaf", false, alone, leaf(other, "web.consul"), other.cert, company.cert)
-			if !bytes.Equal(alone, bundle(consul.cert)) {
-				t.Error("the same root gave two bundles")
-			}
-			wantVerdict(t, "another CA's leaf, where Consul lists the company", true,
-				bundle(consul.cert, company.cert), leaf(other, "web.consul"), other.cert)
-		})
+		_, err := identity.Check(test.leaf, test.roots, test.want, time.Now().Add(test.later))
+		if err == nil || !strings.Contains(err.Error(), test.reason) {
+			t.Errorf("Check = %v, want an error with %q", err, test.reason)
+		}
 	}
 }
 
-func TestBundleLeavesOtherRootsAsTheyAre(t *testing.T) {
+func TestEachKeyTypeIsWrittenAsPKCS8(t *testing.T) {
+	ca := consultest.NewCA(t)
+	for _, keyType := range []identity.KeyType{identity.EC256, identity.EC384, identity.RSA2048} {
+		want := identity.Spec{Service: "web", KeyType: keyType}
+		bundle, err := identity.Check(ca.Issue(want), ca.Roots(), want, time.Now())
+		if err != nil {
+			t.Fatalf("%s: %v", keyType, err)
+		}
+		block, _ := pem.Decode(bundle.KeyPEM())
+		if _, err := x509.ParsePKCS8PrivateKey(block.Bytes); err != nil || block.Type != "PRIVATE KEY" {
+			t.Errorf("%s is written as %q: %v", keyType, block.Type, err)
+		}
+	}
+}
+
+func TestConsulsSEC1KeyIsRead(t *testing.T) {
+	bundle := consultest.NewCA(t).Bundle("web")
+	der, err := x509.MarshalECPrivateKey(bundle.Leaf().Key.(*ecdsa.PrivateKey))
+	if err != nil {
+		t.Fatal(err)
+	}
+	leaf, err := identity.ParseLeaf(bundle.ChainPEM(), pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}))
+	if err == nil {
+		_, err = identity.Check(leaf, bundle.Roots(), web, time.Now())
+	}
+	if err != nil {
+		t.Error(err)
+	}
+}
+
+// Consul backdates leaves by a minute, but not roots.
+func TestBrandNewRootIsAcceptedByAClockSlightlyBehind(t *testing.T) {
+	ca := consultest.NewCA(t)
+	if _, err := identity.Check(ca.Issue(web), ca.Roots(), web, time.Now().Add(-30*time.Second)); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestParseCertificates(t *testing.T) {
+	one := consultest.NewCA(t).Roots().PEM()
+	joined := append(bytes.TrimSpace(bytes.Clone(one)), one...)
+	if certs, err := identity.ParseCertificates(joined); len(certs) != 2 {
+		t.Errorf("two blocks with no newline between gave %d certificates and %v", len(certs), err)
+	}
+	for name, text := range map[string][]byte{"empty": nil, "second block cut short": joined[:len(joined)-40]} {
+		if _, err := identity.ParseCertificates(text); err == nil {
+			t.Errorf("%s: accepted", name)
+		}
+	}
+}
+
+func TestRootsAreComparedByContent(t *testing.T) {
 	ca := consultest.NewCA(t)
 	ca.Rotate(true)
-	ca.RotateToExternalRoot(true)
-	if roots := ca.Roots(); !bytes.Equal(roots.PEM(), identity.EncodeCertificates(roots.Certificates()...)) {
-		t.Error("the bundle differs from Consul's roots")
+	roots := ca.Roots()
+	listed := roots.List()
+	reordered, err := identity.NewRoots(strings.ToUpper(roots.TrustDomain()), []identity.Root{listed[1], listed[0], listed[1]})
+	if err != nil || !reordered.Equal(roots) || !bytes.Equal(reordered.PEM(), roots.PEM()) {
+		t.Errorf("the same roots in another order differ (%v)", err)
+	}
+	if ca.RotateIntermediate(); ca.Roots().Equal(roots) {
+		t.Error("a new signing key makes no difference")
+	}
+	if _, err := identity.NewRoots(roots.TrustDomain(), nil); !errors.Is(err, identity.ErrNoRoots) {
+		t.Errorf("an empty list gave %v", err)
+	}
+}
+
+func TestOnlyTheRootBeforeBridgesToANewOneAndForAWeek(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ca := consultest.NewCA(t)
+		first := ca.Roots()
+		ca.Rotate(true)
+		second := ca.Roots()
+		ca.Rotate(true)
+		third := ca.Roots()
+		ca.Rotate(false)
+
+		now := time.Now()
+		got := fmt.Sprint(second.BridgedFrom(first, now), third.BridgedFrom(first, now),
+			ca.Roots().BridgedFrom(third, now), second.BridgedFrom(first, now.Add(8*24*time.Hour)), first.BridgedFrom(third, now))
+		if want := "true false false false true"; got != want {
+			t.Errorf("next, two on, not cross-signed, after a week, back again = %s, want %s", got, want)
+		}
+	})
+}
+
+func TestParseID(t *testing.T) {
+	for text, valid := range map[string]bool{
+		"spiffe://d.consul/ns/default/dc/dc1/svc/web":         true,
+		"spiffe://d.consul/ap/part/ns/team/dc/dc1/svc/web":    true,
+		"spiffe://d.consul/agent/client/dc/dc1/id/node":       false,
+		"spiffe://d.consul/ns/default/dc/dc1/svc/web/svc/api": false,
+		"https://d.consul/ns/default/dc/dc1/svc/web":          false,
+	} {
+		uri, _ := url.Parse(text)
+		if id, err := identity.ParseID(uri); (err == nil) != valid || valid && (id.String() != text || id.Service != "web") {
+			t.Errorf("ParseID(%s) = %+v, %v", text, id, err)
+		}
 	}
 }

@@ -15,9 +15,9 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-func withNames(names ...string) identity.Want { return identity.Want{Service: "web", DNSNames: names} }
+func withNames(names ...string) identity.Spec { return identity.Spec{Service: "web", DNSNames: names} }
 
-func withOptionalName(name string, others ...string) identity.Want {
+func withOptionalName(name string, others ...string) identity.Spec {
 	want := withNames(append(others, name)...)
 	want.OptionalNames = []string{name}
 	return want
@@ -25,9 +25,9 @@ func withOptionalName(name string, others ...string) identity.Want {
 
 func TestSetIsReusedOnlyForTheSameRequest(t *testing.T) {
 	ca := consultest.NewCA(t)
-	withAddress := identity.Want{Service: "web", IPAddresses: []netip.Addr{netip.MustParseAddr("10.0.0.1")}}
+	withAddress := identity.Spec{Service: "web", IPAddresses: []netip.Addr{netip.MustParseAddr("10.0.0.1")}}
 	for name, test := range map[string]struct {
-		requested, signed, next identity.Want
+		requested, signed, next identity.Spec
 		reused                  bool
 	}{
 		"the CA added a name":           {web, withNames("cn.consul"), web, true},
@@ -40,15 +40,15 @@ func TestSetIsReusedOnlyForTheSameRequest(t *testing.T) {
 		"the job requires the refused":  {withOptionalName("own.consul"), web, withNames("own.consul"), false},
 		"the issuer changed to servers": {web, web, withOptionalName("own.consul"), false},
 	} {
-		set, err := identity.Check(ca.Issue(test.signed), ca.Roots(), test.requested, time.Now())
+		bundle, err := identity.Check(ca.Issue(test.signed), ca.Roots(), test.requested, time.Now())
 		if err != nil {
 			t.Errorf("%s: %v", name, err)
 			continue
 		}
 		// A change of roots reopens the set.
-		set, err = identity.Reopen(set.Leaf(), ca.Roots())
+		bundle, err = identity.Assemble(bundle.Leaf(), ca.Roots())
 		testkit.Must(t, err)
-		if err := set.Names(test.next); (err == nil) != test.reused {
+		if err := bundle.Matches(test.next); (err == nil) != test.reused {
 			t.Errorf("%s: Names = %v, want reuse: %t", name, err, test.reused)
 		}
 	}
@@ -56,10 +56,10 @@ func TestSetIsReusedOnlyForTheSameRequest(t *testing.T) {
 
 func TestSetStoredWithoutItsRequestIsReusedForItsExactNames(t *testing.T) {
 	ca := consultest.NewCA(t)
-	set, err := identity.Reopen(ca.Issue(withNames("own.consul", "a.x")), ca.Roots())
+	bundle, err := identity.Assemble(ca.Issue(withNames("own.consul", "a.x")), ca.Roots())
 	testkit.Must(t, err)
-	testkit.Must(t, set.Names(withOptionalName("own.consul", "a.x")))
-	if set.Names(withOptionalName("own.consul")) == nil {
+	testkit.Must(t, bundle.Matches(withOptionalName("own.consul", "a.x")))
+	if bundle.Matches(withOptionalName("own.consul")) == nil {
 		t.Error("reused for a job that lost a name")
 	}
 }
@@ -82,9 +82,9 @@ func TestChainHasEachIssuerOnceAndInOrder(t *testing.T) {
 		leaf, intermediate, crossSigned, root := issued.Chain[0], issued.Chain[1], issued.Chain[3], ca.Roots().Active()
 
 		wantChain := func(name string, given []*x509.Certificate, want ...*x509.Certificate) {
-			set, err := identity.Check(identity.Leaf{Key: issued.Key, Chain: given}, ca.Roots(), web, time.Now())
+			bundle, err := identity.Check(identity.Leaf{Key: issued.Key, Chain: given}, ca.Roots(), web, time.Now())
 			testkit.Must(t, err)
-			if got := set.Leaf().Chain; !slices.EqualFunc(got, want, (*x509.Certificate).Equal) {
+			if got := bundle.Leaf().Chain; !slices.EqualFunc(got, want, (*x509.Certificate).Equal) {
 				t.Errorf("%s: the chain is %q, want %q", name, subjects(got), subjects(want))
 			}
 		}
@@ -106,7 +106,7 @@ func TestStoredChainIsLeftAsItIs(t *testing.T) {
 	ca := consultest.NewCA(t)
 	ca.MoveToVault()
 	leaf := ca.Issue(web)
-	stored, err := identity.Reopen(leaf, ca.Roots())
+	stored, err := identity.Assemble(leaf, ca.Roots())
 	testkit.Must(t, err)
 	if !bytes.Equal(stored.ChainPEM(), identity.EncodeCertificates(leaf.Chain...)) {
 		t.Error("Reopen changed the chain")
@@ -120,9 +120,9 @@ func TestStoredChainIsLeftAsItIs(t *testing.T) {
 
 func fromActiveKey(t *testing.T, leaf identity.Leaf, roots *identity.Roots) bool {
 	t.Helper()
-	set, err := identity.Reopen(leaf, roots)
+	bundle, err := identity.Assemble(leaf, roots)
 	testkit.Must(t, err)
-	return set.FromActiveKey()
+	return bundle.FromActiveKey()
 }
 
 func TestVaultsLeafIsFromTheActiveKeyThoughConsulNamesTheRoot(t *testing.T) {

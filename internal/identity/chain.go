@@ -54,7 +54,7 @@ func (r *Roots) isCrossSigned(cert *x509.Certificate) bool {
 
 // FromActiveKey reports whether the key that signed the leaf is the one that
 // Consul signs with now, by Consul's own test where the roots allow it.
-func (s *Set) FromActiveKey() bool {
+func (s *Bundle) FromActiveKey() bool {
 	cert := s.Certificate()
 	if s.roots.signingKeyID != nil && len(cert.AuthorityKeyId) > 0 {
 		return bytes.Equal(cert.AuthorityKeyId, s.roots.signingKeyID) || s.fromUnlistedVaultKey()
@@ -70,7 +70,7 @@ func (s *Set) FromActiveKey() bool {
 //
 // Only the name that Consul gives such an intermediate tells it from a
 // cross-signed root that a snapshot restore has withdrawn.
-func (s *Set) fromUnlistedVaultKey() bool {
+func (s *Bundle) fromUnlistedVaultKey() bool {
 	cert, roots := s.Certificate(), s.roots
 	if !strings.Contains(strings.ToLower(cert.Issuer.CommonName), "vault") {
 		return false

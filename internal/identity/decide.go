@@ -18,9 +18,9 @@ const (
 type Evidence struct {
 	// RootsConfirmed means that its roots come from a consistent read.
 	RootsConfirmed bool
-	// Minted means that a server has just signed its leaf for a new key, so no
+	// JustSigned means that a server has just signed its leaf for a new key, so no
 	// cache can have held it.
-	Minted bool
+	JustSigned bool
 }
 
 // Decide says whether candidate may replace current, which is nil before a
@@ -31,7 +31,7 @@ type Evidence struct {
 // the current one and outlives it, from the active key and under the same
 // roots, is taken on anyone's word. Every other change needs confirmed roots,
 // and Decide never answers Confirm once it has them.
-func Decide(current, candidate *Set, evidence Evidence, now time.Time) Verdict {
+func Decide(current, candidate *Bundle, evidence Evidence, now time.Time) Verdict {
 	if candidate.ValidAt(now) != nil {
 		return Keep
 	}
@@ -54,15 +54,15 @@ func Decide(current, candidate *Set, evidence Evidence, now time.Time) Verdict {
 	}
 }
 
-func succeeds(candidate, current *Set) bool {
+func succeeds(candidate, current *Bundle) bool {
 	ours, theirs := candidate.Certificate(), current.Certificate()
 	return ours.NotAfter.After(theirs.NotAfter) && !ours.NotBefore.Before(theirs.NotBefore)
 }
 
 // outranks compares two leaves under the candidate's roots, which are known to
 // be Consul's present ones.
-func outranks(candidate *Set, leaf Leaf, evidence Evidence, now time.Time) bool {
-	rival, err := Reopen(leaf, candidate.roots)
+func outranks(candidate *Bundle, leaf Leaf, evidence Evidence, now time.Time) bool {
+	rival, err := Assemble(leaf, candidate.roots)
 	if err != nil || rival.ValidAt(now) != nil {
 		return true
 	}
@@ -71,6 +71,6 @@ func outranks(candidate *Set, leaf Leaf, evidence Evidence, now time.Time) bool 
 	}
 	// The date of issue comes first, or a shortened LeafCertTTL would let two
 	// leaves each outrank the other.
-	return evidence.Minted || candidate.Certificate().NotBefore.After(rival.Certificate().NotBefore) ||
+	return evidence.JustSigned || candidate.Certificate().NotBefore.After(rival.Certificate().NotBefore) ||
 		succeeds(candidate, rival)
 }

@@ -18,21 +18,21 @@ const (
 
 var confirmed = identity.Evidence{RootsConfirmed: true}
 
-func beside(t *testing.T, set *identity.Set, roots *identity.Roots) *identity.Set {
+func beside(t *testing.T, bundle *identity.Bundle, roots *identity.Roots) *identity.Bundle {
 	t.Helper()
-	set, err := identity.Reopen(set.Leaf(), roots)
+	bundle, err := identity.Assemble(bundle.Leaf(), roots)
 	if err != nil {
 		t.Fatal(err)
 	}
-	return set
+	return bundle
 }
 
 func TestDecide(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ca := consultest.NewCA(t)
-		next := func() *identity.Set {
+		next := func() *identity.Bundle {
 			time.Sleep(time.Hour)
-			return ca.Set("web")
+			return ca.Bundle("web")
 		}
 		older, current, newer := next(), next(), next()
 		snapshot := ca.Snapshot()
@@ -50,7 +50,7 @@ func TestDecide(t *testing.T) {
 
 		for _, test := range []struct {
 			name                 string
-			current, candidate   *identity.Set
+			current, candidate   *identity.Bundle
 			fromCache, confirmed identity.Verdict
 		}{
 			{"first set", nil, current, replace, replace},
@@ -80,11 +80,11 @@ func TestDecide(t *testing.T) {
 func TestMintedLeafReplacesOneOfTheSameSecond(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ca := consultest.NewCA(t)
-		current, twin := ca.Set("web"), ca.Set("web")
+		current, twin := ca.Bundle("web"), ca.Bundle("web")
 		if got := identity.Decide(current, twin, confirmed, time.Now()); got != keep {
 			t.Errorf("from an agent: verdict %d, want keep", got)
 		}
-		if got := identity.Decide(current, twin, identity.Evidence{RootsConfirmed: true, Minted: true}, time.Now()); got != replace {
+		if got := identity.Decide(current, twin, identity.Evidence{RootsConfirmed: true, JustSigned: true}, time.Now()); got != replace {
 			t.Errorf("minted: verdict %d, want replace", got)
 		}
 	})
@@ -92,7 +92,7 @@ func TestMintedLeafReplacesOneOfTheSameSecond(t *testing.T) {
 
 // randomSets lets a CA live through random changes, and pairs its leaves with
 // its roots of the same and of other times.
-func randomSets(t *testing.T, random *rand.Rand) []*identity.Set {
+func randomSets(t *testing.T, random *rand.Rand) []*identity.Bundle {
 	ca := consultest.NewCA(t)
 	snapshot := ca.Snapshot()
 	changes := []func(){
@@ -102,12 +102,12 @@ func randomSets(t *testing.T, random *rand.Rand) []*identity.Set {
 		func() { snapshot = ca.Snapshot() },
 		func() { ca.Restore(snapshot) },
 	}
-	var sets []*identity.Set
+	var sets []*identity.Bundle
 	for range 8 {
 		changes[random.IntN(len(changes))]()
 		time.Sleep(time.Duration(random.IntN(3)) * 5 * time.Hour)
-		sets = append(sets, ca.Set("web"))
-		if mixed, err := identity.Reopen(sets[random.IntN(len(sets))].Leaf(), ca.Roots()); err == nil {
+		sets = append(sets, ca.Bundle("web"))
+		if mixed, err := identity.Assemble(sets[random.IntN(len(sets))].Leaf(), ca.Roots()); err == nil {
 			sets = append(sets, mixed)
 		}
 	}
@@ -129,11 +129,11 @@ func TestDecideProperties(t *testing.T) {
 	}
 }
 
-func brokenProperty(current, candidate *identity.Set, now time.Time) string {
+func brokenProperty(current, candidate *identity.Bundle, now time.Time) string {
 	fromCache := identity.Decide(current, candidate, identity.Evidence{}, now)
 	final := identity.Decide(current, candidate, confirmed, now)
 	sameRoots, valid := current.Roots().Equal(candidate.Roots()), candidate.ValidAt(now) == nil
-	rival, err := identity.Reopen(current.Leaf(), candidate.Roots())
+	rival, err := identity.Assemble(current.Leaf(), candidate.Roots())
 	switch {
 	case final == confirm:
 		return "asked to confirm what is confirmed"

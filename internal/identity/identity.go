@@ -12,9 +12,9 @@ import (
 	"strings"
 )
 
-// Want is what a certificate was asked to name. Only the servers issuer can
+// Spec is what a certificate was asked to name. Only the servers issuer can
 // honour names and addresses.
-type Want struct {
+type Spec struct {
 	Service  string
 	DNSNames []string
 	// OptionalNames are those of DNSNames that the job did not ask for. A

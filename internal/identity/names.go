@@ -29,8 +29,8 @@ func sortedSANs(names []string, addresses []netip.Addr) SANs {
 // Fallbacks returns what to ask for, in order, if the CA refuses w. The first to
 // go are optional names such as my_api.service.consul, which Consul's DNS serves
 // but Vault refuses, since they are not host names.
-func (w Want) Fallbacks() []Want {
-	var fallbacks []Want
+func (w Spec) Fallbacks() []Spec {
+	var fallbacks []Spec
 	invalid := slices.DeleteFunc(slices.Clone(w.OptionalNames), func(name string) bool { return !strings.Contains(name, "_") })
 	if len(invalid) > 0 {
 		w = w.withoutNames(invalid)
@@ -42,7 +42,7 @@ func (w Want) Fallbacks() []Want {
 	return fallbacks
 }
 
-func (w Want) withoutNames(names []string) Want {
+func (w Spec) withoutNames(names []string) Spec {
 	w.DNSNames, w.OptionalNames = without(w.DNSNames, names), without(w.OptionalNames, names)
 	return w
 }
@@ -50,7 +50,7 @@ func (w Want) withoutNames(names []string) Want {
 // Covers returns an error unless the certificate has the wanted service, key
 // type, addresses and required names. It may have more: Vault, for one, adds the
 // common name to the DNS names.
-func (s *Set) Covers(want Want) error {
+func (s *Bundle) Covers(want Spec) error {
 	if s.id.Service != want.Service {
 		return fmt.Errorf("the certificate names service %q, not %q", s.id.Service, want.Service)
 	}
@@ -67,11 +67,11 @@ func (s *Set) Covers(want Want) error {
 	return nil
 }
 
-// Names returns an error unless the set covers want and was requested with the
+// Matches returns an error unless the set covers want and was requested with the
 // same names and addresses. It compares requests, not certificates, so a name
 // that the CA added or refused does not prevent reuse, while one that the job
 // no longer has does.
-func (s *Set) Names(want Want) error {
+func (s *Bundle) Matches(want Spec) error {
 	if err := s.Covers(want); err != nil {
 		return err
 	}
@@ -86,11 +86,11 @@ func (s *Set) Names(want Want) error {
 }
 
 // MissingNames returns the optional names that the certificate lacks.
-func (s *Set) MissingNames() []string { return without(s.requested().DNSNames, s.sans().DNSNames) }
+func (s *Bundle) MissingNames() []string { return without(s.requested().DNSNames, s.sans().DNSNames) }
 
-func (s *Set) sans() SANs { return sortedSANs(s.Certificate().DNSNames, s.IPAddresses()) }
+func (s *Bundle) sans() SANs { return sortedSANs(s.Certificate().DNSNames, s.IPAddresses()) }
 
-func (s *Set) requested() SANs {
+func (s *Bundle) requested() SANs {
 	if s.leaf.Requested == nil {
 		return s.sans()
 	}

@@ -36,7 +36,7 @@ type Roots struct {
 	entries [][]*x509.Certificate
 	// certs is every certificate of the entries, once.
 	certs        []*x509.Certificate
-	bundle       []byte
+	encoded      []byte
 	active       *x509.Certificate
 	signingKeyID []byte
 	// intermediates are those of the active root.
@@ -81,7 +81,7 @@ func NewRoots(trustDomain string, listed []Root) (*Roots, error) {
 	slices.SortFunc(roots.entries, compare)
 	roots.entries = slices.CompactFunc(roots.entries, func(a, b []*x509.Certificate) bool { return compare(a, b) == 0 })
 	var err error
-	if roots.bundle, err = encodeBundle(roots.certs); err != nil {
+	if roots.encoded, err = encodeRoots(roots.certs); err != nil {
 		return nil, err
 	}
 	return roots, nil
@@ -115,7 +115,7 @@ func (r *Roots) Active() *x509.Certificate { return r.active }
 
 // PEM returns the bundle that tasks trust. A certificate whose issuer is not
 // among the roots is in its self-issued form.
-func (r *Roots) PEM() []byte { return bytes.Clone(r.bundle) }
+func (r *Roots) PEM() []byte { return bytes.Clone(r.encoded) }
 
 // List returns entries from which NewRoots builds an equal value.
 func (r *Roots) List() []Root {

@@ -130,7 +130,7 @@ func writeTasks(p *page, all []state.Status, now time.Time) {
 	secondsUntil("nomad_leaf_certificate_expiry_seconds", "Time until the certificate on disk expires.",
 		func(s state.Status) time.Time { return s.NotAfter })
 	secondsUntil("nomad_leaf_certificate_told_expiry_seconds", "Time until the certificate that the task was last told of expires.",
-		func(s state.Status) time.Time { return s.ToldNotAfter })
+		func(s state.Status) time.Time { return s.NotifiedNotAfter })
 	secondsUntil("nomad_leaf_certificate_next_renewal_seconds", "Time until the next attempt to renew.",
 		func(s state.Status) time.Time { return s.NextRenewal })
 

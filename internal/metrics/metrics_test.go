@@ -37,7 +37,7 @@ func TestTaskSeries(t *testing.T) {
 	now := time.Now()
 	text := withTasks(state.Status{
 		Namespace: "prod", JobID: "shop", Task: "web", AllocID: "a1", Service: "front",
-		NotAfter: now.Add(time.Hour), ToldNotAfter: now.Add(-90 * time.Second), NextRenewal: now.Add(1500 * time.Millisecond),
+		NotAfter: now.Add(time.Hour), NotifiedNotAfter: now.Add(-90 * time.Second), NextRenewal: now.Add(1500 * time.Millisecond),
 		Failing: true, Renewals: state.Counts{OK: 1, Failed: 2}, Reloads: state.Counts{OK: 3, Failed: 4}, SignalKills: 5,
 	}).Text(now)
 	const labels = `{namespace="prod",job_id="shop",task="web",alloc_id="a1",service="front"`

@@ -106,14 +106,14 @@ func checkNode(p config.Plugin, t config.Task) error {
 		`set issuer = "servers" in the plugin's config, or remove %[1]s`, key)
 }
 
-// Want returns what to ask Consul for: the job's names and the service's own.
+// Spec returns what to ask Consul for: the job's names and the service's own.
 // The agent issuer has no use for either argument.
-func (g Grant) Want(datacenter, trustDomain string) (identity.Want, error) {
+func (g Grant) Spec(datacenter, trustDomain string) (identity.Spec, error) {
 	if g.issuer != config.IssuerServers {
-		return identity.Want{Service: g.task.Service}, nil
+		return identity.Spec{Service: g.task.Service}, nil
 	}
 	if datacenter == "" {
-		return identity.Want{}, errors.New("the certificate's names depend on Consul's datacenter, which is not known")
+		return identity.Spec{}, errors.New("the certificate's names depend on Consul's datacenter, which is not known")
 	}
 	names := ownNames(g.task.Service, datacenter, g.domain)
 	missing := refusal{job: g.job}
@@ -123,7 +123,7 @@ func (g Grant) Want(datacenter, trustDomain string) (identity.Want, error) {
 		}
 	}
 	if err := missing.err(); err != nil {
-		return identity.Want{}, err
+		return identity.Spec{}, err
 	}
 	optional := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return slices.Contains(g.task.DNSNames, name) })
 	for _, name := range g.task.DNSNames {
@@ -133,10 +133,10 @@ func (g Grant) Want(datacenter, trustDomain string) (identity.Want, error) {
 	}
 	for _, name := range names {
 		if err := checkName(name, g.domain, datacenter, trustDomain); err != nil {
-			return identity.Want{}, err
+			return identity.Spec{}, err
 		}
 	}
-	return identity.Want{
+	return identity.Spec{
 		Service:       g.task.Service,
 		DNSNames:      names,
 		OptionalNames: optional,

@@ -45,12 +45,12 @@ func asks(service string, names ...string) config.Task {
 	return task
 }
 
-func decide(p config.Plugin, job Job, task config.Task) (identity.Want, error) {
+func decide(p config.Plugin, job Job, task config.Task) (identity.Spec, error) {
 	grant, err := Authorize(p, job, task)
 	if err != nil {
-		return identity.Want{}, err
+		return identity.Spec{}, err
 	}
-	return grant.Want("DC1", trustDomain)
+	return grant.Spec("DC1", trustDomain)
 }
 
 func wantError(t *testing.T, subject any, err error, want string) {
@@ -176,9 +176,9 @@ func TestNoRuleGrantsConsulsOwnNames(t *testing.T) {
 	wantError(t, "the service consul", err, "belongs to Consul itself")
 
 	grant, _ := Authorize(p, web, asks("server"))
-	_, err = grant.Want("service", trustDomain)
+	_, err = grant.Spec("service", trustDomain)
 	wantError(t, `the service "server" in the datacenter "service"`, err, "belongs to Consul itself")
-	_, err = grant.Want("", trustDomain)
+	_, err = grant.Spec("", trustDomain)
 	wantError(t, "an unknown datacenter", err, "datacenter, which is not known")
 }
 

@@ -20,27 +20,27 @@ func (r *Rotator) CatchUp(ctx context.Context) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, catchUpTimeout)
 	defer cancel()
-	set, err := r.node.obtain(ctx, r.task.Issuer, stored, true)
+	bundle, err := r.node.obtain(ctx, r.task.Issuer, stored, true)
 	if err == nil {
-		err = r.adopt(set)
+		err = r.adopt(bundle)
 	}
 	if err != nil && !errors.Is(err, errNothingNewer) {
 		r.task.Logger.Warn("starting with the stored certificate, which is due for renewal", "error", err)
 	}
 }
 
-func (r *Rotator) isOutOfDate(set *identity.Set) bool {
-	if !r.node.now().Before(renewalTime(set, r.task.Issuer.Mints(), r.Status().LastRenewal)) {
+func (r *Rotator) isOutOfDate(bundle *identity.Bundle) bool {
+	if !r.node.now().Before(renewalTime(bundle, r.task.Issuer.Mints(), r.Status().LastRenewal)) {
 		return true
 	}
 	roots, age := r.node.reportedRootsAndAge()
 	if roots == nil {
 		return false
 	}
-	reopened, err := identity.Reopen(set.Leaf(), roots)
+	reopened, err := identity.Assemble(bundle.Leaf(), roots)
 	if err != nil || reopened.ValidAt(r.node.now()) != nil {
 		return true
 	}
 	// A leaf that still verifies waits its turn, so that peers can learn the new root.
-	return age >= 2*r.node.window && (!roots.Equal(set.Roots()) || !reopened.FromActiveKey())
+	return age >= 2*r.node.window && (!roots.Equal(bundle.Roots()) || !reopened.FromActiveKey())
 }

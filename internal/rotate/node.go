@@ -35,7 +35,7 @@ type Node struct {
 	// window is the time over which work after a root change is spread.
 	window    time.Duration
 	wallClock func() time.Time
-	beat      wait.Beat
+	ticker    wait.AlignedTicker
 
 	mu       sync.Mutex
 	roots    *identity.Roots // as last reported, unconfirmed
@@ -45,7 +45,7 @@ type Node struct {
 
 // NewNode returns a node with no rotators. It starts nothing.
 func NewNode(ca CA, rotationWindow time.Duration) *Node {
-	return &Node{ca: ca, window: rotationWindow, wallClock: time.Now, beat: wait.NewBeat(), rotators: map[*Rotator]struct{}{}}
+	return &Node{ca: ca, window: rotationWindow, wallClock: time.Now, ticker: wait.NewAlignedTicker(), rotators: map[*Rotator]struct{}{}}
 }
 
 func (n *Node) now() time.Time { return n.wallClock().Round(0) }
@@ -84,7 +84,7 @@ func (n *Node) Wake() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for r := range n.rotators {
-		r.wake.Ring()
+		r.wake.Notify()
 		r.wakeReaders()
 	}
 }

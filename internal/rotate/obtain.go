@@ -21,13 +21,13 @@ type Issuer interface {
 	// comes from the Consul agent's cache.
 	Mints() bool
 	// Want returns what the task's certificate must name.
-	Want(ctx context.Context, trustDomain string) (identity.Want, error)
+	Want(ctx context.Context, trustDomain string) (identity.Spec, error)
 	Issue(ctx context.Context, request Request) (identity.Leaf, error)
 }
 
 // Request asks for one leaf.
 type Request struct {
-	Want identity.Want
+	Spec identity.Spec
 	// Unwanted tells a caching issuer to wait briefly for another leaf.
 	Unwanted func(identity.Leaf) bool
 	// Urgent means that a task's start is waiting.
@@ -52,13 +52,13 @@ const staleAgentAdvice = "the Consul agent's cache is stale, as after a snapshot
 
 // First obtains a task's first set. It tries until ctx ends or the issuer
 // refuses, passing each setback to report, and then returns the latest cause.
-func (n *Node) First(ctx context.Context, issuer Issuer, report func(error)) (*identity.Set, error) {
+func (n *Node) First(ctx context.Context, issuer Issuer, report func(error)) (*identity.Bundle, error) {
 	began := time.Now()
 	var cause error
 	for failures := 1; ; failures++ {
-		set, err := n.obtain(ctx, issuer, nil, true)
+		bundle, err := n.obtain(ctx, issuer, nil, true)
 		if err == nil {
-			return set, nil
+			return bundle, nil
 		}
 		// An attempt that our own deadline cut short says less than the one before.
 		if ctx.Err() == nil || cause == nil {
@@ -77,7 +77,7 @@ func (n *Node) First(ctx context.Context, issuer Issuer, report func(error)) (*i
 }
 
 // obtain makes one attempt at a set that may replace current, which may be nil.
-func (n *Node) obtain(ctx context.Context, issuer Issuer, current *identity.Set, urgent bool) (*identity.Set, error) {
+func (n *Node) obtain(ctx context.Context, issuer Issuer, current *identity.Bundle, urgent bool) (*identity.Bundle, error) {
 	roots, err := n.ca.Roots(ctx)
 	if err != nil {
 		return nil, err
@@ -86,34 +86,34 @@ func (n *Node) obtain(ctx context.Context, issuer Issuer, current *identity.Set,
 	if err != nil {
 		return nil, err
 	}
-	judge := func(leaf identity.Leaf, roots *identity.Roots, confirmed bool) (*identity.Set, identity.Verdict, error) {
+	judge := func(leaf identity.Leaf, roots *identity.Roots, confirmed bool) (*identity.Bundle, identity.Verdict, error) {
 		now := n.now()
-		set, err := identity.Check(leaf, roots, want, now)
+		bundle, err := identity.Check(leaf, roots, want, now)
 		if _, unchained := errors.AsType[*identity.ChainError](err); unchained && !confirmed {
 			return nil, identity.Confirm, err
 		}
 		if err != nil {
 			return nil, identity.Keep, err
 		}
-		return set, identity.Decide(current, set, identity.Evidence{RootsConfirmed: confirmed, Minted: issuer.Mints()}, now), nil
+		return bundle, identity.Decide(current, bundle, identity.Evidence{RootsConfirmed: confirmed, JustSigned: issuer.Mints()}, now), nil
 	}
 
 	cachedRoots := roots
-	leaf, err := issuer.Issue(ctx, Request{Want: want, Urgent: urgent, Unwanted: func(leaf identity.Leaf) bool {
-		set, verdict, _ := judge(leaf, cachedRoots, true)
+	leaf, err := issuer.Issue(ctx, Request{Spec: want, Urgent: urgent, Unwanted: func(leaf identity.Leaf) bool {
+		bundle, verdict, _ := judge(leaf, cachedRoots, true)
 		// A start does not wait for an agent to replace a leaf that will do.
-		return verdict != identity.Replace && (set == nil || !urgent) || n.now().After(lifePoint(set, agentRenewsBy))
+		return verdict != identity.Replace && (bundle == nil || !urgent) || n.now().After(lifePoint(bundle, agentRenewsBy))
 	}})
 	if err != nil {
 		return nil, err
 	}
 
-	set, verdict, err := judge(leaf, roots, false)
+	bundle, verdict, err := judge(leaf, roots, false)
 	if verdict == identity.Confirm {
 		if roots, err = n.ca.ConfirmRoots(ctx); err != nil {
 			return nil, err
 		}
-		set, verdict, err = judge(leaf, roots, true)
+		bundle, verdict, err = judge(leaf, roots, true)
 	}
 	if _, unchained := errors.AsType[*identity.ChainError](err); unchained && !issuer.Mints() {
 		return nil, fmt.Errorf("refused Consul's certificate: %w: %s", err, staleAgentAdvice)
@@ -124,5 +124,5 @@ func (n *Node) obtain(ctx context.Context, issuer Issuer, current *identity.Set,
 	case verdict != identity.Replace:
 		return nil, errNothingNewer
 	}
-	return set, nil
+	return bundle, nil
 }

@@ -19,18 +19,18 @@ var expiryWarnings = [...]float64{0.95, 0.99, 1}
 
 // failed backs off, faster as expiry nears, and tells the user what is worth an event.
 func (r *renewer) failed(cause error) {
-	set := r.current()
+	bundle := r.current()
 	// A fleet's window is sized to Consul's signing limit, so refusals within
 	// two of them are expected.
 	grace, longest := max(shortestGrace, 2*r.node.window), longestRetry
 	outlook := "The task keeps running."
-	if set != nil {
-		left := set.NotAfter().Sub(r.node.now())
+	if bundle != nil {
+		left := bundle.NotAfter().Sub(r.node.now())
 		grace = min(grace, left/4)
 		if left > 0 {
 			longest = min(longest, max(left/10, firstRetry))
 		}
-		outlook = "The task keeps running; its certificate's expiry is " + timestamp(set.NotAfter()) + "."
+		outlook = "The task keeps running; its certificate's expiry is " + timestamp(bundle.NotAfter()) + "."
 	}
 	if _, refused := errors.AsType[*RefusedError](cause); refused {
 		grace = 0
@@ -61,9 +61,9 @@ func (r *renewer) warnOfExpiry() {
 }
 
 func (r *renewer) warningsPassed() int {
-	set, passed := r.current(), 0
+	bundle, passed := r.current(), 0
 	for _, part := range expiryWarnings {
-		if set != nil && !r.node.now().Before(lifePoint(set, part)) {
+		if bundle != nil && !r.node.now().Before(lifePoint(bundle, part)) {
 			passed++
 		}
 	}

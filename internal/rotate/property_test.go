@@ -60,7 +60,7 @@ func (h *history) step(t *testing.T) {
 		fresh, fresh, pick(h, h.leaves), pick(h, h.leaves), h.disk().Leaf(),
 		{},
 		{Key: pick(h, h.leaves).Key, Chain: fresh.Chain},
-		h.ca.Issue(identity.Want{Service: "db"}),
+		h.ca.Issue(identity.Spec{Service: "db"}),
 	})
 	cached := pick(h, []*identity.Roots{h.ca.Roots(), pick(h, h.roots)})
 	confirmError := pick(h, []error{nil, errDown, identity.ErrNoRoots})

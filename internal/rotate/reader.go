@@ -46,7 +46,7 @@ type Reader struct {
 	// Name is the task's name.
 	Name string
 	// Publish makes the directory hold the set, and reports whether it had to write.
-	Publish func(*identity.Set) (written bool, err error)
+	Publish func(*identity.Bundle) (written bool, err error)
 	// Reload tells the program. It is nil for one that needs no telling.
 	Reload func(context.Context) error
 	// Splay returns the longest random delay before the next reload.
@@ -62,31 +62,31 @@ type reader struct {
 	Reader
 
 	rotator *Rotator
-	wake    wait.Bell
+	wake    wait.Signal
 	limiter *rate.Limiter
 
 	// onDisk and writing are written by run alone, under the rotator's lock.
-	onDisk  *identity.Set
+	onDisk  *identity.Bundle
 	writing trouble
 	// repaired is the last set whose damaged files the user was told about.
-	repaired *identity.Set
+	repaired *identity.Bundle
 
 	// reloadAt is when the reload that is owed for the set planned is due.
-	planned   *identity.Set
+	planned   *identity.Bundle
 	reloadAt  time.Time
 	deferrals int
 	reloading trouble
 }
 
 func newReader(r *Rotator, spec Reader) *reader {
-	return &reader{Reader: spec, rotator: r, wake: wait.NewBell(), limiter: rate.NewLimiter(rate.Every(reloadInterval), reloadBurst)}
+	return &reader{Reader: spec, rotator: r, wake: wait.NewSignal(), limiter: rate.NewLimiter(rate.Every(reloadInterval), reloadBurst)}
 }
 
 func (r *reader) run(ctx context.Context) {
 	audit := firstAudit
 	timer := time.NewTimer(0)
 	defer timer.Stop()
-	if set := r.rotator.current(); r.onDisk == set && r.told() == set {
+	if bundle := r.rotator.current(); r.onDisk == bundle && r.notified() == bundle {
 		timer.Reset(audit) // Prepare has just written it
 	}
 	for {
@@ -98,10 +98,10 @@ func (r *reader) run(ctx context.Context) {
 			audit = min(2*audit, longestAudit)
 		}
 		// On a beat that all readers share, so that an idle node wakes once for them.
-		delay := r.rotator.node.beat.Next(audit)
-		if set := r.rotator.current(); set != nil && r.write(set) {
-			delay = min(delay, r.reloadIfDue(ctx, set))
-		} else if set != nil {
+		delay := r.rotator.node.ticker.Next(audit)
+		if bundle := r.rotator.current(); bundle != nil && r.write(bundle) {
+			delay = min(delay, r.reloadIfDue(ctx, bundle))
+		} else if bundle != nil {
 			delay = wait.Backoff(r.writing.failures, firstRetry, longestNotNow)
 		}
 		timer.Reset(delay)
@@ -109,8 +109,8 @@ func (r *reader) run(ctx context.Context) {
 }
 
 // write reports whether the directory now holds the set.
-func (r *reader) write(set *identity.Set) bool {
-	written, err := r.Publish(set)
+func (r *reader) write(bundle *identity.Bundle) bool {
+	written, err := r.Publish(bundle)
 	if err != nil {
 		if r.rotator.fail(&r.writing, err, 0, nil) {
 			r.rotator.warn(fmt.Sprintf("Cannot write the certificate files of task %q, and will keep trying: %v", r.Name, err))
@@ -120,36 +120,36 @@ func (r *reader) write(set *identity.Set) bool {
 	switch {
 	case r.rotator.resolve(&r.writing):
 		r.rotator.inform(fmt.Sprintf("The certificate files of task %q are up to date again", r.Name))
-	case written && r.onDisk == set && r.repaired != set:
-		r.repaired = set
+	case written && r.onDisk == bundle && r.repaired != bundle:
+		r.repaired = bundle
 		r.rotator.warn(fmt.Sprintf("The certificate files of task %q were changed, removed or mounted over; wrote them again", r.Name))
 	}
-	if r.onDisk != set {
+	if r.onDisk != bundle {
 		r.rotator.note(func(rec *state.Record) {
-			r.onDisk = set
+			r.onDisk = bundle
 			if r.Reload == nil {
-				rec.Told[r.Name] = set
+				rec.Notified[r.Name] = bundle
 			}
 		})
 	}
 	return true
 }
 
-func (r *reader) told() *identity.Set {
+func (r *reader) notified() *identity.Bundle {
 	r.rotator.mu.Lock()
 	defer r.rotator.mu.Unlock()
-	return r.rotator.task.Record.Told[r.Name]
+	return r.rotator.task.Record.Notified[r.Name]
 }
 
 // reloadIfDue tells the program of the set on disk if that is owed and due. It
 // returns how long until there is more to do.
-func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Duration {
-	told := r.told()
-	if r.Reload == nil || told != nil && told.Fingerprint() == set.Fingerprint() {
+func (r *reader) reloadIfDue(ctx context.Context, bundle *identity.Bundle) time.Duration {
+	notified := r.notified()
+	if r.Reload == nil || notified != nil && notified.Fingerprint() == bundle.Fingerprint() {
 		r.settle()
 		return never
 	}
-	r.plan(told, set)
+	r.plan(notified, bundle)
 	if delay := time.Until(r.reloadAt); delay > 0 {
 		return delay
 	}
@@ -163,7 +163,7 @@ func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Durati
 		return wait.Backoff(r.deferrals, firstNotNow, longestNotNow)
 	}
 	if errors.Is(err, ErrNotNeeded) {
-		r.rotator.note(func(rec *state.Record) { rec.Told[r.Name] = set })
+		r.rotator.note(func(rec *state.Record) { rec.Notified[r.Name] = bundle })
 		r.settle()
 		return never
 	}
@@ -171,11 +171,11 @@ func (r *reader) reloadIfDue(ctx context.Context, set *identity.Set) time.Durati
 	switch {
 	case err == nil:
 		r.rotator.note(func(rec *state.Record) {
-			rec.Told[r.Name] = set
+			rec.Notified[r.Name] = bundle
 			rec.Status.LastReload = r.rotator.node.now()
 			rec.Status.Reloads.OK++
 		})
-		r.rotator.task.Logger.Info("reloaded", "program", r.Name, "serial", set.Serial())
+		r.rotator.task.Logger.Info("reloaded", "program", r.Name, "serial", bundle.Serial())
 		r.settle()
 	case ctx.Err() == nil:
 		if r.rotator.fail(&r.reloading, err, 0, func(s *state.Status) { s.Reloads.Failed++ }) {
@@ -197,35 +197,35 @@ func (r *reader) settle() {
 
 // plan sets reloadAt. It only ever brings it forward, so that a run of changes
 // cannot starve a reload.
-func (r *reader) plan(told, set *identity.Set) {
+func (r *reader) plan(notified, bundle *identity.Bundle) {
 	now := r.rotator.node.now()
-	if r.planned != set {
-		r.planned = set
-		if at := time.Now().Add(r.delay(told, set, now)); r.reloadAt.IsZero() || at.Before(r.reloadAt) {
+	if r.planned != bundle {
+		r.planned = bundle
+		if at := time.Now().Add(r.delay(notified, bundle, now)); r.reloadAt.IsZero() || at.Before(r.reloadAt) {
 			r.reloadAt = at
 		}
 	}
 	// Checked at every pass, since the wall clock may have jumped.
-	if told != nil && r.reloading.failures == 0 {
-		if limit := told.NotAfter().Sub(now) / 2; time.Until(r.reloadAt) > limit {
-			r.reloadAt = time.Now().Add(wait.Within(limit))
+	if notified != nil && r.reloading.failures == 0 {
+		if limit := notified.NotAfter().Sub(now) / 2; time.Until(r.reloadAt) > limit {
+			r.reloadAt = time.Now().Add(wait.RandomDelay(limit))
 		}
 	}
 }
 
 // delay returns how long a program that has loaded told may wait for set.
-func (r *reader) delay(told, set *identity.Set, now time.Time) time.Duration {
+func (r *reader) delay(notified, bundle *identity.Bundle, now time.Time) time.Duration {
 	window, splay := r.rotator.node.window, r.Splay()
 	switch {
-	case told == nil:
-		return wait.Within(splay)
-	case !told.TrustedBy(set.Roots(), now):
+	case notified == nil:
+		return wait.RandomDelay(splay)
+	case !notified.TrustedBy(bundle.Roots(), now):
 		return 0
-	case !set.Roots().BridgedFrom(told.Roots(), now.Add(splay)):
-		return wait.Within(min(splay, window))
-	case !set.FromActiveKey():
+	case !bundle.Roots().BridgedFrom(notified.Roots(), now.Add(splay)):
+		return wait.RandomDelay(min(splay, window))
+	case !bundle.FromActiveKey():
 		return window + leafPatience
 	default:
-		return wait.Within(splay)
+		return wait.RandomDelay(splay)
 	}
 }

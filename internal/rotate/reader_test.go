@@ -21,7 +21,7 @@ func TestOwedReloadSurvivesACrash(t *testing.T) {
 		w.set(func() { w.reloadError = ErrNotNow })
 		w.renew()
 		w.pass(time.Hour)
-		if status := w.rotator.Status(); !status.ToldNotAfter.Equal(first.NotAfter()) || status.Failing || status.Reloads.Failed > 0 {
+		if status := w.rotator.Status(); !status.NotifiedNotAfter.Equal(first.NotAfter()) || status.Failing || status.Reloads.Failed > 0 {
 			t.Fatalf("status %+v, want the old set as told and no failure", status)
 		}
 		w.stop()
@@ -123,8 +123,8 @@ func TestNoReloadUntilTheFilesAreWritten(t *testing.T) {
 func TestProgramThatNeedsNoTellingCountsAsTold(t *testing.T) {
 	inWorld(t, options{noReload: true}, func(t *testing.T, w *world) {
 		w.renew()
-		if status := w.rotator.Status(); !status.ToldNotAfter.Equal(w.disk().NotAfter()) {
-			t.Errorf("told expiry %s, want that on disk, %s", status.ToldNotAfter, w.disk().NotAfter())
+		if status := w.rotator.Status(); !status.NotifiedNotAfter.Equal(w.disk().NotAfter()) {
+			t.Errorf("told expiry %s, want that on disk, %s", status.NotifiedNotAfter, w.disk().NotAfter())
 		}
 	})
 }

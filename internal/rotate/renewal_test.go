@@ -87,7 +87,7 @@ func TestMonthOfOutagesSilenceAndClockJumps(t *testing.T) {
 			w.skew.Store(0)
 			watchFor(time.Duration(1+random.IntN(30)) * time.Hour)
 
-			if status := w.rotator.Status(); status.Failing || !status.ToldNotAfter.Equal(w.disk().NotAfter()) || !w.disk().FromActiveKey() {
+			if status := w.rotator.Status(); status.Failing || !status.NotifiedNotAfter.Equal(w.disk().NotAfter()) || !w.disk().FromActiveKey() {
 				t.Fatalf("not caught up an hour after a fault: %+v", status)
 			}
 		}

@@ -41,8 +41,8 @@ type renewer struct {
 }
 
 func (r *renewer) run(ctx context.Context) {
-	if set := r.current(); set != nil && !set.FromActiveKey() {
-		r.reissueAt = time.Now().Add(wait.Within(r.node.window))
+	if bundle := r.current(); bundle != nil && !bundle.FromActiveKey() {
+		r.reissueAt = time.Now().Add(wait.RandomDelay(r.node.window))
 	}
 	if r.task.Forbidden != nil {
 		r.failed(&RefusedError{Err: r.task.Forbidden})
@@ -57,7 +57,7 @@ func (r *renewer) run(ctx context.Context) {
 		case <-r.wake:
 			if r.trouble.failures == 0 || r.node.reportedRoots() != r.tried {
 				r.notBefore = time.Time{}
-			} else if soon := time.Now().Add(wait.Within(r.node.window)); soon.Before(r.notBefore) {
+			} else if soon := time.Now().Add(wait.RandomDelay(r.node.window)); soon.Before(r.notBefore) {
 				r.notBefore = soon
 			}
 		case result := <-r.requests:
@@ -114,15 +114,15 @@ func (r *renewer) plan() time.Duration {
 }
 
 func (r *renewer) untilDue() time.Duration {
-	set := r.current()
-	if set == nil {
+	bundle := r.current()
+	if bundle == nil {
 		return 0
 	}
-	due := renewalTime(set, r.task.Issuer.Mints(), r.Status().LastRenewal)
+	due := renewalTime(bundle, r.task.Issuer.Mints(), r.Status().LastRenewal)
 	wait := due.Sub(r.node.now())
 	if learning := time.Until(r.learnedBy); learning > max(wait, 0) {
 		// Peers may have a quarter of the margin, however many changes come.
-		wait = min(learning, wait+set.NotAfter().Sub(due)/4)
+		wait = min(learning, wait+bundle.NotAfter().Sub(due)/4)
 	}
 	if !r.reissueAt.IsZero() {
 		wait = min(wait, time.Until(r.reissueAt))
@@ -132,32 +132,32 @@ func (r *renewer) untilDue() time.Duration {
 
 func (r *renewer) renew(ctx context.Context) error {
 	previous := r.current()
-	set, err := r.node.obtain(ctx, r.task.Issuer, previous, false)
+	bundle, err := r.node.obtain(ctx, r.task.Issuer, previous, false)
 	if err != nil {
 		return err
 	}
-	if err := r.adopt(set); err != nil {
+	if err := r.adopt(bundle); err != nil {
 		return err
 	}
-	if warning := NamesWarning(previous, set); warning != "" {
+	if warning := NamesWarning(previous, bundle); warning != "" {
 		r.warn(warning)
 	}
-	if previous != nil && previous.Leaf().Fingerprint() == set.Leaf().Fingerprint() && !set.FromActiveKey() {
+	if previous != nil && previous.Leaf().Fingerprint() == bundle.Leaf().Fingerprint() && !bundle.FromActiveKey() {
 		r.reissueBy(0) // only the roots were new
 		return errNothingNewer
 	}
 	r.reissueAt, r.notBefore = time.Time{}, time.Now().Add(renewalGap)
-	if !set.FromActiveKey() && !r.task.Issuer.Mints() {
-		r.reissueBy(wait.Within(r.node.window))
+	if !bundle.FromActiveKey() && !r.task.Issuer.Mints() {
+		r.reissueBy(wait.RandomDelay(r.node.window))
 	}
-	r.task.Logger.Info("certificate renewed", "serial", set.Serial(), "expires", timestamp(set.NotAfter()))
+	r.task.Logger.Info("certificate renewed", "serial", bundle.Serial(), "expires", timestamp(bundle.NotAfter()))
 	return nil
 }
 
 // awaitAgent handles an issuer that has nothing newer. That is no failure while
 // an agent is within its own schedule.
 func (r *renewer) awaitAgent() error {
-	set := r.current()
+	bundle := r.current()
 	if r.task.Issuer.Mints() {
 		return errNothingNewer
 	}
@@ -165,14 +165,14 @@ func (r *renewer) awaitAgent() error {
 		if time.Since(r.reissueAt) > agentPatience {
 			return fmt.Errorf("the certificate on offer is not from the CA's active key: %s", staleAgentAdvice)
 		}
-		r.notBefore = time.Now().Add(agentPoll + wait.Within(agentPoll))
+		r.notBefore = time.Now().Add(agentPoll + wait.RandomDelay(agentPoll))
 		return nil
 	}
-	left := lifePoint(set, agentRenewsBy).Add(agentPatience).Sub(r.node.now())
+	left := lifePoint(bundle, agentRenewsBy).Add(agentPatience).Sub(r.node.now())
 	if left <= 0 {
 		return errors.New("the Consul agent has not replaced a certificate that is overdue; check that it reaches its servers")
 	}
-	r.notBefore = time.Now().Add(max(min(lifetime(set)/20, left-agentPatience/2), renewalGap))
+	r.notBefore = time.Now().Add(max(min(lifetime(bundle)/20, left-agentPatience/2), renewalGap))
 	if !r.reissueAt.IsZero() && r.reissueAt.Before(r.notBefore) {
 		r.notBefore = r.reissueAt
 	}
@@ -185,10 +185,10 @@ func (r *renewer) renewOnRequest(ctx context.Context) error {
 	}
 	err := r.renew(ctx)
 	if errors.Is(err, errNothingNewer) && !r.task.Issuer.Mints() {
-		set := r.current()
+		bundle := r.current()
 		return fmt.Errorf(`the Consul agent has no newer certificate and cannot be made to sign one: it replaces this one between %s and %s, `+
 			`or when it is restarted; issuer = "servers" renews on request`,
-			timestamp(lifePoint(set, agentRenewsFrom)), timestamp(lifePoint(set, agentRenewsBy)))
+			timestamp(lifePoint(bundle, agentRenewsFrom)), timestamp(lifePoint(bundle, agentRenewsBy)))
 	}
 	return err
 }

@@ -27,29 +27,29 @@ func (r *renewer) followRoots(ctx context.Context) error {
 	}
 
 	now := r.node.now()
-	set, err := identity.Reopen(current.Leaf(), roots)
+	bundle, err := identity.Assemble(current.Leaf(), roots)
 	switch {
 	case roots.Equal(current.Roots()):
 		if current.FromActiveKey() {
 			r.reissueAt = time.Time{}
 		}
-	case err != nil || identity.Decide(current, set, identity.Evidence{RootsConfirmed: true}, now) != identity.Replace:
+	case err != nil || identity.Decide(current, bundle, identity.Evidence{RootsConfirmed: true}, now) != identity.Replace:
 		// Our leaf fails against these roots, so they can come only with a new one.
-		r.reissueBy(wait.Within(r.node.window))
+		r.reissueBy(wait.RandomDelay(r.node.window))
 	default:
-		if err := r.adopt(set); err != nil {
+		if err := r.adopt(bundle); err != nil {
 			return err
 		}
 		r.task.Logger.Info("CA roots changed", "roots", roots.Count())
 		switch {
-		case set.FromActiveKey():
+		case bundle.FromActiveKey():
 			r.reissueAt = time.Time{}
 		case acceptedEverywhere(roots, current.Roots(), now):
-			r.reissueBy(wait.Within(r.node.window))
+			r.reissueBy(wait.RandomDelay(r.node.window))
 		default:
 			// Peers get one window to learn the root before they meet it.
 			r.learnedBy = time.Now().Add(r.node.window)
-			r.reissueAt = r.learnedBy.Add(wait.Within(r.node.window))
+			r.reissueAt = r.learnedBy.Add(wait.RandomDelay(r.node.window))
 		}
 	}
 	r.followed = reported

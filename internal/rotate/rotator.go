@@ -39,7 +39,7 @@ type Rotator struct {
 	task    Task
 	readers []*reader
 
-	wake     wait.Bell
+	wake     wait.Signal
 	requests chan chan<- error // to renew now
 	done     chan struct{}
 
@@ -54,13 +54,13 @@ func (n *Node) NewRotator(task Task) *Rotator {
 	r := &Rotator{
 		node:     n,
 		task:     task,
-		wake:     wait.NewBell(),
+		wake:     wait.NewSignal(),
 		requests: make(chan chan<- error),
 		done:     make(chan struct{}),
 		saved:    make(chan struct{}),
 	}
-	if task.Record.Told == nil {
-		task.Record.Told = map[string]*identity.Set{}
+	if task.Record.Notified == nil {
+		task.Record.Notified = map[string]*identity.Bundle{}
 	}
 	for _, spec := range task.Readers {
 		r.readers = append(r.readers, newReader(r, spec))
@@ -71,13 +71,13 @@ func (n *Node) NewRotator(task Task) *Rotator {
 // Prepare saves the record and then writes its set for every reader, before a
 // task starts. A reader that has yet to start will load this one.
 func (r *Rotator) Prepare() error {
-	set := r.current()
+	bundle := r.current()
 	err := r.update(func(rec *state.Record) {
-		rec.Status.NextRenewal = renewalTime(set, r.task.Issuer.Mints(), rec.Status.LastRenewal)
+		rec.Status.NextRenewal = renewalTime(bundle, r.task.Issuer.Mints(), rec.Status.LastRenewal)
 		for _, reader := range r.readers {
-			reader.onDisk = set
-			if rec.Told[reader.Name] == nil && !reader.MayBeRunning {
-				rec.Told[reader.Name] = set
+			reader.onDisk = bundle
+			if rec.Notified[reader.Name] == nil && !reader.MayBeRunning {
+				rec.Notified[reader.Name] = bundle
 			}
 		}
 	})
@@ -85,7 +85,7 @@ func (r *Rotator) Prepare() error {
 		return err
 	}
 	for _, reader := range r.readers {
-		if _, err := reader.Publish(set); err != nil {
+		if _, err := reader.Publish(bundle); err != nil {
 			return err
 		}
 	}
@@ -175,7 +175,7 @@ func (r *Rotator) MarkStopped() {
 	})
 }
 
-func (r *Rotator) current() *identity.Set {
+func (r *Rotator) current() *identity.Bundle {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.task.Record.Current
@@ -183,17 +183,17 @@ func (r *Rotator) current() *identity.Set {
 
 // adopt makes set the current one. The record comes first: were the files
 // ahead of it, a crash would bring the older set back.
-func (r *Rotator) adopt(set *identity.Set) error {
+func (r *Rotator) adopt(bundle *identity.Bundle) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	rec := r.task.Record
 	before := *rec
-	if rec.Current == nil || rec.Current.Leaf().Fingerprint() != set.Leaf().Fingerprint() {
+	if rec.Current == nil || rec.Current.Leaf().Fingerprint() != bundle.Leaf().Fingerprint() {
 		rec.Status.LastRenewal = r.node.now()
-		rec.Status.NextRenewal = renewalTime(set, r.task.Issuer.Mints(), rec.Status.LastRenewal)
+		rec.Status.NextRenewal = renewalTime(bundle, r.task.Issuer.Mints(), rec.Status.LastRenewal)
 		rec.Status.Renewals.OK++
 	}
-	rec.Current = set
+	rec.Current = bundle
 	if err := r.saveLocked(); err != nil {
 		*rec = before
 		return err
@@ -204,7 +204,7 @@ func (r *Rotator) adopt(set *identity.Set) error {
 
 func (r *Rotator) wakeReaders() {
 	for _, reader := range r.readers {
-		reader.wake.Ring()
+		reader.wake.Notify()
 	}
 }
 
@@ -235,27 +235,27 @@ func (r *Rotator) describeLocked() {
 	rec := r.task.Record
 	status := &rec.Status
 	status.Failing = r.troubles > 0
-	set := rec.Current
-	if set == nil {
+	bundle := rec.Current
+	if bundle == nil {
 		return
 	}
-	cert := set.Certificate()
-	status.SPIFFEID, status.Serial, status.SignedBy = set.ID().String(), set.Serial(), cert.Issuer.CommonName
-	status.DNSNames, status.IPAddresses = cert.DNSNames, set.IPAddresses()
-	status.NotAfter, status.ToldNotAfter = set.NotAfter(), set.NotAfter()
+	cert := bundle.Certificate()
+	status.SPIFFEID, status.Serial, status.SignedBy = bundle.ID().String(), bundle.Serial(), cert.Issuer.CommonName
+	status.DNSNames, status.IPAddresses = cert.DNSNames, bundle.IPAddresses()
+	status.NotAfter, status.NotifiedNotAfter = bundle.NotAfter(), bundle.NotAfter()
 	for _, reader := range r.readers {
-		told, onDisk := rec.Told[reader.Name], reader.onDisk
+		notified, onDisk := rec.Notified[reader.Name], reader.onDisk
 		if onDisk == nil {
-			onDisk = told // all that we know until the first write after recovery
+			onDisk = notified // all that we know until the first write after recovery
 		}
 		status.NotAfter = soonerExpiry(status.NotAfter, onDisk)
-		status.ToldNotAfter = soonerExpiry(status.ToldNotAfter, told)
+		status.NotifiedNotAfter = soonerExpiry(status.NotifiedNotAfter, notified)
 	}
 }
 
-func soonerExpiry(expiry time.Time, set *identity.Set) time.Time {
-	if set != nil && set.NotAfter().Before(expiry) {
-		return set.NotAfter()
+func soonerExpiry(expiry time.Time, bundle *identity.Bundle) time.Time {
+	if bundle != nil && bundle.NotAfter().Before(expiry) {
+		return bundle.NotAfter()
 	}
 	return expiry
 }

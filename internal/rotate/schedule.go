@@ -22,30 +22,30 @@ const (
 )
 
 // lifePoint returns the time at which the given part of a leaf's life is over.
-func lifePoint(set *identity.Set, part float64) time.Time {
-	return set.Certificate().NotBefore.Add(time.Duration(part * float64(lifetime(set))))
+func lifePoint(bundle *identity.Bundle, part float64) time.Time {
+	return bundle.Certificate().NotBefore.Add(time.Duration(part * float64(lifetime(bundle))))
 }
 
-func lifetime(set *identity.Set) time.Duration {
-	return set.NotAfter().Sub(set.Certificate().NotBefore)
+func lifetime(bundle *identity.Bundle) time.Duration {
+	return bundle.NotAfter().Sub(bundle.Certificate().NotBefore)
 }
 
 // renewalTime returns when to ask for the next leaf. Its jitter comes from the
 // leaf itself, so it survives restarts, and tasks that share a leaf ask
 // together.
-func renewalTime(set *identity.Set, mints bool, obtained time.Time) time.Time {
+func renewalTime(bundle *identity.Bundle, mints bool, obtained time.Time) time.Time {
 	hash := fnv.New32a()
-	_, _ = hash.Write([]byte(set.Leaf().Fingerprint()))
+	_, _ = hash.Write([]byte(bundle.Leaf().Fingerprint()))
 	jitter := float64(hash.Sum32()) / math.MaxUint32
 
 	if !mints {
-		return lifePoint(set, agentRenewsFrom+0.05*jitter)
+		return lifePoint(bundle, agentRenewsFrom+0.05*jitter)
 	}
 	// Counted from the signing, by whichever clock is later. Otherwise a short
 	// leaf, or any leaf on a node whose clock is ahead, would be due on arrival.
-	signed := set.Certificate().NotBefore.Add(min(backdating, lifetime(set)))
-	if obtained.After(signed) && obtained.Before(set.NotAfter()) {
+	signed := bundle.Certificate().NotBefore.Add(min(backdating, lifetime(bundle)))
+	if obtained.After(signed) && obtained.Before(bundle.NotAfter()) {
 		signed = obtained
 	}
-	return signed.Add(time.Duration((0.45 + 0.1*jitter) * float64(set.NotAfter().Sub(signed))))
+	return signed.Add(time.Duration((0.45 + 0.1*jitter) * float64(bundle.NotAfter().Sub(signed))))
 }

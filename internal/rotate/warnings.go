@@ -8,8 +8,8 @@ import (
 
 // NamesWarning returns the event for a set that lacks its automatic names. It is
 // empty if previous, which may be nil, lacked them too.
-func NamesWarning(previous, set *identity.Set) string {
-	missing := set.MissingNames()
+func NamesWarning(previous, bundle *identity.Bundle) string {
+	missing := bundle.MissingNames()
 	if len(missing) == 0 || previous != nil && len(previous.MissingNames()) > 0 {
 		return ""
 	}

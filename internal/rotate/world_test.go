@@ -26,7 +26,7 @@ const (
 )
 
 var (
-	web        = identity.Want{Service: "web"}
+	web        = identity.Spec{Service: "web"}
 	errDown    = errors.New("connection refused")
 	errSilence = errors.New("no answer")
 )
@@ -49,9 +49,9 @@ type world struct {
 	counts
 	agentLeaf *identity.Leaf
 	saved     state.Record
-	onDisk    *identity.Set
+	onDisk    *identity.Bundle
 	// loaded holds what was on disk at each reload that worked.
-	loaded []*identity.Set
+	loaded []*identity.Bundle
 	events []string
 }
 
@@ -83,11 +83,11 @@ func inWorld(t *testing.T, opts options, story func(*testing.T, *world)) {
 		w.node.wallClock = func() time.Time { return time.Now().Add(time.Duration(w.skew.Load())) }
 		go w.node.Run(t.Context())
 
-		set, err := w.node.First(t.Context(), w, func(error) {})
+		bundle, err := w.node.First(t.Context(), w, func(error) {})
 		if err != nil {
 			t.Fatal(err)
 		}
-		w.build(&state.Record{Current: set}, opts)
+		w.build(&state.Record{Current: bundle}, opts)
 		if err := w.rotator.Prepare(); err != nil {
 			t.Fatal(err)
 		}
@@ -122,7 +122,7 @@ func (w *world) crash(away time.Duration, opts options) {
 	w.stop()
 	time.Sleep(away)
 	rec := read(w, func() state.Record { return w.saved })
-	rec.Told = maps.Clone(rec.Told)
+	rec.Notified = maps.Clone(rec.Notified)
 	w.build(&rec, opts)
 	w.run()
 	synctest.Wait()
@@ -135,7 +135,7 @@ func (w *world) restart() time.Duration {
 	w.stop()
 	began := time.Now()
 	rec := read(w, func() state.Record { return w.saved })
-	rec.Told = nil
+	rec.Notified = nil
 	w.build(&rec, options{})
 	w.rotator.CatchUp(w.t.Context())
 	if err := w.rotator.Prepare(); err != nil {
@@ -161,12 +161,12 @@ func read[T any](w *world, get func() T) T {
 	return get()
 }
 
-func (w *world) disk() *identity.Set { return read(w, func() *identity.Set { return w.onDisk }) }
+func (w *world) disk() *identity.Bundle { return read(w, func() *identity.Bundle { return w.onDisk }) }
 
 func (w *world) count() counts { return read(w, func() counts { return w.counts }) }
 
-func (w *world) reloads() []*identity.Set {
-	return read(w, func() []*identity.Set { return slices.Clone(w.loaded) })
+func (w *world) reloads() []*identity.Bundle {
+	return read(w, func() []*identity.Bundle { return slices.Clone(w.loaded) })
 }
 
 // watch reports Consul's present roots, as the roots watch would.
@@ -229,7 +229,7 @@ func (w *world) ConfirmRoots(ctx context.Context) (*identity.Roots, error) {
 
 func (w *world) Mints() bool { return w.mints }
 
-func (w *world) Want(context.Context, string) (identity.Want, error) { return web, nil }
+func (w *world) Want(context.Context, string) (identity.Spec, error) { return web, nil }
 
 // Issue acts, unless it mints, as an agent that renews only when asked to.
 func (w *world) Issue(ctx context.Context, request Request) (identity.Leaf, error) {
@@ -251,8 +251,8 @@ func (w *world) Issue(ctx context.Context, request Request) (identity.Leaf, erro
 }
 
 func (w *world) agentWouldRenew() bool {
-	set, err := identity.Reopen(*w.agentLeaf, w.ca.Roots())
-	return err != nil || !set.FromActiveKey() || time.Now().After(lifePoint(set, 0.88))
+	bundle, err := identity.Assemble(*w.agentLeaf, w.ca.Roots())
+	return err != nil || !bundle.FromActiveKey() || time.Now().After(lifePoint(bundle, 0.88))
 }
 
 func (w *world) save(rec *state.Record) error {
@@ -260,22 +260,22 @@ func (w *world) save(rec *state.Record) error {
 	defer w.mu.Unlock()
 	if w.saveError == nil {
 		w.saved = *rec
-		w.saved.Told = maps.Clone(rec.Told)
+		w.saved.Notified = maps.Clone(rec.Notified)
 	}
 	return w.saveError
 }
 
-func (w *world) publish(set *identity.Set) (bool, error) {
+func (w *world) publish(bundle *identity.Bundle) (bool, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.onDisk != nil && w.onDisk.Fingerprint() == set.Fingerprint() {
-		w.onDisk = set
+	if w.onDisk != nil && w.onDisk.Fingerprint() == bundle.Fingerprint() {
+		w.onDisk = bundle
 		return false, nil
 	}
 	if w.writeError != nil {
 		return false, w.writeError
 	}
-	w.onDisk = set
+	w.onDisk = bundle
 	w.writes++
 	return true, nil
 }
@@ -289,7 +289,7 @@ func (w *world) reload(context.Context) error {
 	return w.reloadError
 }
 
-func sameLeaf(a, b *identity.Set) bool { return a.Leaf().Fingerprint() == b.Leaf().Fingerprint() }
+func sameLeaf(a, b *identity.Bundle) bool { return a.Leaf().Fingerprint() == b.Leaf().Fingerprint() }
 
 func forEachIssuer(t *testing.T, story func(*testing.T, *world)) {
 	t.Run("servers", func(t *testing.T) { inWorld(t, options{}, story) })

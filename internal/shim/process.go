@@ -155,7 +155,7 @@ func (p *Process) changedEnv() map[string]string {
 // process for want of a handler, with ErrNotReady while one may yet come.
 func (p *Process) Notify(ctx context.Context, sig syscall.Signal) error {
 	p.reloads.remember(p.dir, p.ref)
-	defer p.reloads.signalled.Ring() // even a call that fails may have sent it
+	defer p.reloads.signalled.Notify() // even a call that fails may have sent it
 	return p.command(ctx, request{Operation: opNotify, Signal: sig}, 0)
 }
 

@@ -16,7 +16,7 @@ import (
 // Restart. So the plugin notes which process it signals, and watches for a
 // different one. That asks nothing of the shim, whichever build it is.
 type reloadWatch struct {
-	signalled wait.Bell
+	signalled wait.Signal
 
 	mu   sync.Mutex
 	note reloadNote // guarded by mu
@@ -35,11 +35,11 @@ const reloadNoteVersion = 1
 
 // load takes over from an earlier plugin, which may have just sent a signal.
 func (w *reloadWatch) load(dir directory) {
-	w.signalled = wait.NewBell()
+	w.signalled = wait.NewSignal()
 	var note reloadNote
 	if dir.readJSON(reloadFile, &note) == nil && note.Version == reloadNoteVersion && note.PID > 1 {
 		w.note = note
-		w.signalled.Ring()
+		w.signalled.Notify()
 	}
 }
 

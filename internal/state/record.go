@@ -36,9 +36,9 @@ type Record struct {
 	NomadToken  string
 
 	// Current is nil until the task has a set.
-	Current *identity.Set
-	// Told holds, by task name, the set that each program last loaded.
-	Told map[string]*identity.Set
+	Current *identity.Bundle
+	// Notified holds, by task name, the set that each program last loaded.
+	Notified map[string]*identity.Bundle
 }
 
 // String keeps the secrets out of anything that formats a record.
@@ -66,12 +66,12 @@ type storedRecord struct {
 	NomadToken  string `json:"nomad_token,omitempty"`
 
 	// Current and Told refer to Sets, since they are mostly the same set.
-	Current identity.Fingerprint               `json:"current,omitempty"`
-	Told    map[string]identity.Fingerprint    `json:"told,omitempty"`
-	Sets    map[identity.Fingerprint]storedSet `json:"sets,omitempty"`
+	Current  identity.Fingerprint                  `json:"current,omitempty"`
+	Notified map[string]identity.Fingerprint       `json:"told,omitempty"`
+	Bundles  map[identity.Fingerprint]storedBundle `json:"sets,omitempty"`
 }
 
-type storedSet struct {
+type storedBundle struct {
 	Key         string          `json:"key"`
 	Chain       string          `json:"chain"`
 	TrustDomain string          `json:"trust_domain"`
@@ -84,18 +84,18 @@ func encode(r *Record) ([]byte, error) {
 		Summary:     Summary{Version: formatVersion, Status: r.Status, AllocDir: r.AllocDir, BootID: r.BootID},
 		ConsulToken: r.ConsulToken,
 		NomadToken:  r.NomadToken,
-		Told:        map[string]identity.Fingerprint{},
-		Sets:        map[identity.Fingerprint]storedSet{},
+		Notified:    map[string]identity.Fingerprint{},
+		Bundles:     map[identity.Fingerprint]storedBundle{},
 	}
-	keep := func(set *identity.Set) identity.Fingerprint {
-		fingerprint := set.Fingerprint()
-		if _, kept := stored.Sets[fingerprint]; !kept {
-			stored.Sets[fingerprint] = storedSet{
-				Key:         string(set.KeyPEM()),
-				Chain:       string(set.ChainPEM()),
-				TrustDomain: set.Roots().TrustDomain(),
-				Roots:       set.Roots().List(),
-				Requested:   set.Leaf().Requested,
+	keep := func(bundle *identity.Bundle) identity.Fingerprint {
+		fingerprint := bundle.Fingerprint()
+		if _, kept := stored.Bundles[fingerprint]; !kept {
+			stored.Bundles[fingerprint] = storedBundle{
+				Key:         string(bundle.KeyPEM()),
+				Chain:       string(bundle.ChainPEM()),
+				TrustDomain: bundle.Roots().TrustDomain(),
+				Roots:       bundle.Roots().List(),
+				Requested:   bundle.Leaf().Requested,
 			}
 		}
 		return fingerprint
@@ -105,8 +105,8 @@ func encode(r *Record) ([]byte, error) {
 	if r.Current != nil {
 		stored.Current = keep(r.Current)
 	}
-	for name, set := range r.Told {
-		stored.Told[name] = keep(set)
+	for name, bundle := range r.Notified {
+		stored.Notified[name] = keep(bundle)
 	}
 	return json.Marshal(stored)
 }
@@ -119,10 +119,10 @@ func decode(data []byte) (*Record, error) {
 	if err := stored.checkVersion(); err != nil {
 		return nil, err
 	}
-	sets := make(map[identity.Fingerprint]*identity.Set, len(stored.Sets))
-	for fingerprint, set := range stored.Sets {
+	bundles := make(map[identity.Fingerprint]*identity.Bundle, len(stored.Bundles))
+	for fingerprint, bundle := range stored.Bundles {
 		var err error
-		if sets[fingerprint], err = set.reopen(); err != nil {
+		if bundles[fingerprint], err = bundle.assemble(); err != nil {
 			return nil, err
 		}
 	}
@@ -132,18 +132,18 @@ func decode(data []byte) (*Record, error) {
 		BootID:      stored.BootID,
 		ConsulToken: stored.ConsulToken,
 		NomadToken:  stored.NomadToken,
-		Current:     sets[stored.Current],
-		Told:        map[string]*identity.Set{},
+		Current:     bundles[stored.Current],
+		Notified:    map[string]*identity.Bundle{},
 	}
-	for name, fingerprint := range stored.Told {
-		if set := sets[fingerprint]; set != nil {
-			r.Told[name] = set
+	for name, fingerprint := range stored.Notified {
+		if bundle := bundles[fingerprint]; bundle != nil {
+			r.Notified[name] = bundle
 		}
 	}
 	return r, nil
 }
 
-func (s storedSet) reopen() (*identity.Set, error) {
+func (s storedBundle) assemble() (*identity.Bundle, error) {
 	leaf, err := identity.ParseLeaf([]byte(s.Chain), []byte(s.Key))
 	if err != nil {
 		return nil, err
@@ -153,5 +153,5 @@ func (s storedSet) reopen() (*identity.Set, error) {
 	if err != nil {
 		return nil, err
 	}
-	return identity.Reopen(leaf, roots)
+	return identity.Assemble(leaf, roots)
 }

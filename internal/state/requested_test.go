@@ -11,17 +11,17 @@ import (
 
 func TestStoredSetStillServesItsRequestWhateverTheCASigned(t *testing.T) {
 	ca, own := consultest.NewCA(t), []string{"web.service.consul"}
-	for name, test := range map[string]struct{ want, signed identity.Want }{
-		"a name added":   {identity.Want{Service: "web"}, identity.Want{Service: "web", DNSNames: []string{"cn.consul"}}},
-		"a name refused": {identity.Want{Service: "web", DNSNames: own, OptionalNames: own}, identity.Want{Service: "web"}},
+	for name, test := range map[string]struct{ want, signed identity.Spec }{
+		"a name added":   {identity.Spec{Service: "web"}, identity.Spec{Service: "web", DNSNames: []string{"cn.consul"}}},
+		"a name refused": {identity.Spec{Service: "web", DNSNames: own, OptionalNames: own}, identity.Spec{Service: "web"}},
 	} {
-		set, err := identity.Check(ca.Issue(test.signed), ca.Roots(), test.want, time.Now())
+		bundle, err := identity.Check(ca.Issue(test.signed), ca.Roots(), test.want, time.Now())
 		testkit.Must(t, err)
-		data, err := encode(&Record{Current: set})
+		data, err := encode(&Record{Current: bundle})
 		testkit.Must(t, err)
 		stored, err := decode(data)
 		testkit.Must(t, err)
-		if err := stored.Current.Names(test.want); err != nil {
+		if err := stored.Current.Matches(test.want); err != nil {
 			t.Errorf("%s: %v", name, err)
 		}
 	}

@@ -25,10 +25,10 @@ type Status struct {
 	// SignedBy is the name of the CA that signed the leaf.
 	SignedBy string `json:"signed_by"`
 
-	// NotAfter is the expiry of the set on disk, and ToldNotAfter that of the
+	// NotAfter is the expiry of the set on disk, and NotifiedNotAfter that of the
 	// set which the task was last told of. With siblings, each is the soonest.
-	NotAfter     time.Time `json:"not_after,omitzero"`
-	ToldNotAfter time.Time `json:"told_not_after,omitzero"`
+	NotAfter         time.Time `json:"not_after,omitzero"`
+	NotifiedNotAfter time.Time `json:"told_not_after,omitzero"`
 
 	NextRenewal time.Time `json:"next_renewal,omitzero"`
 	LastRenewal time.Time `json:"last_renewal,omitzero"`

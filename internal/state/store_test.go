@@ -27,25 +27,25 @@ var fullStatus = Status{
 	Service: "web", Issuer: config.IssuerServers, SPIFFEID: "spiffe://d.consul/ns/default/dc/dc1/svc/web",
 	DNSNames: []string{"web.service.consul"}, IPAddresses: []netip.Addr{netip.MustParseAddr("10.0.0.1")},
 	Serial: "03:2a", SignedBy: "Consul CA 7",
-	NotAfter: day(6), ToldNotAfter: day(5), NextRenewal: day(4), LastRenewal: day(3), LastReload: day(2),
+	NotAfter: day(6), NotifiedNotAfter: day(5), NextRenewal: day(4), LastRenewal: day(3), LastReload: day(2),
 	LastError: "no leader", LastErrorAt: day(1), Failing: true, Stopped: true,
 	Renewals: Counts{OK: 1, Failed: 2}, Reloads: Counts{OK: 3, Failed: 4},
 }
 
 func fullRecord(t *testing.T) *Record {
 	ca := consultest.NewCA(t)
-	told := ca.Set("web")
+	told := ca.Bundle("web")
 	ca.Rotate(true)
-	current := ca.Set("web")
+	current := ca.Bundle("web")
 	return &Record{
 		Status: fullStatus, AllocDir: "/data/alloc/a1", ConsulToken: "consul-secret", NomadToken: "nomad-secret",
-		Current: current, Told: map[string]*identity.Set{"web": current, "db": told},
+		Current: current, Notified: map[string]*identity.Bundle{"web": current, "db": told},
 	}
 }
 
 var comparison = cmp.Options{
 	cmpopts.EquateComparable(netip.Addr{}),
-	cmp.Comparer(func(a, b *identity.Set) bool {
+	cmp.Comparer(func(a, b *identity.Bundle) bool {
 		return a.Fingerprint() == b.Fingerprint() && string(a.KeyPEM()) == string(b.KeyPEM()) && cmp.Equal(a.Roots().List(), b.Roots().List())
 	}),
 }
@@ -94,8 +94,8 @@ func TestVersion1RecordOpensWhole(t *testing.T) {
 	if err := got.Current.ValidAt(signed); err != nil || !got.Current.FromActiveKey() {
 		t.Errorf("the current set: %v", err)
 	}
-	if got.Told["web"] != got.Current || !got.Current.Roots().BridgedFrom(got.Told["db"].Roots(), signed) {
-		t.Errorf("told sets %v, want the current one and that of the root before", got.Told)
+	if got.Notified["web"] != got.Current || !got.Current.Roots().BridgedFrom(got.Notified["db"].Roots(), signed) {
+		t.Errorf("told sets %v, want the current one and that of the root before", got.Notified)
 	}
 	if slot := SlotFor("/s", "a1", "web"); slot.RunDir("a1/web/1") != "/s/tasks/df8592345d1f5d3b97894db541513dd0/run-2ac52b97" {
 		t.Errorf("a shim of the first release is no longer looked for where it is, but in %s", slot.RunDir("a1/web/1"))

@@ -76,19 +76,19 @@ func (s Snapshot) listRoots() []identity.Root {
 }
 
 // Issue makes a key and signs it under the active root.
-func (ca *CA) Issue(want identity.Want) identity.Leaf {
+func (ca *CA) Issue(want identity.Spec) identity.Leaf {
 	key, err := want.KeyType.Generate()
 	ca.must(err)
 	chain, _ := ca.sign(key.Public(), want, 0)
 	return identity.Leaf{Key: key, Chain: chain}
 }
 
-// Set returns a new checked set for a service.
-func (ca *CA) Set(service string) *identity.Set {
-	want := identity.Want{Service: service}
-	set, err := identity.Check(ca.Issue(want), ca.Roots(), want, time.Now())
+// Bundle returns a new checked set for a service.
+func (ca *CA) Bundle(service string) *identity.Bundle {
+	want := identity.Spec{Service: service}
+	bundle, err := identity.Check(ca.Issue(want), ca.Roots(), want, time.Now())
 	ca.must(err)
-	return set
+	return bundle
 }
 
 // SetLeafTTL sets the lifetime of later leaves. As in Consul, it counts from a

@@ -170,7 +170,7 @@ func (a *Agent) replaceLeaf(r refresh) error {
 		return err
 	}
 	leaf := &signedLeaf{key: a.CA.newKey(), rootsIndex: a.CA.Snapshot().rootsIndex, signedAt: turn}
-	leaf.chain, leaf.index = a.CA.sign(leaf.key.Public(), identity.Want{Service: r.service}, 0)
+	leaf.chain, leaf.index = a.CA.sign(leaf.key.Public(), identity.Spec{Service: r.service}, 0)
 	r.entry.leaf, r.entry.replaceAt = leaf, time.Time{}
 	return nil
 }

@@ -80,7 +80,7 @@ func (ca *CA) authorityTemplate(s *Snapshot, name string, key crypto.PublicKey, 
 
 // sign returns the chain of a leaf as if signed age ago, and the Raft index of
 // the signing. The subject is empty, as from Consul 1.11.
-func (ca *CA) sign(key crypto.PublicKey, want identity.Want, age time.Duration) ([]*x509.Certificate, uint64) {
+func (ca *CA) sign(key crypto.PublicKey, want identity.Spec, age time.Duration) ([]*x509.Certificate, uint64) {
 	ca.mu.Lock()
 	defer ca.mu.Unlock()
 	s := &ca.state

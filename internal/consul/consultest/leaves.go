@@ -85,7 +85,7 @@ func (a *Agent) awaitLeaf(ctx context.Context, wanted refresh, index uint64) (*s
 func (a *Agent) writeLeaf(w http.ResponseWriter, service string, leaf signedLeaf) {
 	faults, _ := a.currentFaults()
 	if faults.Leaf != "" {
-		leaf.chain = a.CA.signSpoiled(leaf.key.Public(), identity.Want{Service: service}, faults.Leaf)
+		leaf.chain = a.CA.signSpoiled(leaf.key.Public(), identity.Spec{Service: service}, faults.Leaf)
 	}
 	der, err := x509.MarshalECPrivateKey(leaf.key.(*ecdsa.PrivateKey))
 	a.CA.must(err)
@@ -103,7 +103,7 @@ func (a *Agent) writeLeaf(w http.ResponseWriter, service string, leaf signedLeaf
 	}, faults.LeafReply)
 }
 
-func (ca *CA) signSpoiled(key crypto.PublicKey, want identity.Want, fault LeafFault) []*x509.Certificate {
+func (ca *CA) signSpoiled(key crypto.PublicKey, want identity.Spec, fault LeafFault) []*x509.Certificate {
 	var age time.Duration
 	switch fault {
 	case Expired:

@@ -129,7 +129,7 @@ func (s *Server) sign(ctx context.Context, csrPEM, token string) (string, error)
 	if err := a.CA.Review(csr); err != nil {
 		return "", err
 	}
-	want := identity.Want{Service: id.Service, DNSNames: csr.DNSNames}
+	want := identity.Spec{Service: id.Service, DNSNames: csr.DNSNames}
 	for _, ip := range csr.IPAddresses {
 		address, _ := netip.AddrFromSlice(ip)
 		want.IPAddresses = append(want.IPAddresses, address)

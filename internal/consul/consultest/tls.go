@@ -15,27 +15,27 @@ import (
 // TLSFiles writes the CA's roots and a new key pair for these host names and
 // addresses, so that a CA can also play the one behind agents' certificates.
 func (ca *CA) TLSFiles(names ...string) config.TLS {
-	set, dir := ca.agentSet(names), ca.t.TempDir()
+	bundle, dir := ca.agentSet(names), ca.t.TempDir()
 	write := func(name string, content []byte) string {
 		path := filepath.Join(dir, name)
 		ca.must(os.WriteFile(path, content, 0o600))
 		return path
 	}
 	return config.TLS{
-		CAFile:   write("ca.pem", set.Roots().PEM()),
-		CertFile: write("cert.pem", set.ChainPEM()),
-		KeyFile:  write("key.pem", set.KeyPEM()),
+		CAFile:   write("ca.pem", bundle.Roots().PEM()),
+		CertFile: write("cert.pem", bundle.ChainPEM()),
+		KeyFile:  write("key.pem", bundle.KeyPEM()),
 	}
 }
 
 // MutualTLS returns the settings of a server with these names that demands a
 // client certificate from this CA.
 func (ca *CA) MutualTLS(names ...string) *tls.Config {
-	set := ca.agentSet(names)
-	pair, err := tls.X509KeyPair(set.ChainPEM(), set.KeyPEM())
+	bundle := ca.agentSet(names)
+	pair, err := tls.X509KeyPair(bundle.ChainPEM(), bundle.KeyPEM())
 	ca.must(err)
 	clients := x509.NewCertPool()
-	clients.AppendCertsFromPEM(set.Roots().PEM())
+	clients.AppendCertsFromPEM(bundle.Roots().PEM())
 	return &tls.Config{
 		MinVersion:   tls.VersionTLS12,
 		Certificates: []tls.Certificate{pair},
@@ -44,8 +44,8 @@ func (ca *CA) MutualTLS(names ...string) *tls.Config {
 	}
 }
 
-func (ca *CA) agentSet(names []string) *identity.Set {
-	want := identity.Want{Service: "agent"}
+func (ca *CA) agentSet(names []string) *identity.Bundle {
+	want := identity.Spec{Service: "agent"}
 	for _, name := range names {
 		if address, err := netip.ParseAddr(name); err == nil {
 			want.IPAddresses = append(want.IPAddresses, address)
@@ -53,7 +53,7 @@ func (ca *CA) agentSet(names []string) *identity.Set {
 			want.DNSNames = append(want.DNSNames, name)
 		}
 	}
-	set, err := identity.Check(ca.Issue(want), ca.Roots(), want, time.Now())
+	bundle, err := identity.Check(ca.Issue(want), ca.Roots(), want, time.Now())
 	ca.must(err)
-	return set
+	return bundle
 }

@@ -21,10 +21,10 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-func rotations(t testing.TB, count int) (sets []*identity.Set) {
+func rotations(t testing.TB, count int) (sets []*identity.Bundle) {
 	ca := consultest.NewCA(t)
 	for range count {
-		sets = append(sets, ca.Set("web"))
+		sets = append(sets, ca.Bundle("web"))
 		ca.Rotate(true)
 	}
 	return sets
@@ -82,8 +82,8 @@ func TestAReplacedKeyGoesOnceReadersHaveHadTime(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		k, sets := newTask(t), rotations(t, 2*maxRetired)
 		dir := k.dir()
-		for _, set := range sets {
-			k.publish(t, dir, set, true)
+		for _, bundle := range sets {
+			k.publish(t, dir, bundle, true)
 		}
 		if got := len(k.sets()); got != maxRetired+1 {
 			t.Errorf("%d sets are kept after a burst, want %d", got, maxRetired+1)
@@ -98,7 +98,7 @@ func TestAReplacedKeyGoesOnceReadersHaveHadTime(t *testing.T) {
 
 // publishUntil ends the publishing goroutine before the given step, with no
 // chance to clean up.
-func publishUntil(dir *Dir, set *identity.Set, step int) (finished bool, err error) {
+func publishUntil(dir *Dir, bundle *identity.Bundle, step int) (finished bool, err error) {
 	dir.beforeStep = func() {
 		if step--; step < 0 {
 			runtime.Goexit()
@@ -106,7 +106,7 @@ func publishUntil(dir *Dir, set *identity.Set, step int) (finished bool, err err
 	}
 	var publisher sync.WaitGroup
 	publisher.Go(func() {
-		_, err = dir.Publish(set)
+		_, err = dir.Publish(bundle)
 		finished = true
 	})
 	publisher.Wait()
@@ -118,7 +118,7 @@ func TestACrashAtAnyStepLeavesTheOldSetOrTheNew(t *testing.T) {
 	rapid.Check(t, func(rt *rapid.T) {
 		testkit.Must(t, os.RemoveAll(k.path(".")))
 		dir := k.dir()
-		var current *identity.Set
+		var current *identity.Bundle
 		for range rapid.IntRange(1, 6).Draw(rt, "publishes") {
 			next := sets[rapid.IntRange(0, len(sets)-1).Draw(rt, "set")]
 			finished, err := publishUntil(dir, next, rapid.IntRange(0, 16).Draw(rt, "crash at step"))
@@ -165,12 +165,12 @@ func TestRenewalsGoOnWhileTheTaskKeepsSecretsFull(t *testing.T) {
 		k := newTask(t)
 		k.inMemory(t)
 		dir := k.dir()
-		for i, set := range rotations(t, 8) {
-			k.publish(t, dir, set, true)
+		for i, bundle := range rotations(t, 8) {
+			k.publish(t, dir, bundle, true)
 			k.fill(t)
 			if i%3 == 2 {
 				time.Sleep(time.Minute)
-				k.publish(t, dir, set, false)
+				k.publish(t, dir, bundle, false)
 				k.fill(t)
 			}
 		}

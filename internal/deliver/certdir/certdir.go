@@ -62,21 +62,21 @@ func New(allocDir, task string, o Options) *Dir {
 // Publish makes the directory hold set, repairing any damage, and reports
 // whether that changed what the task sees. After an error the files that were
 // there still are. Other files in the directory are left alone.
-func (d *Dir) Publish(set *identity.Set) (written bool, err error) {
+func (d *Dir) Publish(bundle *identity.Bundle) (written bool, err error) {
 	secrets, err := taskfs.OpenDir(d.allocDir, d.task, "secrets")
 	if err != nil {
 		return false, fmt.Errorf("write the certificate files: %w", err)
 	}
 	defer secrets.Close()
-	return d.PublishIn(secrets, set)
+	return d.PublishIn(secrets, bundle)
 }
 
 // PublishIn is Publish for a caller that has opened and checked secrets/ itself.
-func (d *Dir) PublishIn(secrets *taskfs.Dir, set *identity.Set) (written bool, err error) {
+func (d *Dir) PublishIn(secrets *taskfs.Dir, bundle *identity.Bundle) (written bool, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 
-	written, err = d.publish(secrets, set)
+	written, err = d.publish(secrets, bundle)
 	switch {
 	case isFull(err):
 		return written, fmt.Errorf("write the certificate files: secrets/ of task %q is full; "+
@@ -87,9 +87,9 @@ func (d *Dir) PublishIn(secrets *taskfs.Dir, set *identity.Set) (written bool, e
 	return written, nil
 }
 
-func (d *Dir) publish(secrets *taskfs.Dir, set *identity.Set) (written bool, err error) {
-	if fingerprint := set.Fingerprint(); fingerprint != d.rendered {
-		files, err := render(set, d.options)
+func (d *Dir) publish(secrets *taskfs.Dir, bundle *identity.Bundle) (written bool, err error) {
+	if fingerprint := bundle.Fingerprint(); fingerprint != d.rendered {
+		files, err := render(bundle, d.options)
 		if err != nil {
 			return false, err
 		}

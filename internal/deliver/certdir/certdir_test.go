@@ -46,9 +46,9 @@ func (k task) read(name string) []byte {
 	return data
 }
 
-func (k task) holds(set *identity.Set) bool {
-	return bytes.Equal(k.read(certFile), set.ChainPEM()) && bytes.Equal(k.read(keyFile), set.KeyPEM()) &&
-		bytes.Equal(k.read(caFile), set.Roots().PEM()) && bytes.Equal(k.read(combinedFile), append(set.KeyPEM(), set.ChainPEM()...))
+func (k task) holds(bundle *identity.Bundle) bool {
+	return bytes.Equal(k.read(certFile), bundle.ChainPEM()) && bytes.Equal(k.read(keyFile), bundle.KeyPEM()) &&
+		bytes.Equal(k.read(caFile), bundle.Roots().PEM()) && bytes.Equal(k.read(combinedFile), append(bundle.KeyPEM(), bundle.ChainPEM()...))
 }
 
 func (k task) sets() []string {
@@ -56,12 +56,12 @@ func (k task) sets() []string {
 	return dirs
 }
 
-func (k task) publish(t testing.TB, dir *Dir, set *identity.Set, wantWritten bool) {
+func (k task) publish(t testing.TB, dir *Dir, bundle *identity.Bundle, wantWritten bool) {
 	t.Helper()
-	written, err := dir.Publish(set)
+	written, err := dir.Publish(bundle)
 	testkit.Must(t, err)
-	if written != wantWritten || !k.holds(set) {
-		t.Fatalf("Publish: written %t, want %t; the files hold the set: %t", written, wantWritten, k.holds(set))
+	if written != wantWritten || !k.holds(bundle) {
+		t.Fatalf("Publish: written %t, want %t; the files hold the set: %t", written, wantWritten, k.holds(bundle))
 	}
 }
 
@@ -69,7 +69,7 @@ func TestLayoutOwnersAndModes(t *testing.T) {
 	for asked, keyPerms := range map[fs.FileMode]fs.FileMode{0: 0o600, 0o640: 0o640, 0o400: 0o400} {
 		k := newTask(t)
 		k.options.KeyPerms, k.options.PKCS12 = asked, &config.PKCS12{Password: "changeit"}
-		k.publish(t, k.dir(), consultest.NewCA(t).Set("web"), true)
+		k.publish(t, k.dir(), consultest.NewCA(t).Bundle("web"), true)
 
 		for name, mode := range map[string]fs.FileMode{
 			"cert.pem": 0o644, "ca.pem": 0o644, "truststore.p12": 0o644,
@@ -89,17 +89,17 @@ func TestLayoutOwnersAndModes(t *testing.T) {
 }
 
 func TestEnvNamesEachFile(t *testing.T) {
-	set := consultest.NewCA(t).Set("web")
+	bundle := consultest.NewCA(t).Bundle("web")
 	want := map[string]string{
-		"LEAF_DIR": "/s/tls", "LEAF_SPIFFE_ID": set.Certificate().URIs[0].String(),
+		"LEAF_DIR": "/s/tls", "LEAF_SPIFFE_ID": bundle.Certificate().URIs[0].String(),
 		"LEAF_CERT_FILE": "/s/tls/cert.pem", "LEAF_KEY_FILE": "/s/tls/key.pem",
 		"LEAF_CA_FILE": "/s/tls/ca.pem", "LEAF_COMBINED_FILE": "/s/tls/combined.pem",
 	}
-	if diff := cmp.Diff(want, Env("/s", set, false)); diff != "" {
+	if diff := cmp.Diff(want, Env("/s", bundle, false)); diff != "" {
 		t.Error(diff)
 	}
 	want["LEAF_KEYSTORE_FILE"], want["LEAF_TRUSTSTORE_FILE"] = "/s/tls/keystore.p12", "/s/tls/truststore.p12"
-	if diff := cmp.Diff(want, Env("/s", set, true)); diff != "" {
+	if diff := cmp.Diff(want, Env("/s", bundle, true)); diff != "" {
 		t.Error(diff)
 	}
 }
@@ -109,38 +109,38 @@ func TestStoresHoldTheKeyChainAndEveryRoot(t *testing.T) {
 	ca := consultest.NewCA(t)
 	ca.Rotate(true)
 	ca.Rotate(true)
-	k, set := newTask(t), ca.Set("web")
+	k, bundle := newTask(t), ca.Bundle("web")
 	k.options.PKCS12 = &config.PKCS12{Password: "changeit"}
-	k.publish(t, k.dir(), set, true)
+	k.publish(t, k.dir(), bundle, true)
 
 	key, cert, rest, err := pkcs12.DecodeChain(k.read(keystoreFile), "changeit")
 	testkit.Must(t, err)
-	stored, err := identity.Reopen(identity.Leaf{Key: key.(crypto.Signer), Chain: append([]*x509.Certificate{cert}, rest...)}, set.Roots())
+	stored, err := identity.Assemble(identity.Leaf{Key: key.(crypto.Signer), Chain: append([]*x509.Certificate{cert}, rest...)}, bundle.Roots())
 	testkit.Must(t, err)
-	if stored.Fingerprint() != set.Fingerprint() {
+	if stored.Fingerprint() != bundle.Fingerprint() {
 		t.Error("the keystore holds another chain")
 	}
 	roots, err := pkcs12.DecodeTrustStore(k.read(truststoreFile), "changeit")
 	testkit.Must(t, err)
-	if len(roots) != 3 || !slices.EqualFunc(roots, set.Roots().Certificates(), (*x509.Certificate).Equal) {
+	if len(roots) != 3 || !slices.EqualFunc(roots, bundle.Roots().Certificates(), (*x509.Certificate).Equal) {
 		t.Errorf("the truststore holds %d roots, want the set's 3", len(roots))
 	}
 }
 
 func TestIntactFilesAreNotWrittenAgainEvenByANewPlugin(t *testing.T) {
-	k, set := newTask(t), consultest.NewCA(t).Set("web")
+	k, bundle := newTask(t), consultest.NewCA(t).Bundle("web")
 	k.options.PKCS12 = &config.PKCS12{Password: "changeit"}
 	dir := k.dir()
-	k.publish(t, dir, set, true)
+	k.publish(t, dir, bundle, true)
 	for _, dir := range []*Dir{dir, k.dir()} {
 		dir.beforeStep = func() { t.Error("an intact directory was changed") }
-		k.publish(t, dir, set, false)
+		k.publish(t, dir, bundle, false)
 	}
 }
 
 func TestAnyDamageIsRepairedAndSteersNothing(t *testing.T) {
 	ca := consultest.NewCA(t)
-	set, next := ca.Set("web"), ca.Set("web")
+	bundle, next := ca.Bundle("web"), ca.Bundle("web")
 	damage := taskfstest.NewOutside(t).Leftovers()
 	damage["nothing"] = func(string) error { return nil }
 	damage["other content"] = func(path string) error { return os.WriteFile(path, []byte("x"), 0o600) }
@@ -151,7 +151,7 @@ func TestAnyDamageIsRepairedAndSteersNothing(t *testing.T) {
 			t.Run(kind+" for "+name, func(t *testing.T) {
 				k := newTask(t)
 				dir := k.dir()
-				k.publish(t, dir, set, true)
+				k.publish(t, dir, bundle, true)
 				path := k.path(name)
 				if name == "the set" {
 					path = k.sets()[0]
@@ -159,8 +159,8 @@ func TestAnyDamageIsRepairedAndSteersNothing(t *testing.T) {
 				testkit.Must(t, os.RemoveAll(path))
 				testkit.Must(t, leave(path))
 
-				k.publish(t, dir, set, name != reserveFile)
-				k.publish(t, dir, set, false)
+				k.publish(t, dir, bundle, name != reserveFile)
+				k.publish(t, dir, bundle, false)
 				k.publish(t, dir, next, true)
 			})
 		}
@@ -168,22 +168,22 @@ func TestAnyDamageIsRepairedAndSteersNothing(t *testing.T) {
 }
 
 func TestSubtleDamageIsRepaired(t *testing.T) {
-	set := consultest.NewCA(t).Set("web")
+	bundle := consultest.NewCA(t).Bundle("web")
 	for kind, harm := range map[string]func(k task) error{
 		"key made public":  func(k task) error { return os.Chmod(k.path(keyFile), 0o644) },
 		"directory closed": func(k task) error { return os.Chmod(k.path("."), 0) },
 		"root appended": func(k task) error {
-			return os.WriteFile(k.path(caFile), append(k.read(caFile), set.ChainPEM()...), 0)
+			return os.WriteFile(k.path(caFile), append(k.read(caFile), bundle.ChainPEM()...), 0)
 		},
 		"same length": func(k task) error { return os.WriteFile(k.path(caFile), bytes.ToLower(k.read(caFile)), 0) },
 		"huge file":   func(k task) error { return os.Truncate(k.path(caFile), 1<<40) },
 	} {
 		t.Run(kind, func(t *testing.T) {
 			k := newTask(t)
-			k.publish(t, k.dir(), set, true)
+			k.publish(t, k.dir(), bundle, true)
 			testkit.Must(t, harm(k))
-			k.publish(t, k.dir(), set, true)
-			k.publish(t, k.dir(), set, false)
+			k.publish(t, k.dir(), bundle, true)
+			k.publish(t, k.dir(), bundle, false)
 		})
 	}
 }
@@ -192,7 +192,7 @@ func TestALinkInPlaceOfSecretsIsRefused(t *testing.T) {
 	k := newTask(t)
 	testkit.Must(t, os.Remove(k.path("..")))
 	testkit.Must(t, os.Symlink(taskfstest.NewOutside(t).Dir, k.path("..")))
-	if _, err := k.dir().Publish(consultest.NewCA(t).Set("web")); err == nil {
+	if _, err := k.dir().Publish(consultest.NewCA(t).Bundle("web")); err == nil {
 		t.Error("Publish succeeded")
 	}
 }
@@ -202,8 +202,8 @@ func TestATemplatesFileInTheSameDirectoryStays(t *testing.T) {
 	testkit.Must(t, os.Mkdir(k.path("."), 0o755))
 	testkit.Must(t, os.WriteFile(k.path("dhparam.pem"), []byte("mine"), 0o644))
 	dir := k.dir()
-	k.publish(t, dir, ca.Set("web"), true)
-	k.publish(t, dir, ca.Set("web"), true)
+	k.publish(t, dir, ca.Bundle("web"), true)
+	k.publish(t, dir, ca.Bundle("web"), true)
 	if string(k.read("dhparam.pem")) != "mine" {
 		t.Error("the template's file is gone")
 	}
@@ -214,7 +214,7 @@ func TestRootsPrivateDirectoryIsNotOpenedUpByRenamingItToTLS(t *testing.T) {
 	k := newTask(t)
 	testkit.Must(t, os.Mkdir(k.path("."), 0o700))
 	testkit.Must(t, os.WriteFile(k.path("token"), nil, 0o644))
-	k.publish(t, k.dir(), consultest.NewCA(t).Set("web"), true)
+	k.publish(t, k.dir(), consultest.NewCA(t).Bundle("web"), true)
 
 	kept, _ := filepath.Glob(k.path("../*/token"))
 	if len(kept) != 1 {

@@ -30,7 +30,7 @@ const (
 
 // Env returns the LEAF_* variables, given the task's own view of its secrets
 // directory.
-func Env(secretsDir string, set *identity.Set, pkcs12 bool) map[string]string {
+func Env(secretsDir string, bundle *identity.Bundle, pkcs12 bool) map[string]string {
 	dir := filepath.Join(secretsDir, dirName)
 	env := map[string]string{
 		"LEAF_DIR":           dir,
@@ -43,13 +43,13 @@ func Env(secretsDir string, set *identity.Set, pkcs12 bool) map[string]string {
 		env["LEAF_KEYSTORE_FILE"] = filepath.Join(dir, keystoreFile)
 		env["LEAF_TRUSTSTORE_FILE"] = filepath.Join(dir, truststoreFile)
 	}
-	maps.Copy(env, IdentityEnv(set))
+	maps.Copy(env, IdentityEnv(bundle))
 	return env
 }
 
 // IdentityEnv is the part of Env that depends on the set.
-func IdentityEnv(set *identity.Set) map[string]string {
-	return map[string]string{"LEAF_SPIFFE_ID": set.ID().String()}
+func IdentityEnv(bundle *identity.Bundle) map[string]string {
+	return map[string]string{"LEAF_SPIFFE_ID": bundle.ID().String()}
 }
 
 type file struct {
@@ -60,28 +60,28 @@ type file struct {
 
 // render gives the same bytes for the same set and options, so that a plugin
 // which has just started can tell that a directory is intact.
-func render(set *identity.Set, o Options) ([]file, error) {
-	chain, key := set.ChainPEM(), set.KeyPEM()
+func render(bundle *identity.Bundle, o Options) ([]file, error) {
+	chain, key := bundle.ChainPEM(), bundle.KeyPEM()
 	files := []file{
 		{certFile, chain, publicPerms},
 		{keyFile, key, o.KeyPerms},
-		{caFile, set.Roots().PEM(), publicPerms},
+		{caFile, bundle.Roots().PEM(), publicPerms},
 		{combinedFile, slices.Concat(key, chain), o.KeyPerms},
 	}
 	if o.PKCS12 == nil {
 		return files, nil
 	}
-	stores, err := renderStores(set, o.PKCS12.Password, o.KeyPerms)
+	stores, err := renderStores(bundle, o.PKCS12.Password, o.KeyPerms)
 	return append(files, stores...), err
 }
 
-func renderStores(set *identity.Set, password string, keyPerms fs.FileMode) ([]file, error) {
+func renderStores(bundle *identity.Bundle, password string, keyPerms fs.FileMode) ([]file, error) {
 	// Salts and IVs derive from the private key and the content: they cannot be
 	// predicted, and they repeat only where the whole store does.
-	seed := sha256.Sum256(slices.Concat([]byte("pkcs12"), set.KeyPEM(), []byte(set.Fingerprint()), []byte(password)))
+	seed := sha256.Sum256(slices.Concat([]byte("pkcs12"), bundle.KeyPEM(), []byte(bundle.Fingerprint()), []byte(password)))
 	encoder := pkcs12.Modern2023.WithRand(rand.NewChaCha8(seed))
 
-	leaf := set.Leaf()
+	leaf := bundle.Leaf()
 	keystore, err := encoder.Encode(leaf.Key, leaf.Certificate(), leaf.Chain[1:], password)
 	if err != nil {
 		return nil, fmt.Errorf("encode %s: %w", keystoreFile, err)
@@ -89,7 +89,7 @@ func renderStores(set *identity.Set, password string, keyPerms fs.FileMode) ([]f
 
 	// Java keeps one entry per alias, and two roots can share a subject.
 	var entries []pkcs12.TrustStoreEntry
-	for _, root := range set.Roots().Certificates() {
+	for _, root := range bundle.Roots().Certificates() {
 		digest := sha256.Sum256(root.Raw)
 		entries = append(entries, pkcs12.TrustStoreEntry{Cert: root, FriendlyName: fmt.Sprintf("consul-ca-%x", digest[:8])})
 	}

@@ -41,7 +41,7 @@ func (d *Dir) retire(name string) {
 // tidy is best effort: the task has its files either way, and the next Publish
 // tries again.
 func (d *Dir) tidy(tls *taskfs.Dir, current string) {
-	d.retired = slices.DeleteFunc(d.retired, func(set retiredSet) bool { return time.Since(set.at) > retiredGrace })
+	d.retired = slices.DeleteFunc(d.retired, func(bundle retiredSet) bool { return time.Since(bundle.at) > retiredGrace })
 	d.discardUnused(tls, current)
 
 	size := d.reserveSize()
@@ -67,7 +67,7 @@ func (d *Dir) makeRoom(tls *taskfs.Dir, current string) {
 func (d *Dir) discardUnused(tls *taskfs.Dir, current string) {
 	names, _ := tls.Names()
 	for _, name := range names {
-		inUse := name == current || slices.ContainsFunc(d.retired, func(set retiredSet) bool { return set.name == name })
+		inUse := name == current || slices.ContainsFunc(d.retired, func(bundle retiredSet) bool { return bundle.name == name })
 		if !inUse && strings.HasPrefix(name, taskfs.ScratchPrefix) {
 			d.beforeStep()
 			_ = tls.Discard(name, d.owner.UID)

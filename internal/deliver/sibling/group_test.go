@@ -97,7 +97,7 @@ func supply(t *testing.T, s Supplier) *Group {
 func publish(t *testing.T, group *Group) {
 	t.Helper()
 	for _, sibling := range group.Siblings() {
-		_, err := sibling.Publish(consultest.NewCA(t).Set("db"))
+		_, err := sibling.Publish(consultest.NewCA(t).Bundle("db"))
 		testkit.Must(t, err)
 	}
 }

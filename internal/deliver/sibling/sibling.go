@@ -34,7 +34,7 @@ type Sibling struct {
 	files *certdir.Dir
 	// latest is the set that Publish was last given, and written is when it was in
 	// place. firstWritten is when a new supplier first had to write, or zero.
-	latest                *identity.Set
+	latest                *identity.Bundle
 	written, firstWritten time.Time
 	// inJob is set once Nomad has confirmed that the group has such a task.
 	inJob bool
@@ -81,18 +81,18 @@ func (s *Sibling) LackedFiles() bool { return s.lackedFiles.Load() }
 
 // Publish makes the task's secrets/tls hold set, and reports whether it had to
 // write. It writes to whichever mount the task sees, and never to the disk.
-func (s *Sibling) Publish(set *identity.Set) (written bool, err error) {
+func (s *Sibling) Publish(bundle *identity.Bundle) (written bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if written, err = s.publishLocked(set); err != nil {
+	if written, err = s.publishLocked(bundle); err != nil {
 		return written, fmt.Errorf("deliver to task %q: %w", s.Name(), err)
 	}
 	return written, nil
 }
 
-func (s *Sibling) publishLocked(set *identity.Set) (written bool, err error) {
-	if s.latest != set {
-		s.latest, s.written = set, time.Time{}
+func (s *Sibling) publishLocked(bundle *identity.Bundle) (written bool, err error) {
+	if s.latest != bundle {
+		s.latest, s.written = bundle, time.Time{}
 	}
 	if s.closed || s.withheld {
 		return false, nil
@@ -107,7 +107,7 @@ func (s *Sibling) publishLocked(set *identity.Set) (written bool, err error) {
 		return false, err
 	}
 	defer secrets.Close()
-	if written, err = s.files.PublishIn(secrets, set); err != nil {
+	if written, err = s.files.PublishIn(secrets, bundle); err != nil {
 		return written, err
 	}
 	if written || s.written.IsZero() {

@@ -82,7 +82,7 @@ func repeat(ctx context.Context, logger hclog.Logger, round func(context.Context
 			warned[err.Error()] = true
 			logger.Warn("cannot repair this client's list of servers", "error", err)
 		}
-		if !wait.Sleep(ctx, pause-wait.Within(pause/5)) {
+		if !wait.Sleep(ctx, pause-wait.RandomDelay(pause/5)) {
 			return
 		}
 	}

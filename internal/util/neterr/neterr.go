@@ -46,7 +46,7 @@ func Plain(err error) error {
 	return &reworded{text, err}
 }
 
-// WithFix is Plain followed by a errfix.
+// WithFix is Plain followed by its fix.
 func WithFix(err error, fix string) error { return errfix.With(Plain(err), fix) }
 
 // Unverified reports whether the peer's certificate failed to verify.

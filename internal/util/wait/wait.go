@@ -18,14 +18,14 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-// Beat lets goroutines wake together, which costs far less than one by one.
-type Beat struct{ began time.Time }
+// AlignedTicker lets goroutines wake together, which costs far less than one by one.
+type AlignedTicker struct{ began time.Time }
 
-// NewBeat returns a beat that counts from now.
-func NewBeat() Beat { return Beat{time.Now()} }
+// NewAlignedTicker returns a beat that counts from now.
+func NewAlignedTicker() AlignedTicker { return AlignedTicker{time.Now()} }
 
 // Next returns the time until the next multiple of period.
-func (b Beat) Next(period time.Duration) time.Duration {
+func (b AlignedTicker) Next(period time.Duration) time.Duration {
 	return period - time.Since(b.began)%period
 }
 
@@ -39,8 +39,8 @@ func Send[T any](ctx context.Context, to chan<- T, value T) bool {
 	}
 }
 
-// Within returns a random delay below limit, or 0 if there is none.
-func Within(limit time.Duration) time.Duration {
+// RandomDelay returns a random delay below limit, or 0 if there is none.
+func RandomDelay(limit time.Duration) time.Duration {
 	if limit <= 0 {
 		return 0
 	}
@@ -48,7 +48,7 @@ func Within(limit time.Duration) time.Duration {
 }
 
 // Jitter returns from half of d up to d.
-func Jitter(d time.Duration) time.Duration { return d - Within(d/2) }
+func Jitter(d time.Duration) time.Duration { return d - RandomDelay(d/2) }
 
 // Backoff returns the jittered delay after so many failures in a row. It
 // doubles from first up to limit.
@@ -72,15 +72,15 @@ func Poll(limit time.Duration, done func() bool) bool {
 	return true
 }
 
-// Bell wakes the goroutine that receives from it. A ring is never lost and
+// Signal wakes the goroutine that receives from it. A ring is never lost and
 // never blocks; rings that come before the goroutine looks count as one.
-type Bell chan struct{}
+type Signal chan struct{}
 
-// NewBell returns a bell that has not rung.
-func NewBell() Bell { return make(Bell, 1) }
+// NewSignal returns a bell that has not rung.
+func NewSignal() Signal { return make(Signal, 1) }
 
-// Ring wakes the receiver.
-func (b Bell) Ring() {
+// Notify wakes the receiver.
+func (b Signal) Notify() {
 	select {
 	case b <- struct{}{}:
 	default:
