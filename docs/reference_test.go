@@ -15,7 +15,6 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 func captured(pattern, text string) (found []string) {
@@ -60,7 +59,7 @@ func TestEveryCommandAndOptionIsDocumented(t *testing.T) {
 }
 
 func TestMetricsAndTheirDocsAgree(t *testing.T) {
-	page := metrics.New(func() []state.Status { return nil }, func() []string { return nil }).Text(time.Now())
+	page := metrics.New().Text(metrics.Snapshot{}, time.Now())
 	served := captured(`^# TYPE (\S+)`, string(page))
 	text := read(t, "monitoring.md")
 	if listed := captured("^\\| `(nomad_leaf_\\w+)`", text); !slices.Equal(slices.Sorted(slices.Values(listed)), slices.Sorted(slices.Values(served))) {

@@ -17,10 +17,10 @@ import (
 )
 
 // newDeliveringNode has no Nomad agent to talk to.
-func newDeliveringNode(t *testing.T) *node {
+func newDeliveringNode(t *testing.T) *client {
 	t.Helper()
 	testkit.NeedRoot(t, "to mount or to change owners")
-	return newNode(t, block{"nomad": []any{block{"address": "unix://" + filepath.Join(t.TempDir(), "none")}}})
+	return newClient(t, block{"nomad": []any{block{"address": "unix://" + filepath.Join(t.TempDir(), "none")}}})
 }
 
 func deliverTo(task string) block {
@@ -74,7 +74,7 @@ func TestRecordAndMountGoWithTheAllocationAndNoSooner(t *testing.T) {
 	n.Close() // so that nothing releases the mount
 	n.launch(nil)
 	records := func() int {
-		n.sweepOnce(t.Context())
+		n.node.CollectGarbage(t.Context(), nodeTasks{n.Driver})
 		slots, err := state.Slots(n.config.StateDir)
 		testkit.Must(t, err)
 		return len(slots)
@@ -110,7 +110,7 @@ func TestDeliveryThatCannotResumeIsFailingUntilItDoes(t *testing.T) {
 	waitFailing := func(want bool) {
 		t.Helper()
 		eventually(t, func() error {
-			if status := n.statuses()[0]; status.Failing != want {
+			if status := n.node.Store.Statuses()[0]; status.Failing != want {
 				return fmt.Errorf("the status is %+v, want failing: %t", status, want)
 			}
 			return nil
@@ -131,7 +131,7 @@ func TestDeliveryThatCannotResumeIsFailingUntilItDoes(t *testing.T) {
 }
 
 func TestATaskWithNoCommandHasNoShimAndEmptyStatistics(t *testing.T) {
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	spec := n.spec(nil)
 	n.start(spec)
 	if dirs, err := state.SlotFor(n.config.StateDir, spec.AllocID, spec.Name).RunDirs(); err != nil || len(dirs) > 0 {

@@ -1,7 +1,7 @@
-// Package driver runs the life of a task: it obtains the certificate, publishes
+// Package driver runs a task's lifecycle: it obtains the certificate, publishes
 // it, starts the process and keeps both going until Nomad stops the task.
 //
-// It works in plain Go types; package plugin puts it on Nomad's wire.
+// It works in plain Go types. Package plugin puts it on Nomad's wire protocol.
 package driver
 
 import (
@@ -9,16 +9,11 @@ import (
 	"errors"
 	"os"
 	"sync"
-	"time"
 
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad/rejoin"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/node"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
@@ -30,7 +25,6 @@ var errClosed = errors.New("the plugin is shutting down")
 type Driver struct {
 	logger hclog.Logger
 	events chan Event
-	health *health
 	tasks  *registry
 	ticker wait.AlignedTicker
 
@@ -39,23 +33,18 @@ type Driver struct {
 	cancel     context.CancelFunc
 	background sync.WaitGroup
 
-	mu      sync.Mutex
-	serving bool
-
-	// The rest is fixed once serving is set.
-	config       config.Plugin
-	mhzPerCore   float64
-	consul       *consul.Client
-	rotation     *rotate.Node
-	metrics      *metrics.Metrics
-	servingSince time.Time
+	// mu guards the rest, which is fixed once node is set.
+	mu         sync.Mutex
+	config     config.Plugin
+	mhzPerCore float64
+	node       *node.Node
 }
 
 // New returns a driver with the default settings. It starts nothing, because
 // Nomad also launches the plugin just to ask about it, while another instance
 // may be at work.
 func New(logger hclog.Logger) *Driver {
-	d := &Driver{logger: logger, events: make(chan Event, eventBacklog), health: newHealth(), tasks: newRegistry(), ticker: wait.NewAlignedTicker()}
+	d := &Driver{logger: logger, events: make(chan Event, eventBacklog), tasks: newRegistry(), ticker: wait.NewAlignedTicker()}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	// Nomad always configures a plugin before using it, and reports any error then.
 	d.config, _ = config.DecodePlugin(nil, os.Getenv)
@@ -67,7 +56,7 @@ func New(logger hclog.Logger) *Driver {
 func (d *Driver) Configure(settings config.Plugin, mhzPerCore float64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if !d.serving {
+	if d.node == nil {
 		d.config, d.mhzPerCore = settings, mhzPerCore
 	}
 }
@@ -80,63 +69,28 @@ func (d *Driver) Close() {
 	d.mu.Unlock()
 	d.background.Wait()
 	for _, t := range d.tasks.all() {
-		if t.process != nil {
-			t.process.Detach()
-		}
+		t.program.Detach()
 	}
 }
 
-// serve starts the node-wide work, the first time that it is called.
-func (d *Driver) serve() {
+// startNode builds and runs the node-wide parts, the first time that it is called.
+func (d *Driver) startNode() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.serving {
+	if d.node != nil {
 		return
 	}
-	d.serving, d.servingSince = true, time.Now()
-	if err := d.config.Environment.TokenWarning(); err != nil {
-		d.logger.Warn(err.Error())
-	}
-
-	d.consul = consul.New(consul.Options{
-		Settings:    d.config.Consul,
-		Issuer:      d.config.Issuer,
-		Rules:       d.config.Rules,
-		RequireRule: d.config.RequireRule,
-		Logger:      d.logger.Named("consul"),
-		OnRoots:     func(roots *identity.Roots) { d.rotation.RootsChanged(roots) },
-		OnHealth:    d.consulHealthChanged,
-		OnRequest:   func(operation string, err error) { d.metrics.CountRequest(operation, err) },
-	})
-	d.rotation = rotate.NewNode(authority{d.consul}, d.config.RotationWindow)
-	d.metrics = metrics.New(d.statuses, d.consul.Servers)
-	d.health.onChange = d.setHealthMetrics
-	d.setStateDirHealth(state.Probe(d.config.StateDir))
-
-	d.spawnLocked(d.consul.Run)
-	d.spawnLocked(d.rotation.Run)
-	d.spawnLocked(d.serveControl)
-	d.spawnLocked(d.watchStateDir)
-	d.spawnLocked(d.sweep)
-	if address := d.config.MetricsAddress; address != "" {
-		d.spawnLocked(func(ctx context.Context) { d.metrics.Serve(ctx, address, d.logger.Named("metrics")) })
-	}
-	if d.config.Nomad.Rejoin {
-		d.spawnLocked(func(ctx context.Context) { rejoin.Run(ctx, d.config, d.logger.Named("rejoin")) })
+	if d.node = node.New(d.config, d.logger); d.ctx.Err() == nil {
+		d.background.Go(func() { d.node.Run(d.ctx, nodeTasks{d}) })
 	}
 }
 
-// spawn runs work until Close. It reports false, and runs nothing, after Close.
-func (d *Driver) spawn(work func(context.Context)) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.spawnLocked(work)
+// nodeTasks keeps what only the node may call out of the driver's exported methods.
+type nodeTasks struct{ *Driver }
+
+func (n nodeTasks) InUse(slot state.Slot) bool {
+	t := n.tasks.in(slot)
+	return t != nil && t.awaited.Load() && !t.ended()
 }
 
-func (d *Driver) spawnLocked(work func(context.Context)) bool {
-	if d.ctx.Err() != nil {
-		return false
-	}
-	d.background.Go(func() { work(d.ctx) })
-	return true
-}
+func (n nodeTasks) Evict(slot state.Slot) error { return n.evict(slot) }

@@ -38,41 +38,41 @@ func (d *Driver) Events(ctx context.Context) <-chan Event {
 
 func (d *Driver) emit(t *task, message string) {
 	event := Event{TaskID: t.id, AllocID: t.AllocID, TaskName: t.Name, Time: time.Now(), Message: printable.Line(message)}
-	a := &t.audience
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.away {
-		a.held = append(a.held[max(len(a.held)-keptByNomad+1, 0):], event)
+	b := &t.events
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.buffering {
+		b.held = append(b.held[max(len(b.held)-keptByNomad+1, 0):], event)
 		return
 	}
 	d.enqueue(event)
 }
 
-// audience is whether Nomad would show a task's events. A client that is
-// starting drops those of an allocation that it has not yet taken up, so they
-// are held from a recovery, or the loss of the client, until it waits for the task.
-type audience struct {
-	mu      sync.Mutex
-	waiters int
-	away    bool
-	held    []Event
+// eventBuffer holds a task's events while Nomad would drop them, as a client that
+// is starting does until it has restored the allocation. That is from a recovery,
+// or the loss of the client, until Nomad waits for the task.
+type eventBuffer struct {
+	mu        sync.Mutex
+	waiters   int
+	buffering bool
+	held      []Event
 }
 
-// attend notes that Nomad is waiting for t, until leave is called.
-func (d *Driver) attend(t *task) (leave func()) {
-	a := &t.audience
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	for _, event := range a.held {
+// beginWait notes that Nomad is waiting for t, until endWait is called.
+func (d *Driver) beginWait(t *task) (endWait func()) {
+	b := &t.events
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, event := range b.held {
 		d.enqueue(event)
 	}
-	a.waiters++
-	a.away, a.held = false, nil
+	b.waiters++
+	b.buffering, b.held = false, nil
 	return func() {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		a.waiters--
-		a.away = a.waiters == 0 && !t.ended()
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.waiters--
+		b.buffering = b.waiters == 0 && !t.ended()
 	}
 }
 

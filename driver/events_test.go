@@ -23,7 +23,7 @@ func TestEventsWaitForNomadAndTheOldestGiveWay(t *testing.T) {
 
 func TestEventsAreHeldWhileNomadDoesNotWaitForTheTask(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	spec, other := n.spec(nil), n.spec(nil)
 	handle := n.start(spec)
 	n.launch(nil)

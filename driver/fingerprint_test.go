@@ -12,7 +12,7 @@ import (
 
 func TestHealthFollowsConsulAndStateDir(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	fingerprints := n.Fingerprint(t.Context())
 	await := func(healthy bool, description string) Fingerprint {
 		t.Helper()
@@ -45,7 +45,7 @@ func TestHealthFollowsConsulAndStateDir(t *testing.T) {
 
 func TestFirstFingerprintDoesNotWaitForASilentConsul(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	n.consul.SetFaults(consultest.Faults{Silent: true})
 	if got := <-n.Fingerprint(t.Context()); got.Healthy || !strings.Contains(got.Description, "first answer") {
 		t.Errorf("first fingerprint %+v, want it to say that Consul has not answered", got)

@@ -28,9 +28,9 @@ func TestLongFleetRenewsUnderTheSigningLimit(t *testing.T) {
 	for i := range servers {
 		servers[i] = agent.AddServer(consultest.ServerOptions{})
 	}
-	fleet := make([]*node, nodes)
+	fleet := make([]*client, nodes)
 	for i := range fleet {
-		fleet[i] = newNodeBeside(t, agent, block{"issuer": "servers", "rotation_window": "30s"})
+		fleet[i] = newClientBeside(t, agent, block{"issuer": "servers", "rotation_window": "30s"})
 		for j := range tasksPerNode {
 			fleet[i].start(fleet[i].spec(block{"service": fmt.Sprintf("s%d-%d", i, j)}))
 		}
@@ -43,7 +43,7 @@ func TestLongFleetRenewsUnderTheSigningLimit(t *testing.T) {
 	}
 	renewed := func() (n int) {
 		for _, node := range fleet {
-			for _, status := range node.statuses() {
+			for _, status := range node.node.Store.Statuses() {
 				n += int(min(status.Renewals.OK, 1))
 			}
 		}

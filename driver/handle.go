@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 )
 
@@ -18,16 +20,9 @@ const handleVersion = 1
 // keeps it on disk, so it holds nothing that changes, and no key, variable or
 // args. The rest of Config is as the job wrote it, after interpolation.
 type handleState struct {
-	AllocID     string `json:"alloc_id"`
-	Name        string `json:"name"`
-	Group       string `json:"group"`
-	Namespace   string `json:"namespace"`
-	JobID       string `json:"job_id"`
-	ParentJobID string `json:"parent_job_id,omitempty"`
-	JobName     string `json:"job_name"`
+	nomad.Task
 
 	Config     config.Task `json:"config"`
-	AllocDir   string      `json:"alloc_dir"`
 	StderrPath string      `json:"stderr_path"`
 
 	UID         uint32 `json:"uid"`
@@ -37,8 +32,17 @@ type handleState struct {
 	StateDir  string    `json:"state_dir"`
 	BootID    string    `json:"boot_id"`
 	StartedAt time.Time `json:"started_at"`
-	// Shim is nil for a task that only supplies files.
+	// Shim is nil for a task that has no command.
 	Shim *shim.Ref `json:"shim,omitempty"`
+}
+
+func (d *Driver) newHandleState(spec TaskSpec, user policy.User) (handleState, error) {
+	bootID, err := shim.ReadBootID()
+	spec.Config.Args = nil // they may hold a secret, and only the start needs them
+	return handleState{
+		Task: spec.task(), Config: spec.Config, StderrPath: spec.StderrPath,
+		UID: user.UID, GID: user.GID, DynamicUser: user.Dynamic, StateDir: d.config.StateDir, BootID: bootID,
+	}, err
 }
 
 func encodeHandle(taskID string, state handleState) (Handle, error) {

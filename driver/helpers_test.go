@@ -38,8 +38,8 @@ func TestMain(m *testing.M) {
 // block is a plugin block or a task's config, as Nomad sends it.
 type block = map[string]any
 
-// node is a driver beside a fake Consul, with what a Nomad client would give it.
-type node struct {
+// client is a driver beside a fake Consul, with what a Nomad client would give it.
+type client struct {
 	*Driver
 
 	t      testing.TB
@@ -50,26 +50,26 @@ type node struct {
 	events []Event
 }
 
-func newNode(t testing.TB, settings block) *node {
+func newClient(t testing.TB, settings block) *client {
 	t.Helper()
 	agent := consultest.NewAgent(t)
 	agent.AddServer(consultest.ServerOptions{})
-	return newNodeBeside(t, agent, settings)
+	return newClientBeside(t, agent, settings)
 }
 
-func newNodeBeside(t testing.TB, agent *consultest.Agent, settings block) *node {
+func newClientBeside(t testing.TB, agent *consultest.Agent, settings block) *client {
 	t.Helper()
 	// Not t.TempDir, which a task's user could not enter.
 	dir, err := os.MkdirTemp("", "leaf-driver-")
 	testkit.Must(t, err)
 	testkit.Must(t, os.Chmod(dir, 0o755))
-	n := &node{t: t, consul: agent, dir: dir}
+	n := &client{t: t, consul: agent, dir: dir}
 	t.Cleanup(func() {
 		n.Close()
 		slots, err := state.Slots(n.config.StateDir)
 		testkit.Must(t, err)
 		for _, slot := range slots {
-			testkit.Must(t, reap(slot))
+			testkit.Must(t, killShims(slot))
 		}
 		secrets, _ := filepath.Glob(dir + "/alloc/*/*/secrets")
 		for _, mount := range secrets {
@@ -82,7 +82,7 @@ func newNodeBeside(t testing.TB, agent *consultest.Agent, settings block) *node 
 }
 
 // launch puts a new plugin in the place of the running one, if any.
-func (n *node) launch(settings block) {
+func (n *client) launch(settings block) {
 	n.t.Helper()
 	if n.Driver != nil {
 		n.Close()
@@ -109,7 +109,7 @@ func (n *node) launch(settings block) {
 
 // spec lays out a new allocation with one task. Its service is web unless the
 // config names another.
-func (n *node) spec(taskConfig block) TaskSpec {
+func (n *client) spec(taskConfig block) TaskSpec {
 	n.t.Helper()
 	raw := block{"service": "web"}
 	maps.Copy(raw, taskConfig)
@@ -136,14 +136,14 @@ func script(text string, more block) block {
 	return raw
 }
 
-func (n *node) start(spec TaskSpec) Handle {
+func (n *client) start(spec TaskSpec) Handle {
 	n.t.Helper()
 	handle, err := n.Start(n.t.Context(), spec)
 	testkit.Must(n.t, err)
 	return handle
 }
 
-func (n *node) messages(spec TaskSpec) []string {
+func (n *client) messages(spec TaskSpec) []string {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	var messages []string
@@ -155,7 +155,7 @@ func (n *node) messages(spec TaskSpec) []string {
 	return messages
 }
 
-func (n *node) waitEvent(spec TaskSpec, part string) {
+func (n *client) waitEvent(spec TaskSpec, part string) {
 	n.t.Helper()
 	eventually(n.t, func() error {
 		if messages := n.messages(spec); !slices.ContainsFunc(messages, func(m string) bool { return strings.Contains(m, part) }) {

@@ -17,7 +17,7 @@ func ruleFor(service string) []any {
 
 func TestChoiceOfToken(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, block{"consul": block{"token": "plugin"}, "allow": ruleFor("ruled")})
+	n := newClient(t, block{"consul": block{"token": "plugin"}, "allow": ruleFor("ruled")})
 	n.consul.Grant("plugin", "ruled", "own", "other")
 	n.consul.Grant("task", "own")
 
@@ -54,7 +54,7 @@ func TestChoiceOfToken(t *testing.T) {
 
 func TestWaitIsExplainedAndEndsRecoverably(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, block{"start_timeout": "4s"})
+	n := newClient(t, block{"start_timeout": "4s"})
 	n.consul.SetFaults(consultest.Faults{Leaf: consultest.WrongKey})
 	spec := n.spec(nil)
 
@@ -73,7 +73,7 @@ func TestWaitIsExplainedAndEndsRecoverably(t *testing.T) {
 
 func TestSilenceIsNamedAsTheCause(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, block{"start_timeout": "1s"})
+	n := newClient(t, block{"start_timeout": "1s"})
 	n.consul.SetFaults(consultest.Faults{Silent: true})
 	if _, err := n.Start(t.Context(), n.spec(nil)); err == nil || !strings.Contains(err.Error(), n.consul.Addr+": no answer") {
 		t.Errorf("Start = %v, want it to name the address that did not answer", err)
@@ -82,7 +82,7 @@ func TestSilenceIsNamedAsTheCause(t *testing.T) {
 
 func TestRestartTakesTheRecordOnlyForTheSameRequest(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, block{"issuer": "servers"})
+	n := newClient(t, block{"issuer": "servers"})
 	spec := n.spec(nil)
 	n.start(spec)
 	first := leafOnDisk(t, spec)
@@ -110,7 +110,7 @@ func TestRestartTakesTheRecordOnlyForTheSameRequest(t *testing.T) {
 
 func TestJobThatLostItsGrantRunsOnAndIsToldWhy(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, block{"issuer": "servers", "require_rule": true, "allow": ruleFor("web")})
+	n := newClient(t, block{"issuer": "servers", "require_rule": true, "allow": ruleFor("web")})
 	spec := n.spec(script("exec sleep 1000", nil))
 	handle := n.start(spec)
 
@@ -160,7 +160,7 @@ func TestOnlyTheTasksOwnTokenFailsAStartForGood(t *testing.T) {
 			if test.pluginToken != "" {
 				settings["consul"] = block{"token": test.pluginToken}
 			}
-			n := newNodeBeside(t, consul, settings)
+			n := newClientBeside(t, consul, settings)
 			spec := n.spec(block{"service": test.service})
 			spec.Env["CONSUL_HTTP_TOKEN"] = test.taskToken
 			_, err := n.Start(t.Context(), spec)

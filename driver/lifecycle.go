@@ -23,7 +23,7 @@ func (d *Driver) Wait(ctx context.Context, id string) (Exit, error) {
 		return Exit{}, err
 	}
 	t.awaited.Store(true)
-	defer d.attend(t)()
+	defer d.beginWait(t)()
 	// Close does not end this wait: Nomad would take the error for the task's failure.
 	select {
 	case <-t.done:
@@ -41,11 +41,8 @@ func (d *Driver) Stop(ctx context.Context, id string, timeout time.Duration, sig
 	if err != nil {
 		return nil
 	}
-	t.stopSupply()
-	if t.process != nil {
-		if err := t.process.Stop(ctx, t.stopSignal(signal), timeout); err != nil {
-			return fmt.Errorf("stop the task: %w", err)
-		}
+	if err := t.program.Stop(ctx, t.stopSignal(signal), timeout); err != nil {
+		return fmt.Errorf("stop the task: %w", err)
 	}
 	return d.awaitDone(ctx, t)
 }
@@ -85,11 +82,37 @@ func (d *Driver) Signal(id, signal string) error {
 	if err != nil {
 		return err
 	}
-	// A signal to a whole allocation reaches its suppliers too, and must not fail there.
-	if t.process == nil {
-		return nil
+	return t.program.Signal(d.ctx, number)
+}
+
+// Exec runs a command as the task's user, in its sandbox, cgroup and network.
+// The end of ctx kills the command.
+func (d *Driver) Exec(ctx context.Context, id string, session Session) (Exit, error) {
+	t, err := d.tasks.get(id)
+	if err != nil {
+		return Exit{}, err
 	}
-	return t.process.Signal(d.ctx, number)
+	if len(session.Command) == 0 {
+		return Exit{}, errors.New("no command to run")
+	}
+	exit, err := t.program.Exec(ctx, session)
+	if errors.Is(err, errNoProcess) {
+		err = fmt.Errorf("task %q %w", t.Name, err)
+	}
+	return exitOf(exit), err
+}
+
+// Renew gets a task a new certificate now, and describes it.
+func (d *Driver) Renew(ctx context.Context, allocID, taskName string) (string, error) {
+	t := d.tasks.in(state.SlotFor(d.config.StateDir, allocID, taskName))
+	if t == nil {
+		return "", fmt.Errorf("task %q of allocation %s is not running on this node", taskName, allocID)
+	}
+	if err := t.rotator.Renew(ctx); err != nil {
+		return "", err
+	}
+	status := t.record.Status()
+	return fmt.Sprintf("renewed: serial %s, valid until %s", status.Serial, status.NotAfter.UTC().Format(time.RFC3339)), nil
 }
 
 // Inspect describes a task.
@@ -115,7 +138,7 @@ func (d *Driver) Destroy(id string, force bool) error {
 	if !force && !t.ended() {
 		return errors.New("the task is still running")
 	}
-	unlock, err := d.tasks.lock(d.ctx, t.slot)
+	unlock, err := d.node.Store.Lock(d.ctx, t.slot)
 	if err != nil {
 		return errClosed
 	}
@@ -128,30 +151,38 @@ func (d *Driver) Destroy(id string, force bool) error {
 
 // destroy needs the lock on the task's slot.
 func (d *Driver) destroy(t *task) error {
-	t.stopSupply()
-	if t.process != nil {
-		if err := t.process.Stop(d.ctx, syscall.SIGKILL, 0); err != nil {
-			t.logger.Warn("the shim did not stop the task", "error", err)
-		}
-		if err := t.process.Destroy(); err != nil {
-			return fmt.Errorf("destroy the task: %w", err)
-		}
+	if err := t.program.Stop(d.ctx, syscall.SIGKILL, 0); err != nil {
+		t.logger.Warn("the shim did not stop the task", "error", err)
+	}
+	if err := t.program.Destroy(); err != nil {
+		return fmt.Errorf("destroy the task: %w", err)
 	}
 	if err := d.awaitDone(d.ctx, t); err != nil {
 		return err
 	}
 	t.siblings.Close()
-	if origin := state.SlotFor(t.StateDir, t.AllocID, t.Name); origin != t.slot {
-		if err := origin.Remove(); err != nil {
+	if t.origin != t.slot {
+		if err := t.origin.Remove(); err != nil {
 			t.logger.Warn("cannot clean up the former state_dir", "error", err)
 		}
 	}
 	d.tasks.remove(t)
+	d.node.Store.Untrack(t.slot)
 	return nil
 }
 
-// reap ends the processes of a slot that no task in the registry owns.
-func reap(slot state.Slot) error {
+// evict ends a slot's task, and any process that a start left there without
+// Nomad's knowledge. It needs the lock on the slot.
+func (d *Driver) evict(slot state.Slot) error {
+	if t := d.tasks.in(slot); t != nil {
+		if err := d.destroy(t); err != nil {
+			return err
+		}
+	}
+	return killShims(slot)
+}
+
+func killShims(slot state.Slot) error {
 	dirs, err := slot.RunDirs()
 	for _, dir := range dirs {
 		err = errors.Join(err, shim.Reap(dir))

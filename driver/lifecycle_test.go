@@ -25,7 +25,7 @@ import (
 
 // sleeper is a task of two processes, one of them detached. In a guest, and
 // only there, it has cgroups.
-func (n *node) sleeper() TaskSpec {
+func (n *client) sleeper() TaskSpec {
 	spec := n.spec(script("setsid sleep 1000 & exec sleep 1000", nil))
 	spec.Env["TEST_TASK"] = spec.AllocID
 	if vm.Inside() {
@@ -76,7 +76,7 @@ var exitAfter = map[string]int{"stop": 143, "signal": 138, "destroy": 137, "star
 
 // race makes the calls all at once. All but "start" name the task's present
 // start, and must leave the next one alone.
-func (m *modelTask) race(t *rapid.T, n *node, calls []string) {
+func (m *modelTask) race(t *rapid.T, n *client, calls []string) {
 	ctx, cancel := context.WithTimeout(context.Background(), deadline)
 	defer cancel()
 	old, next := m.handle, m.spec
@@ -145,7 +145,7 @@ func TestLifecycleUnderConcurrentCalls(t *testing.T) {
 	goroutines, descriptors := goleak.IgnoreCurrent(), openDescriptors()
 	var allocs []string
 	t.Run("calls", func(t *testing.T) {
-		n := newNode(t, nil)
+		n := newClient(t, nil)
 		rapid.Check(t, func(rt *rapid.T) {
 			tasks := []*modelTask{{spec: n.sleeper()}, {spec: n.sleeper()}}
 			for _, m := range tasks {
@@ -175,7 +175,7 @@ func TestLifecycleUnderConcurrentCalls(t *testing.T) {
 	}
 }
 
-func lifecycleActions(n *node, tasks []*modelTask) map[string]func(*rapid.T) {
+func lifecycleActions(n *client, tasks []*modelTask) map[string]func(*rapid.T) {
 	calls := rapid.SampledFrom([]string{"start", "recover", "exec", "harmless signal", "stop", "signal", "destroy"})
 	return map[string]func(*rapid.T){
 		"calls": func(t *rapid.T) {

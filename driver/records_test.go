@@ -13,15 +13,15 @@ import (
 )
 
 // startWithOwnToken starts a task that can renew only while its record is found.
-func startWithOwnToken(t *testing.T) (*node, TaskSpec, Handle) {
-	n := newNode(t, block{"issuer": "servers"})
+func startWithOwnToken(t *testing.T) (*client, TaskSpec, Handle) {
+	n := newClient(t, block{"issuer": "servers"})
 	n.consul.Grant("task", "web")
 	spec := n.spec(nil)
 	spec.Env["CONSUL_HTTP_TOKEN"] = "task"
 	return n, spec, n.start(spec)
 }
 
-func (n *node) renew(spec TaskSpec) {
+func (n *client) renew(spec TaskSpec) {
 	n.t.Helper()
 	_, err := n.Renew(n.t.Context(), spec.AllocID, spec.Name)
 	testkit.Must(n.t, err)
@@ -51,7 +51,7 @@ func TestLatestRecordIsFoundThroughEveryChangeOfStateDir(t *testing.T) {
 	t.Parallel()
 	n, spec, handle := startWithOwnToken(t)
 	for _, name := range []string{"b", "state", "b", "c", "b", "state"} {
-		serial := n.statuses()[0].Serial
+		serial := n.node.Store.Statuses()[0].Serial
 		stateDir := filepath.Join(n.dir, name)
 		n.launch(block{"issuer": "servers", "state_dir": stateDir})
 		testkit.Must(t, n.Recover(handle))
@@ -79,18 +79,18 @@ func TestEmptiedStateDirIsFilledAgainByTheRunningPlugin(t *testing.T) {
 
 func TestTaskThatNomadDoesNotHandOverIsReportedAndLeftAlone(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	kept, dropped := n.spec(nil), n.spec(script("exec sleep 1000", nil))
 	keptHandle, droppedHandle := n.start(kept), n.start(dropped)
 	n.launch(nil)
 	testkit.Must(t, n.Recover(keptHandle))
-	if got := n.Report().Unclaimed; len(got) > 0 {
+	if got := n.node.Report().Unclaimed; len(got) > 0 {
 		t.Errorf("%v is unclaimed before Nomad has had time to recover it", got)
 	}
 
 	want := []state.TaskID{{AllocID: dropped.AllocID, Task: dropped.Name}}
 	eventually(t, func() error {
-		if got := n.Report().Unclaimed; !slices.Equal(got, want) {
+		if got := n.node.Report().Unclaimed; !slices.Equal(got, want) {
 			return fmt.Errorf("%v is unclaimed, want %v", got, want)
 		}
 		return nil
@@ -101,7 +101,7 @@ func TestTaskThatNomadDoesNotHandOverIsReportedAndLeftAlone(t *testing.T) {
 	}
 
 	testkit.Must(t, n.Recover(droppedHandle))
-	if got := n.Report().Unclaimed; len(got) > 0 {
+	if got := n.node.Report().Unclaimed; len(got) > 0 {
 		t.Errorf("%v is unclaimed after a late recovery", got)
 	}
 	testkit.Must(t, n.Stop(t.Context(), dropped.ID, 0, "SIGKILL"))

@@ -42,7 +42,7 @@ func TestHandleOfVersion1IsReadAndWrittenAlike(t *testing.T) {
 
 func TestHandleHoldsNoSecret(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	spec := n.sleeper()
 	spec.Env["CONSUL_HTTP_TOKEN"], spec.Env["NOMAD_TOKEN"] = "secret-1", "secret-2"
 	spec.Config.Args = []string{"-c", `echo "$0" >>local/starts; exec sleep 1000`, "-token=secret-3"}
@@ -62,7 +62,7 @@ func TestHandleHoldsNoSecret(t *testing.T) {
 
 func TestUnreadableHandleEndsTheTaskBeforeNomadStartsAnother(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	spec := n.sleeper()
 	handle := n.start(spec)
 	waitSleepers(t, spec, 2)
@@ -79,7 +79,7 @@ func TestUnreadableHandleEndsTheTaskBeforeNomadStartsAnother(t *testing.T) {
 // The process that has the shim's number in this boot is in fact the shim.
 func TestHandleOfAnotherBootSignalsNothing(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	spec := n.sleeper()
 	handle := n.start(spec)
 	before := waitSleepers(t, spec, 2)
@@ -100,7 +100,7 @@ func TestHandleOfAnotherBootSignalsNothing(t *testing.T) {
 // Nomad repeats a start whose answer was lost, with the same ID and the same pipes.
 func TestRepeatedStartLeavesOneCopyAndKeepsTheLogs(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	spec := n.sleeper()
 	spec.Config.Args[1] = "echo started; " + spec.Config.Args[1]
 	spec.StdoutPath = filepath.Join(spec.AllocDir, "alloc/logs/.main.stdout.fifo")
@@ -128,7 +128,7 @@ func TestRepeatedStartLeavesOneCopyAndKeepsTheLogs(t *testing.T) {
 
 func TestStartWithoutAProcessLetsTheLogCollectorFinish(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	refused := n.sleeper()
 	refused.Mounts = []string{"/data"}
 	for _, spec := range []TaskSpec{n.spec(nil), refused} {
@@ -148,7 +148,7 @@ func TestStartWithoutAProcessLetsTheLogCollectorFinish(t *testing.T) {
 func TestDynamicUserIsRememberedAndNeverShared(t *testing.T) {
 	testkit.NeedRoot(t, "to run tasks as other users")
 	t.Parallel()
-	n := newNode(t, nil)
+	n := newClient(t, nil)
 	forgotten := n.spec(script("id -u >local/uid; exec sleep 1000", nil))
 	testkit.Must(t, os.Chown(taskPath(forgotten, ""), 80123, 80123))
 	handle := n.start(forgotten)

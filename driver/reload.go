@@ -10,89 +10,80 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/tail"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // scriptOutputLimit is how much of a failed script's output reaches the task's log.
 const scriptOutputLimit = 4000
 
-// reloader returns what tells the task's own process of a new set, or nil.
-func (t *task) reloader() func(context.Context) error {
-	var reload func(context.Context) error
-	switch t.Config.ChangeMode {
+// reloader has a task's own process load a new bundle. process is nil for a task
+// with no command, whose change_mode is always noop.
+type reloader struct {
+	*task
+
+	process *shim.Process
+}
+
+func (r *reloader) reload(ctx context.Context) (err error) {
+	switch r.mode() {
 	case config.ChangeSignal:
-		reload = t.signal
+		err = r.process.Notify(ctx, r.Config.ChangeSignal)
 	case config.ChangeRestart:
-		reload = t.restart
+		err = r.restart(ctx)
 	case config.ChangeScript:
-		reload = t.runChangeScript
+		err = r.runChangeScript(ctx)
 	case config.ChangeNoop:
 	}
-	if reload == nil || t.Config.Command == "" {
-		return nil
+	if errors.Is(err, shim.ErrNotRunning) {
+		return wait.ErrNotReady // it is being restarted, or the task is about to end
 	}
-	return func(ctx context.Context) error {
-		err := reload(ctx)
-		if errors.Is(err, shim.ErrNotReady) || errors.Is(err, shim.ErrNotRunning) {
-			return rotate.ErrNotNow
-		}
-		return err
-	}
+	return err
 }
 
-// changeMode is the job's, except for a program that its reload signal has killed.
-func (t *task) changeMode() config.ChangeMode {
-	if t.Config.ChangeMode == config.ChangeSignal && t.rotator.Status().SignalKills > 0 {
+// mode is the job's, except for a program that its reload signal has killed.
+func (r *reloader) mode() config.ChangeMode {
+	if r.Config.ChangeMode == config.ChangeSignal && r.record.Status().SignalKills > 0 {
 		return config.ChangeRestart
 	}
-	return t.Config.ChangeMode
-}
-
-func (t *task) splay() time.Duration { return t.Config.SplayFor(t.changeMode()) }
-
-func (t *task) signal(ctx context.Context) error {
-	if t.changeMode() == config.ChangeRestart {
-		return t.restart(ctx)
-	}
-	return t.process.Notify(ctx, t.Config.ChangeSignal)
+	return r.Config.ChangeMode
 }
 
 // watchSignalKill tells the user if the reload signal kills the process. The shim
 // then starts it again, which Nomad does not see.
-func (t *task) watchSignalKill(ctx context.Context) {
-	if t.process == nil || t.changeMode() != config.ChangeSignal || !t.process.DiedOfReload() && !t.process.AwaitReloadDeath(ctx) {
+func (r *reloader) watchSignalKill(ctx context.Context) {
+	if r.mode() != config.ChangeSignal || !r.process.DiedOfReload() && !r.process.AwaitReloadDeath(ctx) {
 		return
 	}
-	t.rotator.CountSignalKill()
+	r.record.AddSignalKill()
 	message := fmt.Sprintf(`%s killed the process, which was started again and will be restarted for each new certificate from now on; `+
-		`set change_signal to one that it handles, or change_mode = "restart"`, unix.SignalName(t.Config.ChangeSignal))
-	t.logger.Warn(message)
-	t.event(message)
+		`set change_signal to one that it handles, or change_mode = "restart"`, unix.SignalName(r.Config.ChangeSignal))
+	r.logger.Warn(message)
+	r.event(message)
 }
 
-func (t *task) restart(ctx context.Context) error {
-	if err := t.process.Restart(ctx, t.Config.RestartSignal, t.Config.RestartTimeout); err != nil {
+func (r *reloader) restart(ctx context.Context) error {
+	if err := r.process.Restart(ctx, r.Config.RestartSignal, r.Config.RestartTimeout); err != nil {
 		return err
 	}
 	// Nomad does not see this restart, so nothing else would show it.
-	t.event("Restarted the process to load its new certificate")
+	r.event("Restarted the process to load its new certificate")
 	return nil
 }
 
-func (t *task) runChangeScript(ctx context.Context) error {
+func (r *reloader) runChangeScript(ctx context.Context) error {
 	// A script signals or calls the process, which may not be ready for either.
-	if age := time.Since(t.StartedAt); age >= 0 && age < shim.SettleTime {
-		return shim.ErrNotReady
+	if age := time.Since(r.StartedAt); age >= 0 && age < shim.SettleTime {
+		return wait.ErrNotReady
 	}
-	script := t.Config.ChangeScript
+	script := r.Config.ChangeScript
 	limited, cancel := context.WithTimeout(ctx, script.Timeout)
 	defer cancel()
 
 	output := &tail.Buffer{Limit: scriptOutputLimit}
-	exit, err := t.process.Exec(limited, shim.Session{Command: append([]string{script.Command}, script.Args...), Stdout: output, Stderr: output})
+	exit, err := r.process.Exec(limited, shim.Session{Command: append([]string{script.Command}, script.Args...), Stdout: output, Stderr: output})
 	switch {
 	case err == nil && exit.Code == 0:
 		return nil
@@ -103,7 +94,7 @@ func (t *task) runChangeScript(ctx context.Context) error {
 	case err == nil:
 		err = fmt.Errorf("exited with code %d", exit.Code)
 	}
-	if t.appendToLog(output.Bytes()) {
+	if r.appendToLog(output.Bytes()) {
 		return fmt.Errorf("change_script %q: %w; its output is in the task's stderr log", script.Command, err)
 	}
 	return fmt.Errorf("change_script %q: %w", script.Command, err)
@@ -111,11 +102,11 @@ func (t *task) runChangeScript(ctx context.Context) error {
 
 // appendToLog writes to the task's stderr log if that can be done at once. A
 // script's output goes there, and never into an event, since it may hold a secret.
-func (t *task) appendToLog(text []byte) bool {
+func (r *reloader) appendToLog(text []byte) bool {
 	if len(text) == 0 {
 		return false
 	}
-	log, err := taskfs.OpenLog(t.StderrPath)
+	log, err := taskfs.OpenLog(r.StderrPath)
 	if err != nil {
 		return false
 	}

@@ -21,7 +21,7 @@ func TestEachChangeModeTellsTheProcess(t *testing.T) {
 	} {
 		t.Run(want, func(t *testing.T) {
 			t.Parallel()
-			n := newNode(t, nil)
+			n := newClient(t, nil)
 			spec := n.spec(script(listener, mode))
 			n.start(spec)
 			waitFile(t, taskPath(spec, "local/log"), "start\n")
@@ -36,7 +36,7 @@ func TestEachChangeModeTellsTheProcess(t *testing.T) {
 
 func TestFailedScriptsOutputGoesToTheLogAndNotToAnEvent(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, block{"issuer": "servers"})
+	n := newClient(t, block{"issuer": "servers"})
 	spec := n.spec(script(listener, block{"change_mode": "script", "change_script": block{
 		"command": "/bin/sh", "args": []any{"-c", "echo password; test -e local/mended"},
 	}}))
@@ -63,7 +63,7 @@ func TestFailedScriptsOutputGoesToTheLogAndNotToAnEvent(t *testing.T) {
 
 func TestScriptIsKilledAtItsTimeout(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, block{"issuer": "servers"})
+	n := newClient(t, block{"issuer": "servers"})
 	spec := n.spec(script(listener, block{"change_mode": "script", "change_script": block{"command": "sleep", "args": []any{"1000"}, "timeout": "1s"}}))
 	n.start(spec)
 	_, err := n.Renew(t.Context(), spec.AllocID, spec.Name)
@@ -73,7 +73,7 @@ func TestScriptIsKilledAtItsTimeout(t *testing.T) {
 
 func TestScriptWaitsForAProcessThatHasJustStarted(t *testing.T) {
 	t.Parallel()
-	n := newNode(t, block{"issuer": "servers"})
+	n := newClient(t, block{"issuer": "servers"})
 	spec := n.spec(script("echo $$ >local/pid; sleep 1; "+listener, block{"change_mode": "script", "change_script": block{
 		"command": "/bin/sh", "args": []any{"-c", "kill -USR1 $(cat local/pid)"},
 	}}))

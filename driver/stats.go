@@ -2,11 +2,11 @@ package driver
 
 import (
 	"context"
-	"os"
-	"strconv"
-	"strings"
+	"errors"
 	"sync"
 	"time"
+
+	"github.com/prometheus/procfs"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
@@ -37,7 +37,7 @@ func (d *Driver) Stats(ctx context.Context, id string, interval time.Duration) (
 	return samples, nil
 }
 
-// untilNextSample has all tasks sampled on one beat. It skips a beat that is too
+// untilNextSample has all tasks sampled on the same tick. It skips a tick that is too
 // close for the kernel's coarse CPU times to give a rate.
 func (d *Driver) untilNextSample(interval time.Duration) time.Duration {
 	wait := d.ticker.Next(interval)
@@ -58,12 +58,11 @@ type meter struct {
 
 func (m *meter) sample() Usage {
 	now := time.Now()
-	if m.task.process == nil {
-		return Usage{Time: now}
-	}
-	total, err := m.task.process.Usage()
+	total, err := m.task.program.Usage()
 	if err != nil {
-		m.task.logger.Debug("cannot measure the task", "error", err)
+		if !errors.Is(err, errNoProcess) {
+			m.task.logger.Debug("cannot measure the task", "error", err)
+		}
 		return Usage{Time: now}
 	}
 
@@ -84,11 +83,9 @@ func (m *meter) sample() Usage {
 // hostMHz is the speed of a core where Nomad, before 1.7, does not say. It is 0
 // where the kernel does not either.
 var hostMHz = sync.OnceValue(func() float64 {
-	info, _ := os.ReadFile("/proc/cpuinfo")
-	for line := range strings.Lines(string(info)) {
-		if name, value, _ := strings.Cut(line, ":"); strings.TrimSpace(name) == "cpu MHz" {
-			mhz, _ := strconv.ParseFloat(strings.TrimSpace(value), 64)
-			return mhz
+	if proc, err := procfs.NewDefaultFS(); err == nil {
+		if cores, _ := proc.CPUInfo(); len(cores) > 0 {
+			return cores[0].CPUMHz
 		}
 	}
 	return 0

@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -10,6 +9,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
@@ -24,26 +25,20 @@ import (
 type task struct {
 	handleState
 
-	id     string
-	slot   state.Slot
-	logger hclog.Logger
-	event  func(message string)
+	id string
+	// origin is the slot in the state_dir of the start. It differs from slot if that
+	// setting has changed since, and the shim stays where it was.
+	slot, origin state.Slot
+	logger       hclog.Logger
+	event        func(message string)
+	events       eventBuffer
 
-	audience audience
-	// origin is the slot in the state_dir of the start, where that is no longer ours.
-	origin *state.Slot
-
-	// process is nil for a task that only supplies files, which runs until
-	// stopSupply is called.
-	process    *shim.Process
-	supplyEnds chan struct{}
-	stopSupply func()
-
+	record   *state.Record
 	rotator  *rotate.Rotator
 	siblings *sibling.Group
+	program  program
+	reloader reloader
 
-	// unsaved is set while the record in state_dir is behind the one in memory.
-	unsaved atomic.Bool
 	// awaited is set once Nomad waits for the task, which shows that it has the handle.
 	awaited atomic.Bool
 	// done is closed when the task has ended and exit and endedAt are set.
@@ -56,101 +51,76 @@ func (d *Driver) newTask(id string, stored handleState) *task {
 	t := &task{
 		handleState: stored,
 		id:          id,
-		slot:        state.SlotFor(d.config.StateDir, stored.AllocID, stored.Name),
+		slot:        d.node.Store.Slot(stored.AllocID, stored.Name),
+		origin:      state.SlotFor(stored.StateDir, stored.AllocID, stored.Name),
 		logger:      d.logger.With("alloc_id", stored.AllocID, "task", stored.Name, "service", stored.Config.Service),
-		supplyEnds:  make(chan struct{}),
+		program:     newNoProcess(),
 		done:        make(chan struct{}),
 	}
-	t.stopSupply = sync.OnceFunc(func() { close(t.supplyEnds) })
-	t.event = func(message string) { d.emit(t, message) }
+	t.event, t.reloader.task = func(message string) { d.emit(t, message) }, t
 	return t
 }
 
-func (t *task) job() policy.Job {
-	return policy.Job{Namespace: t.Namespace, ID: t.JobID, ParentID: t.ParentJobID}
-}
-
-// newRotator makes the rotator for the task's own directory and its siblings'.
-// It takes over rec.
-func (d *Driver) newRotator(t *task, rec *state.Record, issuer rotate.Issuer, forbidden error) *rotate.Rotator {
-	rec.AllocDir = t.AllocDir
-	status := &rec.Status
-	status.Namespace, status.JobID, status.Group = t.Namespace, cmp.Or(t.JobID, t.JobName), t.Group
-	status.Task, status.AllocID = t.Name, t.AllocID
-	status.Service, status.Issuer, status.Stopped = t.Config.Service, d.config.Issuer, false
-
-	own := certdir.New(t.AllocDir, t.Name, certdir.Options{
-		UID: int(t.UID), GID: int(t.GID), KeyPerms: t.Config.KeyPerms, PKCS12: t.Config.PKCS12,
+// assemble connects a task's record, rotator and subscribers, for a start and a
+// recovery alike. forbidden, if set, is why the job may have no new certificate.
+func (d *Driver) assemble(t *task, grant policy.Grant, forbidden error) {
+	t.record.Assign(t.Task, t.Config.Service, d.config.Issuer, t.BootID)
+	t.siblings = sibling.New(sibling.Supplier{
+		Task: t.Task, Config: t.Config, Nomad: d.config.Nomad.Endpoint, NomadToken: t.record.Tokens().Nomad, Event: t.event,
 	})
-	publish := func(bundle *identity.Bundle) (bool, error) {
-		if t.process != nil {
-			t.process.SetEnv(certdir.IdentityEnv(bundle)) // the ID changes when Consul is rebuilt
-		}
-		return own.Publish(bundle)
-	}
-	readers := []rotate.Reader{{Name: t.Name, Publish: publish, Reload: t.reloader(), Splay: t.splay}}
-	return d.rotation.NewRotator(rotate.Task{
-		Record:    rec,
-		Save:      t.saveRecord,
-		Issuer:    issuer,
-		Readers:   append(readers, t.siblingReaders()...),
-		Forbidden: forbidden,
-		Event:     t.event,
-		Logger:    t.logger,
-	})
+	t.rotator = d.node.Rotation.NewRotator(rotate.Task{Record: t.record, Grant: grant, Forbidden: forbidden, Event: t.event, Logger: t.logger})
+	t.rotator.Subscribe(t.ownFiles())
+	t.rotator.Subscribe(t.siblings.Subscribers()...)
 }
 
-func (t *task) saveRecord(rec *state.Record) (err error) {
-	defer func() { t.unsaved.Store(err != nil) }()
-	rec.BootID = t.BootID
-	if t.origin != nil {
-		if err := t.origin.Save(rec); err != nil {
-			return err
-		}
+// ownFiles is the subscriber for the task's own secrets/tls and its own process.
+func (t *task) ownFiles() deliver.Subscriber {
+	dir := certdir.New(t.AllocDir, t.Name, certdir.Options{UID: int(t.UID), GID: int(t.GID), KeyPerms: t.Config.KeyPerms, PKCS12: t.Config.PKCS12})
+	subscriber := deliver.Subscriber{
+		Name: t.Name,
+		Publish: func(bundle *identity.Bundle) (bool, error) {
+			t.program.SetEnv(certdir.IdentityEnv(bundle)) // the ID changes when Consul is rebuilt
+			return dir.Publish(bundle)
+		},
+		Splay:   func() time.Duration { return t.Config.SplayFor(t.reloader.mode()) },
+		AtStart: func() deliver.ProgramState { return deliver.NotStarted },
 	}
-	return t.slot.Save(rec)
+	if t.Config.ChangeMode != config.ChangeNoop {
+		subscriber.Reload = t.reloader.reload
+	}
+	return subscriber
 }
 
-// admit puts a task in the registry and keeps its set fresh until it ends.
-func (d *Driver) admit(t *task) error {
-	d.tasks.add(t)
-	if !d.spawn(func(ctx context.Context) { d.supervise(ctx, t) }) {
-		d.tasks.remove(t)
+// register puts a task in the registry and keeps its bundle fresh until it ends.
+func (d *Driver) register(t *task) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.ctx.Err() != nil {
 		return errClosed
 	}
+	d.tasks.add(t)
+	d.node.Store.Track(t.slot, t.record, t.AllocDir)
+	d.background.Go(func() { d.supervise(t) })
 	return nil
 }
 
-func (d *Driver) supervise(ctx context.Context, t *task) {
-	upkeepCtx, endUpkeep := context.WithCancel(ctx)
-	var upkeep sync.WaitGroup
-	upkeep.Go(func() { t.rotator.Run(upkeepCtx) })
-	upkeep.Go(func() { t.watchSignalKill(upkeepCtx) })
-	upkeep.Go(func() { t.siblings.Watch(upkeepCtx) })
+func (d *Driver) supervise(t *task) {
+	ctx, cancel := context.WithCancel(d.ctx)
+	var wg sync.WaitGroup
+	wg.Go(func() { t.rotator.Run(ctx) })
+	wg.Go(func() { t.reloader.watchSignalKill(ctx) })
+	wg.Go(func() { t.siblings.Watch(ctx) })
 
-	exit, at, err := t.awaitEnd(ctx)
-	endUpkeep()
-	upkeep.Wait()
+	exit, err := t.program.Wait(d.ctx)
+	cancel()
+	wg.Wait()
 	if err != nil {
-		return // the plugin is going, and the task is not
+		return // the plugin is ending, and the task is not
 	}
-	t.rotator.MarkStopped()
+	t.record.MarkStopped()
 	d.tasks.releaseUser(t)
-	t.exit, t.endedAt = exit, at
+	t.exit, t.endedAt = exitOf(exit), exit.At
 	close(t.done)
-}
-
-func (t *task) awaitEnd(ctx context.Context) (Exit, time.Time, error) {
-	if t.process != nil {
-		exit, err := t.process.Wait(ctx)
-		return exitOf(exit), exit.At, err
-	}
-	select {
-	case <-t.supplyEnds:
-		return Exit{}, time.Now(), nil
-	case <-ctx.Done():
-		return Exit{}, time.Time{}, ctx.Err()
-	}
 }
 
 func exitOf(exit shim.Exit) Exit {

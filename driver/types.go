@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 )
 
@@ -41,6 +42,13 @@ type TaskSpec struct {
 	// Mounts and Devices hold the task-side paths of what the job asked for.
 	Mounts  []string
 	Devices []string
+}
+
+func (s TaskSpec) task() nomad.Task {
+	return nomad.Task{
+		AllocID: s.AllocID, Name: s.Name, Group: s.Group, AllocDir: s.AllocDir,
+		Namespace: s.Namespace, JobID: s.JobID, ParentJobID: s.ParentJobID, JobName: s.JobName,
+	}
 }
 
 // Resources are the limits that the scheduler gave a task.

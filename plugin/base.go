@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/plugin/proto"
 )
@@ -23,7 +24,7 @@ func (*baseService) PluginInfo(context.Context, *proto.PluginInfoRequest) (*prot
 		Type:              proto.PluginType_DRIVER,
 		PluginApiVersions: []string{apiVersion},
 		PluginVersion:     version.String(),
-		Name:              driverName,
+		Name:              nomad.DriverName,
 	}, nil
 }
 

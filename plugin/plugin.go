@@ -18,8 +18,6 @@ import (
 )
 
 const (
-	// driverName is what jobs write in their driver key.
-	driverName = "leaf"
 	apiVersion = "v0.1.0"
 
 	protocolVersion = 2

@@ -90,13 +90,13 @@ func (f *fakeDriver) Exec(ctx context.Context, id string, session driver.Session
 	return f.exec(ctx, session)
 }
 
-// nomad is the client's side of both services.
-type nomad struct {
+// nomadClient is the client's side of both services.
+type nomadClient struct {
 	proto.BasePluginClient
 	proto.DriverClient
 }
 
-func serve(t *testing.T, fake *fakeDriver) nomad {
+func serve(t *testing.T, fake *fakeDriver) nomadClient {
 	t.Helper()
 	fake.calls = make(chan []any, 16)
 	listener, server := bufconn.Listen(1<<20), grpc.NewServer(grpc.WaitForHandlers(true))
@@ -110,11 +110,11 @@ func serve(t *testing.T, fake *fakeDriver) nomad {
 	}))
 }
 
-func dial(t *testing.T, target string, options ...grpc.DialOption) nomad {
+func dial(t *testing.T, target string, options ...grpc.DialOption) nomadClient {
 	t.Helper()
 	conn := must(grpc.NewClient(target, append(options, grpc.WithTransportCredentials(insecure.NewCredentials()))...))(t)
 	t.Cleanup(func() { _ = conn.Close() })
-	return nomad{proto.NewBasePluginClient(conn), proto.NewDriverClient(conn)}
+	return nomadClient{proto.NewBasePluginClient(conn), proto.NewDriverClient(conn)}
 }
 
 func must[T any](value T, err error) func(*testing.T) T {

@@ -14,7 +14,7 @@ import (
 )
 
 // launch runs this test binary as Nomad runs the plugin, and shakes hands.
-func launch(t *testing.T, stderr *os.File) nomad {
+func launch(t *testing.T, stderr *os.File) nomadClient {
 	t.Helper()
 	cmd := exec.CommandContext(t.Context(), os.Args[0])
 	sockets := must(os.MkdirTemp("", "leaf"))(t) // t.TempDir may be too long for a socket

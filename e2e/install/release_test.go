@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -76,12 +75,11 @@ func TestAlertRulesFireWhenTheyShould(t *testing.T) {
 
 func TestPrometheusAcceptsTheMetrics(t *testing.T) {
 	now := time.Now()
-	m := metrics.New(func() []state.Status {
-		return []state.Status{{JobID: "a\"} 1\n\\\xff\x1b", NotAfter: now, NotifiedNotAfter: now, NextRenewal: now}}
-	}, func() []string { return nil })
+	m := metrics.New()
+	task := metrics.Task{JobID: "a\"} 1\n\\\xff\x1b", NotAfter: now, NotifiedNotAfter: now, NextRenewal: now}
 	m.CountRequest("sign", nil)
 	cmd := exec.CommandContext(t.Context(), fromMake(t, "PROMTOOL"), "check", "metrics")
-	cmd.Stdin = bytes.NewReader(m.Text(now))
+	cmd.Stdin = bytes.NewReader(m.Text(metrics.Snapshot{Tasks: []metrics.Task{task}}, now))
 	if out, err := cmd.CombinedOutput(); err != nil {
 		t.Errorf("%v\n%s", err, out)
 	}

@@ -10,8 +10,9 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	plugin "github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/consulagent"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -76,7 +77,7 @@ func TestOnlyATokenWithTheRightGetsAKey(t *testing.T) {
 	})
 	t.Run("an outage is no refusal", func(t *testing.T) {
 		// The agent now denies each token that it has not seen, and gives no reason.
-		if err := issue(t, agent, fresh.SecretID); err == nil || plugin.Permanent(err) || plugin.UnknownToken(err) {
+		if err := issue(t, agent, fresh.SecretID); err == nil || issuer.IsRefused(err) {
 			t.Errorf("got %v, want an error that is retried", err)
 		}
 	})
@@ -142,14 +143,14 @@ func agentWithoutACLsIsRefused(t *testing.T, c *cluster.Cluster, token *consul.A
 	agent.WaitReady(t)
 	_, _, err := agent.API.Agent().ConnectCALeaf("db", &consul.QueryOptions{Token: token.SecretID})
 	testkit.Must(t, err)
-	if err := issue(t, agent, token.SecretID); !plugin.NodeFault(err) || !strings.Contains(err.Error(), "acl { enabled = true }") {
+	if err := issue(t, agent, token.SecretID); !issuer.IsNodeFault(err) || !strings.Contains(err.Error(), "acl { enabled = true }") {
 		t.Errorf("got %v, want the advice to turn ACLs on", err)
 	}
 }
 
 // issue asks for db's leaf as the plugin does.
 func issue(t *testing.T, agent *cluster.ConsulAgent, token string) error {
-	client := plugin.New(plugin.Options{Settings: config.Consul{Endpoint: config.Endpoint{Address: "http://" + agent.HTTPAddr}}})
-	_, err := client.Issue(t.Context(), plugin.Request{Spec: identity.Spec{Service: "db"}, Token: token})
+	client := consulagent.New(issuer.Options{Plugin: config.Plugin{Consul: config.Consul{Endpoint: config.Endpoint{Address: "http://" + agent.HTTPAddr}}}})
+	_, err := client.Issue(t.Context(), issuer.Request{Spec: identity.Spec{Service: "db"}, Credential: issuer.Credential{Token: token}})
 	return err
 }

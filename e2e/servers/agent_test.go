@@ -19,6 +19,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/node"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -41,14 +43,14 @@ func hasIPv6Loopback() bool {
 	return err == nil && listener.Close() == nil
 }
 
-func issue(t *testing.T, issuer config.Issuer, settings config.Consul) error {
+func issue(t *testing.T, name config.Issuer, settings config.Consul) error {
 	settings.Domain, settings.Transport = "consul", config.TransportRPC
-	client, want := consul.New(consul.Options{Issuer: issuer, Settings: settings}), identity.Spec{Service: "web"}
+	client, want := node.NewIssuer(issuer.Options{Plugin: config.Plugin{Issuer: name, Consul: settings}}), identity.Spec{Service: "web"}
 	roots, err := client.Roots(t.Context())
 	if err != nil {
 		return err
 	}
-	leaf, err := client.Issue(t.Context(), consul.Request{Spec: want, Token: "anonymous"})
+	leaf, err := client.Issue(t.Context(), issuer.Request{Spec: want, Credential: issuer.Credential{Token: "anonymous"}})
 	if err == nil {
 		_, err = identity.Check(leaf, roots, want, time.Now())
 	}
@@ -135,12 +137,12 @@ func watchFollowsARestore(t *testing.T, c *cluster.Cluster) {
 		blocked.Store(r.URL.Query().Has("index"))
 		next.ServeHTTP(w, r)
 	})
-	client := consul.New(consul.Options{Settings: config.Consul{Endpoint: config.Endpoint{Address: "http://" + proxy.Addr}}})
+	client := consul.New(issuer.Options{Plugin: config.Plugin{Consul: config.Consul{Endpoint: config.Endpoint{Address: "http://" + proxy.Addr}}}})
 	ctx, cancel := context.WithCancel(t.Context())
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	defer cancel()
-	wg.Go(func() { client.Run(ctx) })
+	wg.Go(func() { client.Watch(ctx, func(*identity.Roots) {}, func(issuer.Health) {}) })
 	cluster.Eventually(t, "the watch to block", func() error {
 		if !blocked.Load() {
 			return errors.New("it has sent no index")

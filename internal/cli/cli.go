@@ -13,10 +13,11 @@ import (
 	"os/signal"
 	"syscall"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
-const program = "nomad-driver-leaf"
+const program = nomad.PluginName
 
 const (
 	exitOK      = 0

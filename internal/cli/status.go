@@ -39,17 +39,11 @@ func (s certState) needsAttention() bool {
 	return s == stateExpired || s == stateFailing || s == stateOverdue || s == stateOrphaned
 }
 
+// certificate is a task's status, and what it adds up to.
 type certificate struct {
-	State certState `json:"state"`
 	state.Status
-}
 
-// statusReport is what -json prints.
-type statusReport struct {
-	PluginRunning bool `json:"plugin_running"`
-	// Health is nil unless the running plugin has told it.
-	Health       *control.Health `json:"health,omitempty"`
-	Certificates []certificate   `json:"certificates"`
+	State certState
 }
 
 func runStatus(ctx context.Context, c *console, args []string) error {
@@ -76,16 +70,16 @@ func runStatus(ctx context.Context, c *console, args []string) error {
 	}
 	nodeTroubled := warnOfNode(c, node, *stateDir)
 	now := time.Now()
-	report := newStatusReport(node, now)
+	certs := node.certificates(now)
 	switch {
 	case *asJSON:
-		err = c.printJSON(report)
+		err = c.printJSON(newStatusJSON(node, certs))
 	case prefix != "":
-		err = printDetails(c.stdout, report.Certificates, now)
+		err = printDetails(c.stdout, certs, now)
 	default:
-		err = printTable(c.stdout, report.Certificates, now)
+		err = printTable(c.stdout, certs, now)
 	}
-	troubled := slices.ContainsFunc(report.Certificates, func(cert certificate) bool { return cert.State.needsAttention() })
+	troubled := slices.ContainsFunc(certs, func(cert certificate) bool { return cert.State.needsAttention() })
 	if err == nil && (troubled || nodeTroubled || !node.complete) {
 		return errReported
 	}
@@ -123,18 +117,16 @@ func warnOfNode(c *console, node nodeView, stateDir string) (troubled bool) {
 	return true
 }
 
-func newStatusReport(node nodeView, now time.Time) statusReport {
-	report := statusReport{PluginRunning: node.pluginErr == nil, Certificates: make([]certificate, len(node.tasks))}
-	if node.plugin.Report != nil {
-		report.Health = &node.plugin.Report.Health
-	}
+// certificates puts the soonest expiry first, and stopped tasks last.
+func (node nodeView) certificates(now time.Time) []certificate {
+	certs := make([]certificate, len(node.tasks))
 	for i, task := range node.tasks {
-		report.Certificates[i] = certificate{stateOf(task, report.PluginRunning, now), task}
+		certs[i] = certificate{task, stateOf(task, node.pluginErr == nil, now)}
 		if node.orphans[task.ID()] {
-			report.Certificates[i].State = stateOrphaned
+			certs[i].State = stateOrphaned
 		}
 	}
-	slices.SortFunc(report.Certificates, func(a, b certificate) int {
+	slices.SortFunc(certs, func(a, b certificate) int {
 		if a.Stopped != b.Stopped {
 			if a.Stopped {
 				return 1
@@ -143,7 +135,7 @@ func newStatusReport(node nodeView, now time.Time) statusReport {
 		}
 		return cmp.Or(soonestExpiry(a.Status).Compare(soonestExpiry(b.Status)), cmp.Compare(a.AllocID, b.AllocID), cmp.Compare(a.Task, b.Task))
 	})
-	return report
+	return certs
 }
 
 func stateOf(task state.Status, pluginRunning bool, now time.Time) certState {

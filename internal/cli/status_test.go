@@ -34,7 +34,8 @@ func TestStatusAndRenewScripts(t *testing.T) {
 	set := consultest.NewCA(t).Bundle("web")
 	runScripts(t, "status", testscript.Params{Cmds: map[string]func(*testscript.TestScript, bool, []string){
 		"record": func(ts *testscript.TestScript, _ bool, args []string) {
-			saved := &state.Record{Status: statusWith(ts, args[0], args[1], args[2:]), ConsulToken: "s3cret", NomadToken: "s3cret", Current: set}
+			saved := &state.Contents{Tokens: state.Tokens{Consul: "s3cret", Nomad: "s3cret"}, Current: set}
+			saved.Status = statusWith(ts, args[0], args[1], args[2:])
 			if slices.Contains(args, "rebooted") {
 				saved.BootID = "another boot"
 			}

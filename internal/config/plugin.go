@@ -2,6 +2,7 @@ package config
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 )
 
@@ -106,4 +107,13 @@ type Nomad struct {
 
 	Rejoin            bool
 	ServerServiceName string
+}
+
+// SecretFiles lists the files that hold the plugin's own tokens and keys.
+func (p Plugin) SecretFiles() []string {
+	paths := []string{p.Consul.TokenFile, p.Consul.TLS.KeyFile, p.Nomad.TokenFile, p.Nomad.TLS.KeyFile}
+	if p.Consul.ServerTLS != nil {
+		paths = append(paths, p.Consul.ServerTLS.KeyFile)
+	}
+	return slices.DeleteFunc(paths, func(path string) bool { return path == "" })
 }

@@ -11,7 +11,7 @@ import (
 
 // Task is a job's config block, checked and with defaults applied.
 //
-// Records in state_dir hold it as JSON, so the tags are a stored format.
+// Task handles hold it as JSON, so the tags are a stored format.
 type Task struct {
 	Service string `json:"service"`
 

@@ -6,10 +6,10 @@ import (
 	"time"
 )
 
-// flights lets callers with the same key share one request. Unlike
+// Flights lets callers with the same key share one request. Unlike
 // singleflight, a request ends when its last caller leaves, and takes new
 // callers only for a limited time, so nobody joins one that has hung.
-type flights[K comparable, V any] struct {
+type Flights[K comparable, V any] struct {
 	mu   sync.Mutex
 	open map[K]*flight[V]
 }
@@ -23,10 +23,10 @@ type flight[V any] struct {
 	err     error
 }
 
-// share returns the result of work, or of the same work that another caller
+// Share returns the result of work, or of the same work that another caller
 // began, provided that it was sent less than window ago. The work calls sending
 // just before it sends its request.
-func (g *flights[K, V]) share(ctx context.Context, key K, window time.Duration, work func(ctx context.Context, sending func()) (V, error)) (V, error) {
+func (g *Flights[K, V]) Share(ctx context.Context, key K, window time.Duration, work func(ctx context.Context, sending func()) (V, error)) (V, error) {
 	g.mu.Lock()
 	f := g.open[key]
 	if f == nil || (!f.sent.IsZero() && time.Since(f.sent) >= window) {
@@ -55,7 +55,7 @@ func (g *flights[K, V]) share(ctx context.Context, key K, window time.Duration, 
 	return none, context.Cause(ctx)
 }
 
-func (g *flights[K, V]) begin(ctx context.Context, key K, work func(context.Context, func()) (V, error)) *flight[V] {
+func (g *Flights[K, V]) begin(ctx context.Context, key K, work func(context.Context, func()) (V, error)) *flight[V] {
 	ctx, cancel := context.WithCancel(ctx)
 	f := &flight[V]{cancel: cancel, done: make(chan struct{})}
 	if g.open == nil {
@@ -77,7 +77,7 @@ func (g *flights[K, V]) begin(ctx context.Context, key K, work func(context.Cont
 	return f
 }
 
-func (g *flights[K, V]) forget(key K, f *flight[V]) {
+func (g *Flights[K, V]) forget(key K, f *flight[V]) {
 	if g.open[key] == f {
 		delete(g.open, key)
 	}

@@ -3,60 +3,41 @@ package consul
 import (
 	"cmp"
 	"context"
-	"errors"
 	"sync"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
-	// healthGrace is how long a fault lasts before a ready node says so. An
-	// election or an agent's restart is over sooner.
-	healthGrace = 15 * time.Second
-
-	// refreshInterval suits a check that is also woken when it is in doubt.
-	refreshInterval = 2 * time.Minute
-	// tokenInterval, healthGrace and maxCheckBackoff add up to under a minute.
+	// healthGracePeriod is how long a failure lasts before a healthy node reports
+	// it. A leader election or an agent's restart is over sooner.
+	healthGracePeriod = 15 * time.Second
+	// CheckInterval suits a check that is also run early when it is in doubt.
+	CheckInterval = 2 * time.Minute
+	// tokenInterval, healthGracePeriod and maxCheckBackoff add up to under a minute.
 	tokenInterval   = 20 * time.Second
 	maxCheckBackoff = 10 * time.Second
-	// checkFloor bounds the rate of the checks that failed requests ask for.
-	checkFloor = 2 * time.Second
+	// minCheckInterval limits the rate of the checks that failed requests ask for.
+	minCheckInterval = 2 * time.Second
 )
 
-// Health says whether a certificate could be issued now.
-type Health struct {
-	// Ready is false while no task could get a certificate.
-	Ready bool
-	// Reason is set unless Ready. It ends in Fix, if a fix is known.
-	Reason, Fix string
-	// Impaired says why some tasks cannot get a certificate, though the node is
-	// Ready. It ends in ImpairedFix, if a fix is known.
-	Impaired, ImpairedFix string
-	// TrustDomain is the last one seen, if any.
-	TrustDomain string
-}
+// Check is one thing that must work for the node to be healthy.
+type Check struct {
+	// Name is for the log.
+	Name string
+	Run  func(context.Context) error
+	// Required holds back the first report of health until this has a result.
+	Required bool
+	// OnlyImpairs, if set, reports whether some tasks can do without this check.
+	OnlyImpairs func(error) bool
+	// OnNewRoots runs it again whenever the roots change.
+	OnNewRoots bool
 
-// healthTracker turns the outcomes of background requests into a verdict.
-type healthTracker struct {
-	// needsToken is set where every job gets the plugin's token.
-	needsServers, needsToken           bool
-	roots, servers, token, acls, cache condition
-}
-
-// checked returns the conditions that have a monitor.
-func (h *healthTracker) checked() []*condition {
-	return []*condition{&h.servers, &h.token, &h.acls, &h.cache}
-}
-
-// condition is one thing that must work. It is judged at each report, and
-// reports come every few seconds while it fails.
-type condition struct {
-	// wake asks its monitor for a check ahead of time.
-	wake wait.Signal
+	interval time.Duration
+	wake     wait.Signal
 
 	mu           sync.Mutex
 	known        bool
@@ -65,132 +46,102 @@ type condition struct {
 	failingSince time.Time
 }
 
-// report records an outcome, and returns whether it began or ended a failure.
-func (c *condition) report(err error) (turned bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	turned = (err == nil) != c.failingSince.IsZero()
-	switch {
-	case err == nil:
-		c.fault, c.failingSince = nil, time.Time{}
-	case turned:
-		c.failingSince = time.Now()
-	}
-	if err != nil && (!c.known || c.fault != nil || Permanent(err) || time.Since(c.failingSince) >= healthGrace) {
-		c.fault = err
-	}
-	c.known, c.last = true, err
-	return turned
+// AddCheck must be called before Watch. It returns check.
+func (c *Client) AddCheck(check *Check) *Check {
+	check.wake, c.checks = wait.NewSignal(), append(c.checks, check)
+	return check
 }
 
-func (c *condition) state() (known bool, fault error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.known, c.fault
-}
+// RunSoon runs the check ahead of its interval.
+func (c *Check) RunSoon() { c.wake.Notify() }
 
-// unchanged is the outcome of a check that got no answer. An outage is for the
+// LastResult is what Run should return if it got no answer. An outage is for the
 // watch of the roots to report.
-func (c *condition) unchanged() error {
+func (c *Check) LastResult() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.last
 }
 
-// verdict returns false until enough is known.
-func (h *healthTracker) verdict(roots *identity.Roots) (Health, bool) {
-	known, fault := h.roots.state()
-	if known && fault == nil && h.needsToken {
-		known, fault = h.token.state()
+// record takes a result, and reports whether it began or ended a failure.
+func (c *Check) record(err error) (changed bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	changed = (err == nil) != c.failingSince.IsZero()
+	switch {
+	case err == nil:
+		c.fault, c.failingSince = nil, time.Time{}
+	case changed:
+		c.failingSince = time.Now()
 	}
-	if known && fault == nil && h.needsServers {
-		known, fault = h.servers.state()
+	permanent := issuer.IsRefused(err) && !IsUnknownToken(err)
+	if err != nil && (!c.known || c.fault != nil || permanent || time.Since(c.failingSince) >= healthGracePeriod) {
+		c.fault = err
 	}
-	if !known || (fault == nil && roots == nil) {
-		return Health{}, false
-	}
-	_, acls := h.acls.state()
-	_, cache := h.cache.state()
-	_, token := h.token.state()
-	if fault = cmp.Or(fault, acls); fault == nil && errors.Is(cache, errOldCluster) {
-		fault = cache
-	}
+	c.known, c.last = true, err
+	return changed
+}
 
-	health := Health{Ready: fault == nil}
-	if health.Reason, health.Fix = describe(fault); health.Ready {
-		health.Impaired, health.ImpairedFix = describe(cmp.Or(token, cache))
-	}
+func (c *Check) state() (known bool, fault error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.known, c.fault
+}
+
+// health sums up the checks. It reports false until enough is known.
+func (c *Client) health(roots *identity.Roots) (health issuer.Health, known bool) {
 	if roots != nil {
 		health.TrustDomain = roots.TrustDomain()
 	}
-	return health, true
-}
-
-func describe(err error) (message, fix string) {
-	if err == nil {
-		return "", ""
+	for _, check := range c.checks {
+		switch known, fault := check.state(); {
+		case check.Required && !known:
+			return health, false
+		case fault == nil:
+		case check.OnlyImpairs != nil && check.OnlyImpairs(fault):
+			health.Impaired = cmp.Or(health.Impaired, fault)
+		default:
+			return issuer.Health{Unavailable: fault, TrustDomain: health.TrustDomain}, true
+		}
 	}
-	_, fix = errfix.Split(err)
-	return err.Error(), fix
+	return health, roots != nil
 }
 
-// report records an outcome, and logs only the start and the end of a failure.
-func (c *Client) report(condition *condition, what string, err error) {
-	switch turned := condition.report(err); {
-	case turned && err != nil:
-		c.options.Logger.Warn(what+" is failing", "error", err)
-	case turned:
-		c.options.Logger.Info(what + " works again")
+// report records a result, and logs only the start and the end of a failure.
+func (c *Client) report(check *Check, err error) {
+	switch changed := check.record(err); {
+	case changed && err != nil:
+		c.Logger.Warn(check.Name+" is failing", "error", err)
+	case changed:
+		c.Logger.Info(check.Name + " works again")
 	}
 	c.changed.Notify()
 }
 
-// monitor is a check that keeps a condition up to date.
-type monitor struct {
-	what      string
-	condition *condition
-	check     func(context.Context) error
-	interval  time.Duration
-}
-
-func (c *Client) monitors() []monitor {
-	h := &c.health
-	monitors := []monitor{{"the search for Consul's servers", &h.servers, c.checkServers, refreshInterval}}
-	if c.options.Issuer != config.IssuerServers {
-		monitors = []monitor{
-			{"the check of Consul's ACLs", &h.acls, c.checkACLs, refreshInterval},
-			{"the check of the Consul agent's cache", &h.cache, c.checkCache, refreshInterval},
-		}
-	}
-	if h.needsToken || c.options.Settings.HasToken() && len(c.options.Rules) > 0 {
-		monitors = append(monitors, monitor{"the check of the plugin's token", &h.token, c.checkToken, tokenInterval})
-	}
-	return monitors
-}
-
-// monitor runs the check until ctx ends, more often while it fails.
-func (c *Client) monitor(ctx context.Context, m monitor) {
+// runCheck repeats a check until ctx ends, more often while it fails.
+func (c *Client) runCheck(ctx context.Context, check *Check) {
 	for failures := 0; ; {
-		err := m.check(ctx)
+		err := check.Run(ctx)
 		if ctx.Err() != nil {
 			return
 		}
-		c.report(m.condition, m.what, err)
-		pause := wait.Jitter(m.interval)
+		c.report(check, err)
+
+		pause := wait.Jitter(cmp.Or(check.interval, CheckInterval))
 		if err == nil {
 			failures = 0
 		} else {
 			failures++
-			pause = wait.Backoff(failures, firstBackoff, maxCheckBackoff)
+			pause = wait.Backoff(failures, minBackoff, maxCheckBackoff)
 		}
-		if !wait.Sleep(ctx, min(pause, checkFloor)) {
+		if !wait.Sleep(ctx, min(pause, minCheckInterval)) {
 			return
 		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-m.condition.wake:
-		case <-time.After(pause - checkFloor):
+		case <-check.wake:
+		case <-time.After(pause - minCheckInterval):
 		}
 	}
 }

@@ -8,15 +8,15 @@ import (
 	"time"
 )
 
-// hungAfter is how long a request may hold a slot that a start is waiting for.
-const hungAfter = 3 * time.Second
+// HungAfter is how long a request may hold a slot that a start is waiting for.
+const HungAfter = 3 * time.Second
 
 var errGaveWay = errors.New("no answer for several seconds, so the request gave way to a newer one")
 
-// pool bounds the requests in flight. Urgent ones go first, have slots kept for
+// Pool bounds the requests in flight. Urgent ones go first, have slots kept for
 // them, and push out a request that seems hung. The oldest half of the urgent
 // requests is never pushed out, so a Consul that is merely slow gets work done.
-type pool struct {
+type Pool struct {
 	size, reserved int
 
 	mu      sync.Mutex
@@ -33,10 +33,10 @@ type turn struct {
 	ousted  bool
 }
 
-func newPool(size, reserved int) *pool { return &pool{size: size, reserved: reserved} }
+func newPool(size, reserved int) *Pool { return &Pool{size: size, reserved: reserved} }
 
-// do runs work once there is a slot for it.
-func (p *pool) do(ctx context.Context, urgent bool, work func(context.Context) error) error {
+// Do runs work once there is a slot for it.
+func (p *Pool) Do(ctx context.Context, urgent bool, work func(context.Context) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	t := &turn{urgent: urgent, granted: make(chan struct{}), cancel: cancel}
@@ -58,7 +58,7 @@ func (p *pool) do(ctx context.Context, urgent bool, work func(context.Context) e
 	return err
 }
 
-func (p *pool) update(change func()) {
+func (p *Pool) update(change func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	change()
@@ -68,7 +68,7 @@ func (p *pool) update(change func()) {
 
 func isUrgent(t *turn) bool { return t.urgent }
 
-func (p *pool) grant() {
+func (p *Pool) grant() {
 	for len(p.running) < p.size && len(p.waiting) > 0 {
 		next := slices.IndexFunc(p.waiting, isUrgent)
 		if next < 0 {
@@ -86,7 +86,7 @@ func (p *pool) grant() {
 
 // makeRoom ousts one hung request for the urgent ones that wait, or comes back
 // when one may have become hung.
-func (p *pool) makeRoom() {
+func (p *Pool) makeRoom() {
 	if p.timer != nil {
 		p.timer.Stop()
 	}
@@ -97,7 +97,7 @@ func (p *pool) makeRoom() {
 		if t.urgent && i < p.size/2 {
 			continue
 		}
-		if left := hungAfter - time.Since(t.since); left > 0 {
+		if left := HungAfter - time.Since(t.since); left > 0 {
 			p.timer = time.AfterFunc(left, func() { p.update(func() {}) })
 		} else {
 			t.ousted = true

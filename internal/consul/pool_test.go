@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/issuertest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -22,13 +23,13 @@ func workFor(d time.Duration) func(context.Context) error {
 
 func TestRenewalsLeaveSlotsForStarts(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p := newPool(signSlots, startSlots)
+		p := newPool(SignSlots, StartSlots)
 		for range 100 {
-			background(t, func(ctx context.Context) { _ = p.do(ctx, false, workFor(time.Hour)) })
+			issuertest.Background(t, func(ctx context.Context) { _ = p.Do(ctx, false, workFor(time.Hour)) })
 		}
 		synctest.Wait()
 		began := time.Now()
-		if err := p.do(t.Context(), true, workFor(0)); err != nil || time.Since(began) > 0 {
+		if err := p.Do(t.Context(), true, workFor(0)); err != nil || time.Since(began) > 0 {
 			t.Errorf("a start waited %s behind hung renewals: %v", time.Since(began), err)
 		}
 	})
@@ -41,7 +42,7 @@ func TestStartsGoAheadOfWaitingRenewals(t *testing.T) {
 		var wg sync.WaitGroup
 		for _, urgent := range []bool{false, false, true, false, true} {
 			wg.Go(func() {
-				_ = p.do(t.Context(), urgent, func(ctx context.Context) error {
+				_ = p.Do(t.Context(), urgent, func(ctx context.Context) error {
 					order = append(order, urgent)
 					return workFor(time.Second)(ctx)
 				})
@@ -57,21 +58,21 @@ func TestStartsGoAheadOfWaitingRenewals(t *testing.T) {
 
 func TestHungStartGivesWayToANewOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p := newPool(signSlots, startSlots)
+		p := newPool(SignSlots, StartSlots)
 		var ousted atomic.Int32
-		for range signSlots {
-			background(t, func(ctx context.Context) {
-				if errors.Is(p.do(ctx, true, workFor(time.Hour)), errGaveWay) {
+		for range SignSlots {
+			issuertest.Background(t, func(ctx context.Context) {
+				if errors.Is(p.Do(ctx, true, workFor(time.Hour)), errGaveWay) {
 					ousted.Add(1)
 				}
 			})
 		}
 		synctest.Wait()
 		began := time.Now()
-		err := p.do(t.Context(), true, workFor(0))
+		err := p.Do(t.Context(), true, workFor(0))
 		synctest.Wait()
-		if err != nil || time.Since(began) != hungAfter || ousted.Load() != 1 {
-			t.Errorf("the start took %s and ousted %d (%v), want %s and one", time.Since(began), ousted.Load(), err, hungAfter)
+		if err != nil || time.Since(began) != HungAfter || ousted.Load() != 1 {
+			t.Errorf("the start took %s and ousted %d (%v), want %s and one", time.Since(began), ousted.Load(), err, HungAfter)
 		}
 	})
 }
@@ -79,15 +80,15 @@ func TestHungStartGivesWayToANewOne(t *testing.T) {
 func TestSlowConsulStillServesACrowdOfStarts(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const starts, slowness = 30, 20 * time.Second
-		p := newPool(signSlots, startSlots)
-		ctx, cancel := context.WithTimeout(t.Context(), (starts/(signSlots/2)+1)*slowness)
+		p := newPool(SignSlots, StartSlots)
+		ctx, cancel := context.WithTimeout(t.Context(), (starts/(SignSlots/2)+1)*slowness)
 		defer cancel()
 		var wg sync.WaitGroup
 		for range starts {
 			wg.Go(func() {
 				err := errGaveWay
 				for errors.Is(err, errGaveWay) {
-					err = p.do(ctx, true, workFor(slowness))
+					err = p.Do(ctx, true, workFor(slowness))
 				}
 				if err != nil {
 					t.Errorf("a start was never served: %v", err)
@@ -100,12 +101,12 @@ func TestSlowConsulStillServesACrowdOfStarts(t *testing.T) {
 
 func TestSharedRequestOutlivesItsFirstCallerButNotItsLast(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var g flights[string, int]
+		var g Flights[string, int]
 		var inFlight atomic.Int32
 		ask := func(patience time.Duration) (int, error) {
 			ctx, cancel := context.WithTimeout(t.Context(), patience)
 			defer cancel()
-			return g.share(ctx, "key", time.Hour, func(ctx context.Context, sending func()) (int, error) {
+			return g.Share(ctx, "key", time.Hour, func(ctx context.Context, sending func()) (int, error) {
 				sending()
 				defer inFlight.Add(-1)
 				return int(inFlight.Add(1)), workFor(time.Minute)(ctx)

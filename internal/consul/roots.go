@@ -10,6 +10,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -53,9 +54,15 @@ func (l *latestRoots) offer(roots *identity.Roots, askedAt uint64) bool {
 	return true
 }
 
+// LatestRoots returns nil until there are any.
+func (c *Client) LatestRoots() *identity.Roots {
+	roots, _ := c.roots.get()
+	return roots
+}
+
 // Roots returns the latest roots at once, or fetches them if there are none yet.
 func (c *Client) Roots(ctx context.Context) (*identity.Roots, error) {
-	if roots, _ := c.roots.get(); roots != nil {
+	if roots := c.LatestRoots(); roots != nil {
 		return roots, nil
 	}
 	return c.ConfirmRoots(ctx)
@@ -64,10 +71,10 @@ func (c *Client) Roots(ctx context.Context) (*identity.Roots, error) {
 // ConfirmRoots reads the roots from a leader that has just proved its place.
 // Callers share a read only if it was sent after they asked.
 func (c *Client) ConfirmRoots(ctx context.Context) (*identity.Roots, error) {
-	reply, err := c.confirmations.share(ctx, struct{}{}, 0, func(ctx context.Context, sending func()) (reply rootsReply, err error) {
-		err = c.reads.do(ctx, true, func(ctx context.Context) error {
+	reply, err := c.confirmations.Share(ctx, struct{}{}, 0, func(ctx context.Context, sending func()) (reply rootsReply, err error) {
+		err = c.Reads.Do(ctx, true, func(ctx context.Context) error {
 			sending()
-			reply, err = c.readRoots(ctx, api.QueryOptions{RequireConsistent: true}, requestTimeout)
+			reply, err = c.readRoots(ctx, api.QueryOptions{RequireConsistent: true}, RequestTimeout)
 			return err
 		})
 		return reply, err
@@ -79,7 +86,7 @@ func (c *Client) rootsError(err error) error {
 	if err == nil {
 		return nil
 	}
-	return nodeError{fmt.Errorf("read the CA roots from Consul at %s: %w", c.options.Settings.Address, err)}
+	return issuer.NodeFault(fmt.Errorf("read the CA roots from Consul at %s: %w", c.Settings.Address, err))
 }
 
 func (c *Client) watchRoots(ctx context.Context) {
@@ -90,11 +97,11 @@ func (c *Client) watchRoots(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		c.report(&c.health.roots, "the watch of Consul's CA roots", c.rootsError(err))
+		c.report(c.rootsCheck, c.rootsError(err))
 		if err != nil || failures > 0 {
 			// An outage, and its end, put every other finding in doubt.
-			for _, condition := range c.health.checked() {
-				condition.wake.Notify()
+			for _, check := range c.checks {
+				check.RunSoon()
 			}
 		}
 
@@ -103,7 +110,7 @@ func (c *Client) watchRoots(ctx context.Context) {
 		switch {
 		case err != nil:
 			failures++
-			index, pause = 0, wait.Backoff(failures, firstBackoff, maxWatchBackoff)
+			index, pause = 0, wait.Backoff(failures, minBackoff, maxWatchBackoff)
 		case !reply.latest, reply.index == index && took < watchWait:
 			// A restore ends a watch early with the old data. Waiting at the
 			// old index, now too high, would hide it for a whole round.
@@ -140,7 +147,7 @@ type rootList struct {
 func (c *Client) readRoots(ctx context.Context, query api.QueryOptions, timeout time.Duration) (reply rootsReply, err error) {
 	before, generation := c.roots.get()
 	query.Token = consulapi.Anonymous
-	err = c.ask(ctx, "roots", timeout, func(ctx context.Context, agent *consulapi.Agent) error {
+	err = c.askWithin(ctx, "roots", timeout, func(ctx context.Context, agent *consulapi.Agent) error {
 		var list rootList
 		meta, err := agent.Raw().Query("/v1/connect/ca/roots", &list, query.WithContext(ctx))
 		if err != nil {
@@ -157,8 +164,10 @@ func (c *Client) readRoots(ctx context.Context, query api.QueryOptions, timeout 
 	if err == nil {
 		reply.latest = c.roots.offer(reply.roots, generation)
 		c.changed.Notify()
-		if !reply.roots.Equal(before) {
-			c.health.cache.wake.Notify()
+		for _, check := range c.checks {
+			if check.OnNewRoots && !reply.roots.Equal(before) {
+				check.RunSoon()
+			}
 		}
 	}
 	return reply, err

@@ -10,13 +10,14 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/issuertest"
 )
 
 func TestWatchFollowsEveryKindOfChange(t *testing.T) {
 	t.Parallel()
 	a := consultest.NewAgent(t)
 	snapshot := a.CA.Snapshot()
-	c := run(t, agentOptions(a))
+	c := run(t, issuertest.OptionsFor(a))
 	for _, step := range []struct {
 		name   string
 		change func()
@@ -32,10 +33,10 @@ func TestWatchFollowsEveryKindOfChange(t *testing.T) {
 		asked := len(a.Requests("roots"))
 		step.change()
 		began := time.Now()
-		if got := next(t, c.roots); !got.Equal(a.CA.Roots()) || time.Since(began) >= watchWait {
+		if got := issuertest.Next(t, c.reports.Roots); !got.Equal(a.CA.Roots()) || time.Since(began) >= watchWait {
 			t.Fatalf("%s: the watch reported other roots than Consul's, or only when its wait ran out", step.name)
 		}
-		eventually(t, "the next blocking query", func() bool {
+		issuertest.Eventually(t, "the next blocking query", func() bool {
 			requests := a.Requests("roots")
 			return len(requests) > asked && requests[len(requests)-1].Query.Has("index")
 		})
@@ -50,7 +51,7 @@ func TestWatchFollowsEveryKindOfChange(t *testing.T) {
 func TestBadRootsChangeNothing(t *testing.T) {
 	t.Parallel()
 	a := consultest.NewAgent(t)
-	c := New(agentOptions(a))
+	c := New(issuertest.OptionsFor(a))
 	good, err := c.Roots(t.Context())
 	if err != nil {
 		t.Fatal(err)
@@ -65,7 +66,7 @@ func TestBadRootsChangeNothing(t *testing.T) {
 	} {
 		a.SetFaults(faults)
 		_, err := c.ConfirmRoots(t.Context())
-		wantError(t, err, want)
+		issuertest.WantError(t, err, want)
 		if latest, err := c.Roots(t.Context()); err != nil || latest != good {
 			t.Errorf("after %q the latest roots changed (%v)", want, err)
 		}
@@ -76,9 +77,9 @@ func TestConfirmationDoesNotJoinAnEarlierRead(t *testing.T) {
 	t.Parallel()
 	a := consultest.NewAgent(t)
 	a.SetFaults(consultest.Faults{Silent: true})
-	c := New(agentOptions(a))
-	background(t, func(ctx context.Context) { _, _ = c.ConfirmRoots(ctx) })
-	eventually(t, "the first read", func() bool { return len(a.Requests("roots")) == 1 })
+	c := New(issuertest.OptionsFor(a))
+	issuertest.Background(t, func(ctx context.Context) { _, _ = c.ConfirmRoots(ctx) })
+	issuertest.Eventually(t, "the first read", func() bool { return len(a.Requests("roots")) == 1 })
 	a.SetFaults(consultest.Faults{})
 	a.CA.Rotate(true)
 
@@ -95,15 +96,15 @@ func TestConfirmationIsReportedWhileTheWatchIsSilent(t *testing.T) {
 	t.Parallel()
 	a := consultest.NewAgent(t)
 	a.SetFaults(consultest.Faults{Silent: true})
-	c := run(t, agentOptions(a))
-	eventually(t, "the watch to hang", func() bool { return len(a.Requests("roots")) == 1 })
+	c := run(t, issuertest.OptionsFor(a))
+	issuertest.Eventually(t, "the watch to hang", func() bool { return len(a.Requests("roots")) == 1 })
 	a.SetFaults(consultest.Faults{})
 	confirmed, err := c.ConfirmRoots(t.Context())
 	if err != nil {
 		t.Fatal(err)
 	}
-	if next(t, c.roots) != confirmed {
-		t.Error("OnRoots got other roots than the confirming read")
+	if issuertest.Next(t, c.reports.Roots) != confirmed {
+		t.Error("the watch reported other roots than the confirming read")
 	}
 }
 
@@ -125,41 +126,41 @@ func TestHealthFollowsConsul(t *testing.T) {
 	t.Parallel()
 	a := consultest.NewAgent(t)
 	a.SetFaults(consultest.Faults{EmptyRoots: true})
-	c := run(t, agentOptions(a))
-	if health := next(t, c.health); health.Ready || !strings.Contains(health.Reason, "CA is not set up") {
+	c := run(t, issuertest.OptionsFor(a))
+	if health := issuertest.Next(t, c.reports.Health); health.Ready || !strings.Contains(health.Reason, "CA is not set up") {
 		t.Errorf("with no CA the health is %+v", health)
 	}
 	a.SetFaults(consultest.Faults{})
-	health := next(t, c.health)
+	health := issuertest.Next(t, c.reports.Health)
 	for !health.Ready { // the roots may be reported a moment before the verdict
-		health = next(t, c.health)
+		health = issuertest.Next(t, c.reports.Health)
 	}
-	if want := (Health{Ready: true, TrustDomain: a.CA.Roots().TrustDomain()}); health != want {
+	if want := (issuertest.Health{Ready: true, TrustDomain: a.CA.Roots().TrustDomain()}); health != want {
 		t.Errorf("the health is %+v, want %+v", health, want)
 	}
 	a.SetFaults(consultest.Faults{ConnectOff: true})
-	if health := next(t, c.health); health.Ready || !strings.Contains(health.Reason, "connect { enabled = true }") {
+	if health := issuertest.Next(t, c.reports.Health); health.Ready || !strings.Contains(health.Reason, "connect { enabled = true }") {
 		t.Errorf("with Connect off the health is %+v", health)
 	}
 }
 
 func TestShortFaultsDoNotChangeHealth(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var c condition
+		var c Check
 		failFor := func(d time.Duration) error {
-			c.report(nil)
-			c.report(errors.New("no leader"))
+			c.record(nil)
+			c.record(errors.New("no leader"))
 			time.Sleep(d)
-			c.report(errors.New("no leader"))
+			c.record(errors.New("no leader"))
 			_, fault := c.state()
 			return fault
 		}
 		for range 3 {
-			if fault := failFor(healthGrace - time.Second); fault != nil {
+			if fault := failFor(healthGracePeriod - time.Second); fault != nil {
 				t.Errorf("a blip gave the reason %q", fault)
 			}
 		}
-		if failFor(healthGrace) == nil {
+		if failFor(healthGracePeriod) == nil {
 			t.Error("a lasting fault went unreported")
 		}
 	})

@@ -43,11 +43,11 @@ func newThrottle() *throttle {
 
 var errThrottled = errors.New("the signing must wait for the throttle")
 
-// sign runs a signing in its turn, and again if the rate limit refuses it.
-func (c *Client) sign(ctx context.Context, urgent bool, work func(context.Context) error) error {
+// Sign runs a signing in its turn, and again if the rate limit refuses it.
+func (c *Client) Sign(ctx context.Context, urgent bool, work func(context.Context) error) error {
 	var firstRefusal time.Time
 	for refusals, waited := 0, false; ; {
-		err := c.signings.do(ctx, urgent, func(ctx context.Context) error {
+		err := c.Signings.Do(ctx, urgent, func(ctx context.Context) error {
 			if gap, _ := c.throttle.state(); gap > 0 && !waited {
 				return errThrottled // wait without holding a slot
 			}
@@ -55,7 +55,7 @@ func (c *Client) sign(ctx context.Context, urgent bool, work func(context.Contex
 			c.throttle.observe(err)
 			return err
 		})
-		if kindOf(err) == kindRateLimited {
+		if IsRateLimited(err) {
 			if refusals++; refusals == 1 {
 				firstRefusal = time.Now()
 			}
@@ -92,7 +92,7 @@ func (t *throttle) observe(err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
-	case kindOf(err) == kindRateLimited:
+	case IsRateLimited(err):
 		t.gap, t.lastSent = min(max(2*t.gap, firstGap), longestGap), time.Now()
 	case err == nil:
 		if t.gap = t.gap * 7 / 10; t.gap < shortestGap {

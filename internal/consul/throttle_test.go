@@ -7,6 +7,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/issuertest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -25,7 +27,7 @@ func (l *leader) sign(ctx context.Context) error {
 	if queue > 500*time.Millisecond {
 		l.refused++
 		l.mu.Unlock()
-		return explainRefusal("Rate limit reached, try again later")
+		return ExplainRefusal("Rate limit reached, try again later")
 	}
 	l.free = time.Now().Add(queue + perSigning)
 	l.mu.Unlock()
@@ -35,10 +37,10 @@ func (l *leader) sign(ctx context.Context) error {
 // renewAll has every certificate fall due at once, and retries as rotation does.
 func (l *leader) renewAll(ctx context.Context, wg *sync.WaitGroup, nodes, certificatesEach int) {
 	for range nodes {
-		c := New(Options{})
+		c := New(issuer.Options{})
 		for range certificatesEach {
 			wg.Go(func() {
-				for failures := 1; c.sign(ctx, false, l.sign) != nil && ctx.Err() == nil; failures++ {
+				for failures := 1; c.Sign(ctx, false, l.sign) != nil && ctx.Err() == nil; failures++ {
 					wait.Sleep(ctx, wait.Backoff(failures, time.Second, time.Minute))
 				}
 			})
@@ -69,17 +71,17 @@ func TestNodesShareTheSigningLimitWithFewRefusals(t *testing.T) {
 
 func TestStartDoesNotQueueBehindThrottledRenewals(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		c := New(Options{})
-		refuse := func(context.Context) error { return explainRefusal("Rate limit reached") }
+		c := New(issuer.Options{})
+		refuse := func(context.Context) error { return ExplainRefusal("Rate limit reached") }
 		for range 50 {
-			background(t, func(ctx context.Context) { _ = c.sign(ctx, false, refuse) })
+			issuertest.Background(t, func(ctx context.Context) { _ = c.Sign(ctx, false, refuse) })
 		}
 		time.Sleep(time.Minute)
 		if gap, _ := c.throttle.state(); gap != longestGap {
 			t.Fatalf("the gap is %s after a minute of refusals", gap)
 		}
 		began := time.Now()
-		if err := c.sign(t.Context(), true, workFor(0)); err != nil || time.Since(began) > longestStartGap {
+		if err := c.Sign(t.Context(), true, workFor(0)); err != nil || time.Since(began) > longestStartGap {
 			t.Errorf("a start waited %s: %v", time.Since(began), err)
 		}
 	})

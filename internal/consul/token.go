@@ -7,58 +7,93 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/hashicorp/consul/api"
+
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 )
 
-// noteRefusal has the plugin's token checked at once if a request found fault
-// with the node.
-func (c *Client) noteRefusal(err error) {
-	if NodeFault(err) {
-		c.health.token.wake.Notify()
+// CheckCredential refuses a token that cannot be sent.
+func CheckCredential(credential issuer.Credential) error {
+	if credential.Token == "" {
+		return issuer.Refuse(errors.New("no Consul token was chosen for the request"))
+	}
+	if err := consulapi.CheckToken(credential.Token); err != nil {
+		return issuer.Refuse(err)
+	}
+	return nil
+}
+
+// MayWrite reports for each service whether the token has service:write on it.
+func (c *Client) MayWrite(ctx context.Context, token string, services ...string) (allowed []bool, err error) {
+	err = c.Ask(ctx, "acl", func(ctx context.Context, agent *consulapi.Agent) (err error) {
+		allowed, err = agent.MayWrite(ctx, token, services...)
+		return err
+	})
+	return allowed, err
+}
+
+// FindToken returns nil if the servers know the token.
+func (c *Client) FindToken(ctx context.Context, token string) error {
+	return c.Ask(ctx, "acl", func(ctx context.Context, agent *consulapi.Agent) error {
+		return agent.FindToken(ctx, token)
+	})
+}
+
+// ShowToken sends a token to the servers, past an agent that has no ACLs of its
+// own. It fails if they enforce ACLs and do not know the token.
+func (c *Client) ShowToken(ctx context.Context, token string) error {
+	return c.Ask(ctx, "acl", func(ctx context.Context, agent *consulapi.Agent) error {
+		options := api.QueryOptions{Token: token, AllowStale: true}
+		_, _, err := agent.Catalog().Service("consul", "", options.WithContext(ctx))
+		return err
+	})
+}
+
+// RecheckTokenAfter checks the plugin's token at once if err is the node's fault.
+func (c *Client) RecheckTokenAfter(err error) {
+	if issuer.IsNodeFault(err) {
+		c.tokenCheck.RunSoon()
 	}
 }
 
 // checkToken returns an error if the plugin's token could serve no job at all.
 func (c *Client) checkToken(ctx context.Context) error {
-	token, err := c.options.Settings.CurrentToken()
+	token, err := c.Settings.CurrentToken()
 	if err != nil {
 		return fmt.Errorf("get the plugin's Consul token: %w", err)
 	}
-	err = c.reads.do(ctx, false, func(ctx context.Context) error {
-		switch err := c.findToken(ctx, token); {
+	err = c.Reads.Do(ctx, false, func(ctx context.Context) error {
+		switch err := c.FindToken(ctx, token); {
 		case errors.Is(err, consulapi.ErrACLsOff):
-			return c.showToken(ctx, token)
+			return c.ShowToken(ctx, token)
 		case err != nil:
 			return err
 		}
 		return c.checkRuledServices(ctx, token)
 	})
 	switch {
-	case UnknownToken(err):
-		return unknownToken(true)
-	case err == nil, NodeFault(err):
+	case IsUnknownToken(err):
+		return UnknownToken(true)
+	case err == nil, issuer.IsNodeFault(err):
 		return err
 	}
-	return c.health.token.unchanged()
+	return c.tokenCheck.LastResult()
 }
 
 // checkRuledServices fails if the token may have none of the services that the
 // rules grant.
 func (c *Client) checkRuledServices(ctx context.Context, token string) error {
-	services := namedServices(c.options.Rules)
+	services := namedServices(c.rules)
 	if len(services) == 0 {
 		return nil
 	}
-	var allowed []bool
-	err := c.ask(ctx, "acl", requestTimeout, func(ctx context.Context, agent *consulapi.Agent) (err error) {
-		allowed, err = agent.MayWrite(ctx, token, services...)
-		return err
-	})
+	allowed, err := c.MayWrite(ctx, token, services...)
 	if err != nil || slices.Contains(allowed, true) {
 		return err
 	}
-	return misconfigured("the plugin's Consul token lacks service:write on every service that the allow rules grant",
+	return Misconfigured("the plugin's Consul token lacks service:write on every service that the allow rules grant",
 		fmt.Sprintf(`grant it service %q { policy = "write" }, and the same for any others`, services[0]))
 }
 

@@ -6,6 +6,8 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"hash/fnv"
+	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -127,6 +129,22 @@ func (s *Bundle) verify(roots []*x509.Certificate, now time.Time) error {
 		return &ChainError{err}
 	}
 	return nil
+}
+
+// Lifetime returns the length of the leaf's validity.
+func (s *Bundle) Lifetime() time.Duration { return s.NotAfter().Sub(s.Certificate().NotBefore) }
+
+// LifePoint returns the time at which a fraction of that has passed.
+func (s *Bundle) LifePoint(fraction float64) time.Time {
+	return s.Certificate().NotBefore.Add(time.Duration(fraction * float64(s.Lifetime())))
+}
+
+// Jitter returns a number from 0 to 1 that depends only on the leaf. So it
+// survives restarts, and tasks that share a leaf renew together.
+func (s *Bundle) Jitter() float64 {
+	hash := fnv.New32a()
+	_, _ = hash.Write([]byte(s.leaf.Fingerprint()))
+	return float64(hash.Sum32()) / math.MaxUint32
 }
 
 // Leaf returns the key and chain.

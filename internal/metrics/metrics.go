@@ -1,6 +1,6 @@
 // Package metrics serves the plugin's metrics in Prometheus's text format.
 //
-// A task's series are computed from its status at each scrape, so they cannot
+// A task's series are computed from a Snapshot at each scrape, so they cannot
 // outlive it.
 package metrics
 
@@ -11,7 +11,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
@@ -20,38 +19,38 @@ const (
 	resultError = "error"
 )
 
-// Metrics is safe for concurrent use.
-type Metrics struct {
-	statuses func() []state.Status
-	servers  func() []string
+// Snapshot is the state of the node at one scrape.
+type Snapshot struct {
+	Ready, Impaired bool
+	// Servers counts the servers that the issuer can reach.
+	Servers int
+	Tasks   []Task
+}
 
+// Task is one task. A stopped one has no series, and neither has a zero time.
+type Task struct {
+	Namespace, JobID, Name, AllocID, Service string
+
+	NotAfter, NotifiedNotAfter, NextRenewal time.Time
+	Failing, Stopped                        bool
+	Renewals, Reloads                       Counts
+	SignalKills                             uint64
+}
+
+// Counts are attempts by result.
+type Counts struct{ OK, Failed uint64 }
+
+// Metrics holds the counters and histograms. It is safe for concurrent use.
+type Metrics struct {
 	mu           sync.Mutex
-	ready        bool
-	impaired     bool
 	issued       histogram
 	failedIssues histogram
 	starts       histogram
-	requests     map[string]state.Counts
+	requests     map[string]Counts
 }
 
-// New returns metrics that call statuses and servers at each scrape.
-func New(statuses func() []state.Status, servers func() []string) *Metrics {
-	return &Metrics{statuses: statuses, servers: servers, requests: map[string]state.Counts{}}
-}
-
-// SetReady records whether the driver reports itself healthy.
-func (m *Metrics) SetReady(ready bool) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.ready = ready
-}
-
-// SetImpaired records whether some tasks fail on a node that is healthy.
-func (m *Metrics) SetImpaired(impaired bool) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.impaired = impaired
-}
+// New returns metrics that have counted nothing.
+func New() *Metrics { return &Metrics{requests: map[string]Counts{}} }
 
 // ObserveIssue records one attempt to obtain a certificate.
 func (m *Metrics) ObserveIssue(took time.Duration, err error) {
@@ -85,24 +84,24 @@ func (m *Metrics) CountRequest(operation string, err error) {
 }
 
 // Text returns the page that a scrape at the given time would get.
-func (m *Metrics) Text(now time.Time) []byte {
+func (m *Metrics) Text(node Snapshot, now time.Time) []byte {
 	var p page
 	p.family("nomad_leaf_build_info", gauge, "Always 1, with the plugin's version as a label.")
 	p.sample(1, label{"version", version.String()})
 	p.family("nomad_leaf_consul_servers", gauge, "Consul servers that the servers issuer can reach.")
-	p.sample(float64(len(m.servers())))
+	p.sample(float64(node.Servers))
+	p.family("nomad_leaf_ready", gauge, "1 while the driver reports itself healthy to Nomad.")
+	p.sample(oneIf(node.Ready))
+	p.family("nomad_leaf_impaired", gauge, "1 while the driver is healthy, but some tasks cannot start or renew.")
+	p.sample(oneIf(node.Impaired))
 	m.writeObserved(&p)
-	writeTasks(&p, m.statuses(), now)
+	writeTasks(&p, node.Tasks, now)
 	return p.Bytes()
 }
 
 func (m *Metrics) writeObserved(p *page) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	p.family("nomad_leaf_ready", gauge, "1 while the driver reports itself healthy to Nomad.")
-	p.sample(oneIf(m.ready))
-	p.family("nomad_leaf_impaired", gauge, "1 while the driver is healthy, but some tasks cannot start or renew.")
-	p.sample(oneIf(m.impaired))
 	p.family("nomad_leaf_consul_requests_total", counter, "Requests to Consul.")
 	for _, operation := range slices.Sorted(maps.Keys(m.requests)) {
 		writeCounts(p, m.requests[operation], label{"operation", operation})
@@ -114,12 +113,12 @@ func (m *Metrics) writeObserved(p *page) {
 	m.starts.write(p)
 }
 
-func writeTasks(p *page, all []state.Status, now time.Time) {
-	tasks := slices.DeleteFunc(slices.Clone(all), func(s state.Status) bool { return s.Stopped })
-	slices.SortFunc(tasks, func(a, b state.Status) int {
-		return cmp.Or(cmp.Compare(a.AllocID, b.AllocID), cmp.Compare(a.Task, b.Task))
+func writeTasks(p *page, all []Task, now time.Time) {
+	tasks := slices.DeleteFunc(slices.Clone(all), func(s Task) bool { return s.Stopped })
+	slices.SortFunc(tasks, func(a, b Task) int {
+		return cmp.Or(cmp.Compare(a.AllocID, b.AllocID), cmp.Compare(a.Name, b.Name))
 	})
-	secondsUntil := func(name, help string, when func(state.Status) time.Time) {
+	secondsUntil := func(name, help string, when func(Task) time.Time) {
 		p.family(name, gauge, help)
 		for _, s := range tasks {
 			if t := when(s); !t.IsZero() {
@@ -128,11 +127,11 @@ func writeTasks(p *page, all []state.Status, now time.Time) {
 		}
 	}
 	secondsUntil("nomad_leaf_certificate_expiry_seconds", "Time until the certificate on disk expires.",
-		func(s state.Status) time.Time { return s.NotAfter })
-	secondsUntil("nomad_leaf_certificate_told_expiry_seconds", "Time until the certificate that the task was last told of expires.",
-		func(s state.Status) time.Time { return s.NotifiedNotAfter })
+		func(s Task) time.Time { return s.NotAfter })
+	secondsUntil("nomad_leaf_certificate_told_expiry_seconds", "Time until the certificate that the task's program last loaded expires.",
+		func(s Task) time.Time { return s.NotifiedNotAfter })
 	secondsUntil("nomad_leaf_certificate_next_renewal_seconds", "Time until the next attempt to renew.",
-		func(s state.Status) time.Time { return s.NextRenewal })
+		func(s Task) time.Time { return s.NextRenewal })
 
 	p.family("nomad_leaf_certificate_failing", gauge, "1 while renewing, writing or reloading keeps failing.")
 	for _, s := range tasks {
@@ -142,7 +141,7 @@ func writeTasks(p *page, all []state.Status, now time.Time) {
 	for _, s := range tasks {
 		writeCounts(p, s.Renewals, taskLabels(s)...)
 	}
-	p.family("nomad_leaf_reloads_total", counter, "Attempts to tell the task, or a sibling, of new files.")
+	p.family("nomad_leaf_reloads_total", counter, "Attempts to reload the task, or a sibling, after its files changed.")
 	for _, s := range tasks {
 		writeCounts(p, s.Reloads, taskLabels(s)...)
 	}
@@ -160,11 +159,11 @@ func oneIf(condition bool) float64 {
 }
 
 // taskLabels says job_id, because Prometheus keeps the label job for itself.
-func taskLabels(s state.Status) []label {
-	return []label{{"namespace", s.Namespace}, {"job_id", s.JobID}, {"task", s.Task}, {"alloc_id", s.AllocID}, {"service", s.Service}}
+func taskLabels(s Task) []label {
+	return []label{{"namespace", s.Namespace}, {"job_id", s.JobID}, {"task", s.Name}, {"alloc_id", s.AllocID}, {"service", s.Service}}
 }
 
-func writeCounts(p *page, counts state.Counts, labels ...label) {
+func writeCounts(p *page, counts Counts, labels ...label) {
 	p.sample(float64(counts.OK), with(labels, "result", resultOK)...)
 	p.sample(float64(counts.Failed), with(labels, "result", resultError)...)
 }

@@ -14,14 +14,12 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"go.uber.org/goleak"
-
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func withTasks(statuses ...state.Status) *Metrics {
-	return New(func() []state.Status { return statuses }, func() []string { return []string{"a:8300", "b:8300"} })
+func scrape(now time.Time, tasks ...Task) []byte {
+	return New().Text(Snapshot{Servers: 2, Tasks: tasks}, now)
 }
 
 func wantLines(t *testing.T, text []byte, lines ...string) {
@@ -35,11 +33,11 @@ func wantLines(t *testing.T, text []byte, lines ...string) {
 
 func TestTaskSeries(t *testing.T) {
 	now := time.Now()
-	text := withTasks(state.Status{
-		Namespace: "prod", JobID: "shop", Task: "web", AllocID: "a1", Service: "front",
+	text := scrape(now, Task{
+		Namespace: "prod", JobID: "shop", Name: "web", AllocID: "a1", Service: "front",
 		NotAfter: now.Add(time.Hour), NotifiedNotAfter: now.Add(-90 * time.Second), NextRenewal: now.Add(1500 * time.Millisecond),
-		Failing: true, Renewals: state.Counts{OK: 1, Failed: 2}, Reloads: state.Counts{OK: 3, Failed: 4}, SignalKills: 5,
-	}).Text(now)
+		Failing: true, Renewals: Counts{OK: 1, Failed: 2}, Reloads: Counts{OK: 3, Failed: 4}, SignalKills: 5,
+	})
 	const labels = `{namespace="prod",job_id="shop",task="web",alloc_id="a1",service="front"`
 	wantLines(t, text,
 		"nomad_leaf_certificate_expiry_seconds"+labels+"} 3600",
@@ -55,26 +53,25 @@ func TestTaskSeries(t *testing.T) {
 }
 
 func TestNodeIsNotReadyUntilItSaysSo(t *testing.T) {
-	m := withTasks()
-	wantLines(t, m.Text(time.Now()), "nomad_leaf_ready 0")
-	m.SetReady(true)
-	wantLines(t, m.Text(time.Now()), "nomad_leaf_ready 1")
+	m := New()
+	wantLines(t, m.Text(Snapshot{}, time.Now()), "nomad_leaf_ready 0")
+	wantLines(t, m.Text(Snapshot{Ready: true}, time.Now()), "nomad_leaf_ready 1")
 }
 
 func TestNothingExpiresForStoppedOrStartingTasks(t *testing.T) {
-	text := string(withTasks(state.Status{AllocID: "ended", Stopped: true, NotAfter: time.Now()}, state.Status{AllocID: "starting"}).Text(time.Now()))
+	text := string(scrape(time.Now(), Task{AllocID: "ended", Stopped: true, NotAfter: time.Now()}, Task{AllocID: "starting"}))
 	if strings.Contains(text, `"ended"`) || strings.Contains(text, "expiry_seconds{") {
 		t.Errorf("these would raise false alerts:\n%s", text)
 	}
 }
 
 func TestTextFromJobsStaysInItsLabel(t *testing.T) {
-	text := withTasks(state.Status{JobID: "a\"} 1\nforged{x=\"\\", Task: "\x1b[2J\xff日本"}).Text(time.Now())
+	text := scrape(time.Now(), Task{JobID: "a\"} 1\nforged{x=\"\\", Name: "\x1b[2J\xff日本"})
 	wantLines(t, text, `nomad_leaf_certificate_failing{namespace="",job_id="a\"} 1\nforged{x=\"\\",task="�[2J�日本",alloc_id="",service=""} 0`)
 }
 
 func TestObservations(t *testing.T) {
-	m := withTasks()
+	m := New()
 	m.ObserveIssue(100*time.Millisecond, nil)
 	m.ObserveIssue(400*time.Millisecond, nil)
 	m.ObserveIssue(time.Hour, errors.New("no leader"))
@@ -82,7 +79,7 @@ func TestObservations(t *testing.T) {
 	m.CountRequest("sign", nil)
 	m.CountRequest("sign", nil)
 	m.CountRequest("roots", errors.New("refused"))
-	wantLines(t, m.Text(time.Now()),
+	wantLines(t, m.Text(Snapshot{}, time.Now()),
 		`nomad_leaf_issue_duration_seconds_bucket{result="ok",le="0.05"} 0`,
 		`nomad_leaf_issue_duration_seconds_bucket{result="ok",le="0.1"} 1`,
 		`nomad_leaf_issue_duration_seconds_bucket{result="ok",le="0.5"} 2`,
@@ -123,7 +120,9 @@ func TestTakenPortIsLoggedThenUsedOnceFree(t *testing.T) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	defer cancel()
-	wg.Go(func() { withTasks().Serve(ctx, address, hclog.New(&hclog.LoggerOptions{Output: logged})) })
+	wg.Go(func() {
+		New().Serve(ctx, address, func() Snapshot { return Snapshot{Servers: 2} }, hclog.New(&hclog.LoggerOptions{Output: logged}))
+	})
 
 	logged.wantNext(t, "address already in use")
 	if err := holder.Close(); err != nil {

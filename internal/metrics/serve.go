@@ -24,9 +24,9 @@ const (
 // Serve answers GET /metrics on address until ctx ends. If it cannot listen it
 // logs that once and keeps trying, since the port's holder may be a previous
 // plugin on its way out.
-func (m *Metrics) Serve(ctx context.Context, address string, logger hclog.Logger) {
+func (m *Metrics) Serve(ctx context.Context, address string, snapshot func() Snapshot, logger hclog.Logger) {
 	for warned := false; ; warned = true {
-		err := m.listenAndServe(ctx, address, logger)
+		err := m.listenAndServe(ctx, address, snapshot, logger)
 		if ctx.Err() != nil {
 			return
 		}
@@ -39,7 +39,7 @@ func (m *Metrics) Serve(ctx context.Context, address string, logger hclog.Logger
 	}
 }
 
-func (m *Metrics) listenAndServe(ctx context.Context, address string, logger hclog.Logger) error {
+func (m *Metrics) listenAndServe(ctx context.Context, address string, snapshot func() Snapshot, logger hclog.Logger) error {
 	var config net.ListenConfig
 	listener, err := config.Listen(ctx, "tcp", address)
 	if err != nil {
@@ -51,7 +51,7 @@ func (m *Metrics) listenAndServe(ctx context.Context, address string, logger hcl
 	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
 	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-		_, _ = w.Write(m.Text(time.Now())) // fails only if the scraper has gone
+		_, _ = w.Write(m.Text(snapshot(), time.Now())) // fails only if the scraper has gone
 	})
 	server := &http.Server{
 		Handler:        mux,

@@ -5,6 +5,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 )
 
 // FuzzNames checks what is granted with the matcher that TLS clients use.
@@ -19,7 +21,7 @@ func FuzzNames(f *testing.F) {
 	narrow := pluginConfig(f, servers+anyJob+`dns_names = ["{job}.apps.example"] }`)
 
 	f.Fuzz(func(t *testing.T, jobID, service, name string) {
-		job, task := Job{Namespace: "prod", ID: jobID}, asks(service, name)
+		job, task := nomad.Task{Namespace: "prod", JobID: jobID}, asks(service, name)
 		if got, err := decide(wide, job, task); err == nil {
 			cert := &x509.Certificate{DNSNames: got.DNSNames}
 			for _, host := range []string{

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"regexp"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 )
 
 // Nomad never sends a driver the parent of a periodic or dispatched launch, so
@@ -15,10 +17,10 @@ var (
 	dispatchedID = regexp.MustCompile(`(?s)^(.+)/dispatch-(?:.+-)?\d+-[0-9a-f]{8}$`)
 )
 
-// name returns the ID of the job as it was submitted, which for a launch is its
+// submittedID returns the ID of the job as it was submitted, which for a launch is its
 // parent's. A job that is both parameterized and periodic is dispatched first.
-func (j Job) name() string {
-	id := cmp.Or(j.ParentID, j.ID)
+func submittedID(job nomad.Task) string {
+	id := cmp.Or(job.ParentJobID, job.JobID)
 	if launch := periodicID.FindStringSubmatch(id); launch != nil {
 		id = launch[1]
 	}

@@ -1,6 +1,10 @@
 package policy
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
+)
 
 const (
 	periodic   = "/periodic-1798502400"
@@ -38,7 +42,7 @@ func TestOneRuleCoversAJobsLaunchesAndNoOtherJob(t *testing.T) {
 		"other" + dispatched + "/cron":     refused,
 		periodic:                           refused,
 	} {
-		_, err := decide(p, Job{Namespace: "prod", ID: id}, asks("cron", "cron.example.com"))
+		_, err := decide(p, nomad.Task{Namespace: "prod", JobID: id}, asks("cron", "cron.example.com"))
 		wantError(t, id, err, want)
 	}
 }
@@ -46,25 +50,25 @@ func TestOneRuleCoversAJobsLaunchesAndNoOtherJob(t *testing.T) {
 func TestDispatchPrefixCannotChooseTheParent(t *testing.T) {
 	p := pluginConfig(t, `require_rule = true allow { namespace = "prod" job = "low/dispatch-high" services = ["db"] }`)
 	// The job "low", dispatched with the prefix "high/dispatch".
-	_, err := decide(p, Job{Namespace: "prod", ID: "low/dispatch-high" + dispatched}, asks("db"))
+	_, err := decide(p, nomad.Task{Namespace: "prod", JobID: "low/dispatch-high" + dispatched}, asks("db"))
 	wantError(t, "the launch", err, "no allow rule")
 }
 
 func TestRulesMayAlsoNameTheLaunchItself(t *testing.T) {
 	for _, pattern := range []string{"cron/*", "cron/dispatch-*", "cron" + dispatched + periodic} {
 		p := pluginConfig(t, `require_rule = true allow { namespace = "prod" job = "`+pattern+`" services = ["db"] }`)
-		_, err := decide(p, Job{Namespace: "prod", ID: "cron" + dispatched + periodic}, asks("db"))
+		_, err := decide(p, nomad.Task{Namespace: "prod", JobID: "cron" + dispatched + periodic}, asks("db"))
 		wantError(t, pattern, err, "")
 	}
 }
 
 func TestSuggestedRuleNamesTheParent(t *testing.T) {
-	for _, job := range []Job{
-		{ID: "cron" + periodic},
-		{ID: "cron" + dispatched},
-		{ID: "cron/dispatch-*-1798502400-0a1b2c3d"},
-		{ID: "cron" + dispatched + periodic},
-		{ID: "cron" + dispatched + periodic, ParentID: "cron" + dispatched},
+	for _, job := range []nomad.Task{
+		{JobID: "cron" + periodic},
+		{JobID: "cron" + dispatched},
+		{JobID: "cron/dispatch-*-1798502400-0a1b2c3d"},
+		{JobID: "cron" + dispatched + periodic},
+		{JobID: "cron" + dispatched + periodic, ParentJobID: "cron" + dispatched},
 	} {
 		job.Namespace = "prod"
 		_, err := decide(pluginConfig(t, "require_rule = true"), job, asks("db"))

@@ -7,33 +7,27 @@
 package policy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 )
-
-// Job is what Nomad vouches for. Nomad 1.4 and 1.5 send none of it, and then no
-// rule matches.
-type Job struct {
-	Namespace string
-	ID        string
-	// ParentID is set for a dispatched or periodic job.
-	ParentID string
-}
 
 // Grant is what a job may have.
 type Grant struct {
-	// UsePluginToken is set where the plugin has a token and a rule grants the
+	// usePluginToken is set where the plugin has a token and a rule grants the
 	// service. Otherwise the task's own token is used.
-	UsePluginToken bool
+	usePluginToken bool
 
-	job    Job
+	job    nomad.Task
 	task   config.Task
-	issuer config.Issuer
-	domain string
+	issuer issuer.Capabilities
+	consul config.Consul
 	// unruled holds the names that no rule grants. Each must turn out to be one
 	// of the service's own, which depends on the datacenter.
 	unruled []string
@@ -41,28 +35,28 @@ type Grant struct {
 
 // Authorize refuses a task that asks for what this node does not allow or
 // cannot honour. The error says what would allow it.
-func Authorize(p config.Plugin, job Job, t config.Task) (Grant, error) {
+func Authorize(p config.Plugin, offered issuer.Capabilities, job nomad.Task, t config.Task) (Grant, error) {
 	if err := config.CheckServiceName(t.Service); err != nil {
 		return Grant{}, err
 	}
-	if err := checkNode(p, t); err != nil {
+	if err := checkNode(p, offered, t); err != nil {
 		return Grant{}, err
 	}
 	rules := rulesFor(p.Rules, job)
 	ruled := rules.grantService(t.Service)
-	grant := Grant{UsePluginToken: ruled && p.Consul.HasToken(), job: job, task: t, issuer: p.Issuer, domain: p.Consul.Domain}
+	grant := Grant{usePluginToken: ruled && p.Consul.HasToken(), job: job, task: t, issuer: offered, consul: p.Consul}
 
 	missing := refusal{job: job}
 	if p.RequireRule && !ruled {
 		missing.service = t.Service
 	}
 	for _, name := range t.DNSNames {
-		if err := checkName(name, grant.domain, "", ""); err != nil {
+		if err := checkName(name, p.Consul.Domain, "", ""); err != nil {
 			return Grant{}, err
 		}
 		switch {
 		case rules.grantName(name, t.Service):
-		case mayBeOwnName(name, t.Service, grant.domain):
+		case mayBeOwnName(name, t.Service, p.Consul.Domain):
 			grant.unruled = append(grant.unruled, name)
 		default:
 			missing.names = append(missing.names, name)
@@ -79,7 +73,7 @@ func Authorize(p config.Plugin, job Job, t config.Task) (Grant, error) {
 	return grant, nil
 }
 
-func checkNode(p config.Plugin, t config.Task) error {
+func checkNode(p config.Plugin, offered issuer.Capabilities, t config.Task) error {
 	if t.Command != "" && !p.AllowCommands {
 		return errors.New("command: this node only supplies files; run the program in another task and add a deliver block, " +
 			"or set allow_commands = true in the plugin's config")
@@ -88,7 +82,7 @@ func checkNode(p config.Plugin, t config.Task) error {
 		return errors.New("unveil: jobs may not open paths on this node; " +
 			"list them in unveil_paths, or set unveil_by_task = true, in the plugin's config")
 	}
-	if p.Issuer == config.IssuerServers {
+	if offered.Names {
 		return nil
 	}
 	var key string
@@ -106,16 +100,26 @@ func checkNode(p config.Plugin, t config.Task) error {
 		`set issuer = "servers" in the plugin's config, or remove %[1]s`, key)
 }
 
-// Spec returns what to ask Consul for: the job's names and the service's own.
-// The agent issuer has no use for either argument.
+// Credential returns the token to ask with. It is never empty, since an empty
+// token would get the rights of the Consul agent's default one.
+func (g Grant) Credential(taskToken string) (issuer.Credential, error) {
+	if !g.usePluginToken {
+		return issuer.Credential{Token: cmp.Or(taskToken, anonymous)}, nil
+	}
+	token, err := g.consul.CurrentToken()
+	return issuer.Credential{Token: token, PluginToken: true}, err
+}
+
+// Spec returns what to ask for: the job's names and the service's own. The
+// arguments matter only if the issuer signs names.
 func (g Grant) Spec(datacenter, trustDomain string) (identity.Spec, error) {
-	if g.issuer != config.IssuerServers {
+	if !g.issuer.Names {
 		return identity.Spec{Service: g.task.Service}, nil
 	}
 	if datacenter == "" {
 		return identity.Spec{}, errors.New("the certificate's names depend on Consul's datacenter, which is not known")
 	}
-	names := ownNames(g.task.Service, datacenter, g.domain)
+	names := ownNames(g.task.Service, datacenter, g.consul.Domain)
 	missing := refusal{job: g.job}
 	for _, name := range g.unruled {
 		if !slices.Contains(names, name) {
@@ -132,7 +136,7 @@ func (g Grant) Spec(datacenter, trustDomain string) (identity.Spec, error) {
 		}
 	}
 	for _, name := range names {
-		if err := checkName(name, g.domain, datacenter, trustDomain); err != nil {
+		if err := checkName(name, g.consul.Domain, datacenter, trustDomain); err != nil {
 			return identity.Spec{}, err
 		}
 	}

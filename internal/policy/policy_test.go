@@ -10,6 +10,8 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 )
 
 const (
@@ -18,7 +20,7 @@ const (
 	trustDomain = "11111111-2222-3333-4444-555555555555.consul"
 )
 
-var web = Job{Namespace: "prod", ID: "web"}
+var web = nomad.Task{Namespace: "prod", JobID: "web"}
 
 func pluginConfig(t testing.TB, text string) config.Plugin {
 	t.Helper()
@@ -45,8 +47,12 @@ func asks(service string, names ...string) config.Task {
 	return task
 }
 
-func decide(p config.Plugin, job Job, task config.Task) (identity.Spec, error) {
-	grant, err := Authorize(p, job, task)
+func authorize(p config.Plugin, job nomad.Task, task config.Task) (Grant, error) {
+	return Authorize(p, issuer.Capabilities{Names: p.Issuer == config.IssuerServers}, job, task)
+}
+
+func decide(p config.Plugin, job nomad.Task, task config.Task) (identity.Spec, error) {
+	grant, err := authorize(p, job, task)
 	if err != nil {
 		return identity.Spec{}, err
 	}
@@ -64,30 +70,30 @@ func TestPluginTokenNeedsARuleForThisJobAndService(t *testing.T) {
 	const rules = `allow { namespace = "prod" job = "web*" services = ["{job}", "shared-*"] } `
 	withToken := pluginConfig(t, rules+`consul { token = "t" }`)
 	for _, c := range []struct {
-		job     Job
+		job     nomad.Task
 		service string
 		want    bool
 	}{
 		{web, "web", true},
 		{web, "shared-cache", true},
-		{Job{"prod", "web/dispatch-1-a", "web"}, "web", true},
+		{nomad.Task{Namespace: "prod", JobID: "web/dispatch-1-a", ParentJobID: "web"}, "web", true},
 		{web, "db", false},
 		{web, "Web", false},
-		{Job{"dev", "web", ""}, "web", false},
-		{Job{"prod", "my-web", ""}, "my-web", false},
-		{Job{"prod", "web*", ""}, "web-admin", false},
-		{Job{"prod", "web.", ""}, "webs", false},
-		{Job{"prod", "web/dispatch-1-a", ""}, "web", false},
+		{nomad.Task{Namespace: "dev", JobID: "web"}, "web", false},
+		{nomad.Task{Namespace: "prod", JobID: "my-web"}, "my-web", false},
+		{nomad.Task{Namespace: "prod", JobID: "web*"}, "web-admin", false},
+		{nomad.Task{Namespace: "prod", JobID: "web."}, "webs", false},
+		{nomad.Task{Namespace: "prod", JobID: "web/dispatch-1-a"}, "web", false},
 	} {
-		grant, err := Authorize(withToken, c.job, asks(c.service))
-		if err != nil || grant.UsePluginToken != c.want {
-			t.Errorf("%+v: got %v, %v", c, grant.UsePluginToken, err)
+		grant, err := authorize(withToken, c.job, asks(c.service))
+		if err != nil || grant.usePluginToken != c.want {
+			t.Errorf("%+v: got %v, %v", c, grant.usePluginToken, err)
 		}
 	}
-	if grant, _ := Authorize(pluginConfig(t, rules), web, asks("web")); grant.UsePluginToken {
+	if grant, _ := authorize(pluginConfig(t, rules), web, asks("web")); grant.usePluginToken {
 		t.Error("chose the token of a plugin that has none")
 	}
-	if grant, _ := Authorize(pluginConfig(t, anyJob+`services = ["*"] } consul { token = "t" }`), Job{}, asks("web")); grant.UsePluginToken {
+	if grant, _ := authorize(pluginConfig(t, anyJob+`services = ["*"] } consul { token = "t" }`), nomad.Task{}, asks("web")); grant.usePluginToken {
 		t.Error("a rule matched a job that Nomad did not name")
 	}
 }
@@ -155,7 +161,7 @@ func TestWhatRulesGrant(t *testing.T) {
 		{`ip_ranges = ["10.0.0.0/8"]`, "web", asks("x", "10.1.2.3"), ""},
 		{`ip_ranges = ["10.0.0.0/8"]`, "web", asks("x", "10.1.2.3", "11.0.0.1"), refused},
 	} {
-		_, err := decide(pluginConfig(t, servers+anyJob+c.rule+" }"), Job{Namespace: "prod", ID: c.jobID}, c.task)
+		_, err := decide(pluginConfig(t, servers+anyJob+c.rule+" }"), nomad.Task{Namespace: "prod", JobID: c.jobID}, c.task)
 		wantError(t, c, err, c.want)
 	}
 }
@@ -175,7 +181,7 @@ func TestNoRuleGrantsConsulsOwnNames(t *testing.T) {
 	_, err = decide(p, web, asks("consul"))
 	wantError(t, "the service consul", err, "belongs to Consul itself")
 
-	grant, _ := Authorize(p, web, asks("server"))
+	grant, _ := authorize(p, web, asks("server"))
 	_, err = grant.Spec("service", trustDomain)
 	wantError(t, `the service "server" in the datacenter "service"`, err, "belongs to Consul itself")
 	_, err = grant.Spec("", trustDomain)
@@ -184,7 +190,7 @@ func TestNoRuleGrantsConsulsOwnNames(t *testing.T) {
 
 func TestTheRuleInARefusalAllowsTheJob(t *testing.T) {
 	const base = servers + "require_rule = true "
-	job := Job{Namespace: "prod", ID: `my "job"/periodic-1`, ParentID: `my "job"`}
+	job := nomad.Task{Namespace: "prod", JobID: `my "job"/periodic-1`, ParentJobID: `my "job"`}
 	task := asks("web", "a.example.com", "localhost", "10.0.0.5", "fd00::5")
 	_, err := decide(pluginConfig(t, base), job, task)
 	if err == nil {
@@ -197,9 +203,9 @@ func TestTheRuleInARefusalAllowsTheJob(t *testing.T) {
 	}
 	_, err = decide(mended, web, task)
 	wantError(t, "another job", err, "no allow rule grants")
-	_, err = decide(mended, Job{Namespace: "prod", ID: "*"}, task)
+	_, err = decide(mended, nomad.Task{Namespace: "prod", JobID: "*"}, task)
 	wantError(t, "a job whose ID would widen the rule", err, "rename the job")
-	_, err = decide(mended, Job{}, task)
+	_, err = decide(mended, nomad.Task{}, task)
 	wantError(t, "an old Nomad", err, "upgrade the client")
 }
 

@@ -5,12 +5,13 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 // refusal collects what a job asked for and no rule grants.
 type refusal struct {
-	job       Job
+	job       nomad.Task
 	service   string
 	names     []string
 	addresses []netip.Addr
@@ -42,14 +43,14 @@ func (r refusal) err() error {
 	}
 
 	what := strings.Join(wanted, " or ")
-	if !r.job.known() {
+	if !isKnown(r.job) {
 		return fmt.Errorf("no allow rule can grant %s: this Nomad does not tell drivers a task's job and namespace; "+
 			"upgrade the client to Nomad 1.6 or later", what)
 	}
 	// An operator pastes the rule, so a job must not be able to widen it.
-	if strings.ContainsAny(r.job.Namespace+r.job.name(), "*{") {
+	if strings.ContainsAny(r.job.Namespace+submittedID(r.job), "*{") {
 		return fmt.Errorf(`no allow rule grants this job %s, and none can name it alone, since its ID holds "*" or "{"; rename the job`, what)
 	}
 	return fmt.Errorf("no allow rule grants this job %s; add to the plugin's config: allow { namespace = %q job = %q %s }",
-		what, r.job.Namespace, r.job.name(), strings.Join(grants, " "))
+		what, r.job.Namespace, submittedID(r.job), strings.Join(grants, " "))
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 )
 
 // jobRules are the allow rules that match one job.
@@ -15,15 +16,16 @@ type jobRules struct {
 	jobID string
 }
 
-func (j Job) known() bool { return j.Namespace != "" && j.ID != "" }
+// isKnown is false under Nomad 1.4 and 1.5, where no rule can match.
+func isKnown(job nomad.Task) bool { return job.Namespace != "" && job.JobID != "" }
 
-func rulesFor(all []config.Rule, job Job) jobRules {
-	matching := jobRules{jobID: job.name()}
-	if !job.known() {
+func rulesFor(all []config.Rule, job nomad.Task) jobRules {
+	matching := jobRules{jobID: submittedID(job)}
+	if !isKnown(job) {
 		return matching
 	}
 	for _, rule := range all {
-		if match(rule.Namespace, job.Namespace, nil) && (match(rule.Job, job.ID, nil) || match(rule.Job, matching.jobID, nil)) {
+		if match(rule.Namespace, job.Namespace, nil) && (match(rule.Job, job.JobID, nil) || match(rule.Job, matching.jobID, nil)) {
 			matching.rules = append(matching.rules, rule)
 		}
 	}

@@ -8,11 +8,12 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 )
 
+const anonymous = "anonymous"
+
 // TaskToken returns the task's own Consul token from an environment that has
-// been through TaskEnv. It is never empty, since an empty token would borrow
-// the Consul agent's default one.
+// been through TaskEnv. A task that has none gets the anonymous token.
 func TaskToken(env map[string]string) string {
-	return cmp.Or(strings.TrimSpace(env["CONSUL_HTTP_TOKEN"]), strings.TrimSpace(env["CONSUL_TOKEN"]), "anonymous")
+	return cmp.Or(strings.TrimSpace(env["CONSUL_HTTP_TOKEN"]), strings.TrimSpace(env["CONSUL_TOKEN"]), anonymous)
 }
 
 // TaskEnv returns a copy of env without the credentials that it inherited from

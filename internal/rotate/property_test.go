@@ -67,12 +67,12 @@ func (h *history) step(t *testing.T) {
 
 	before := h.disk()
 	h.set(func() { h.offer, h.cachedRoots, h.confirmError = &offer, cached, confirmError })
-	h.node.RootsChanged(cached)
+	h.manager.RootsChanged(cached)
 	if h.random.IntN(5) == 0 {
 		h.crash(0, options{})
 	}
 	_ = h.rotator.Renew(t.Context()) // most offers are rightly refused
-	h.pass(testWindow + leafPatience + time.Second)
+	h.pass(testWindow + leafTimeout + time.Second)
 
 	after := h.disk()
 	if _, err := identity.Check(after.Leaf(), after.Roots(), web, time.Now()); err != nil {

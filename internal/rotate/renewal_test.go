@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
@@ -87,11 +88,11 @@ func TestMonthOfOutagesSilenceAndClockJumps(t *testing.T) {
 			w.skew.Store(0)
 			watchFor(time.Duration(1+random.IntN(30)) * time.Hour)
 
-			if status := w.rotator.Status(); status.Failing || !status.NotifiedNotAfter.Equal(w.disk().NotAfter()) || !w.disk().FromActiveKey() {
+			if status := w.status(); status.Failing || !status.NotifiedNotAfter.Equal(w.disk().NotAfter()) || !w.disk().FromActiveKey() {
 				t.Fatalf("not caught up an hour after a fault: %+v", status)
 			}
 		}
-		if renewals := w.rotator.Status().Renewals.OK; renewals < 10 || renewals > 45 {
+		if renewals := w.status().Renewals.OK; renewals < 10 || renewals > 45 {
 			t.Errorf("%d renewals in a month, want one every day or two", renewals)
 		}
 	})
@@ -116,7 +117,7 @@ func TestRenewalFollowsASuspendAtOnceAndOnce(t *testing.T) {
 func TestSuspendEndsTheWaitOnTheAgentsSchedule(t *testing.T) {
 	inWorld(t, options{agent: true}, func(t *testing.T, w *world) {
 		w.stop()
-		w.node.window = time.Hour
+		w.manager.window = time.Hour
 		w.crash(0, options{})
 		w.pass(47 * time.Hour)
 		before := w.count().issues
@@ -133,7 +134,7 @@ func TestOutagePastExpiryCostsFiveEventsAndNoFiles(t *testing.T) {
 		first := w.disk()
 		w.set(func() { w.outage = errDown })
 		w.pass(5 * day)
-		if status := w.rotator.Status(); w.disk() != first || !status.Failing || !strings.Contains(status.LastError, errDown.Error()) {
+		if status := w.status(); w.disk() != first || !status.Failing || !strings.Contains(status.LastError, errDown.Error()) {
 			t.Fatalf("in the outage: %s on disk and status %+v, want the last good set and the cause", w.disk(), status)
 		}
 		if perMinute := float64(w.count().issues) / (5 * day).Minutes(); perMinute > 2 {
@@ -141,10 +142,10 @@ func TestOutagePastExpiryCostsFiveEventsAndNoFiles(t *testing.T) {
 		}
 
 		w.set(func() { w.outage = nil })
-		w.pass(longestRetry)
+		w.pass(maxRetry)
 		w.wantEvents("renewal is failing: connection refused", "expires in 3h3", "expires in 4", "expired at", "works again")
 		w.wantReloads(1)
-		if w.rotator.Status().Failing {
+		if w.status().Failing {
 			t.Error("still failing after a renewal")
 		}
 	})
@@ -153,10 +154,10 @@ func TestOutagePastExpiryCostsFiveEventsAndNoFiles(t *testing.T) {
 func TestBlipCostsNoEvent(t *testing.T) {
 	inWorld(t, options{}, func(t *testing.T, w *world) {
 		w.set(func() { w.outage = errDown })
-		w.pass(time.Until(w.rotator.Status().NextRenewal) + 5*time.Second)
+		w.pass(time.Until(w.status().NextRenewal) + 5*time.Second)
 		w.set(func() { w.outage = nil })
 		w.pass(time.Minute)
-		if w.rotator.Status().Renewals.Failed == 0 {
+		if w.status().Renewals.Failed == 0 {
 			t.Fatal("the blip missed the renewal")
 		}
 		w.wantReloads(1)
@@ -166,8 +167,8 @@ func TestBlipCostsNoEvent(t *testing.T) {
 
 func TestRefusalIsAnnouncedAtOnceAndRetried(t *testing.T) {
 	inWorld(t, options{}, func(t *testing.T, w *world) {
-		w.set(func() { w.outage = &RefusedError{Err: errors.New("permission denied")} })
-		w.pass(time.Until(w.rotator.Status().NextRenewal))
+		w.set(func() { w.outage = &issuer.RefusedError{Err: errors.New("permission denied")} })
+		w.pass(time.Until(w.status().NextRenewal))
 		w.wantEvents("permission denied")
 		w.set(func() { w.outage = nil })
 		w.pass(time.Minute)
@@ -186,19 +187,19 @@ func TestLostGrantIsToldOnceAndRootsStillFollow(t *testing.T) {
 		if got := w.disk(); !sameLeaf(got, first) || !got.Roots().Equal(w.ca.Roots()) || w.count().issues != 0 {
 			t.Errorf("%s on disk after %+v, want the old leaf beside the new roots", got, w.count())
 		}
-		if err := w.rotator.Renew(t.Context()); err == nil || !w.rotator.Status().Failing {
-			t.Errorf("Renew = %v and status %+v, want both to show the refusal", err, w.rotator.Status())
+		if err := w.rotator.Renew(t.Context()); err == nil || !w.status().Failing {
+			t.Errorf("Renew = %v and status %+v, want both to show the refusal", err, w.status())
 		}
 	})
 }
 
 func TestTaskThatLostItsRecordGetsANewSet(t *testing.T) {
 	forEachIssuer(t, func(t *testing.T, w *world) {
-		w.set(func() { w.saved, w.outage = state.Record{}, errDown })
+		w.set(func() { w.saved, w.outage = state.Contents{}, errDown })
 		w.crash(0, options{})
 		w.pass(time.Hour)
 		w.set(func() { w.outage = nil })
-		w.pass(longestRetry)
+		w.pass(maxRetry)
 		w.wantEvents("renewal is failing", "works again")
 		w.wantReloads(1)
 	})
@@ -213,7 +214,7 @@ func TestFilesNeverRunAheadOfTheRecord(t *testing.T) {
 			t.Fatal("published a set that a crash would take back")
 		}
 		w.set(func() { w.saveError = nil })
-		w.pass(longestRetry)
+		w.pass(maxRetry)
 		w.wantEvents("no space left", "works again")
 		w.wantReloads(1)
 	})
@@ -224,9 +225,9 @@ func TestRenewOnRequest(t *testing.T) {
 		first := w.disk()
 		err := w.rotator.Renew(t.Context())
 		switch renewed := !sameLeaf(w.disk(), first); {
-		case w.mints && (err != nil || !renewed):
+		case w.onDemand && (err != nil || !renewed):
 			t.Errorf("Renew = %v with %s on disk, want a new leaf there", err, w.disk())
-		case !w.mints && (err == nil || renewed || !strings.Contains(err.Error(), `issuer = "servers"`)):
+		case !w.onDemand && (err == nil || renewed || !strings.Contains(err.Error(), `issuer = "servers"`)):
 			t.Errorf("Renew = %v, want the reason why an agent cannot", err)
 		}
 		w.pass(time.Minute)
@@ -240,8 +241,8 @@ func TestFirstSet(t *testing.T) {
 		outage, want error
 		wantAfter    time.Duration
 	}{
-		"refusal ends the wait":           {&RefusedError{Err: denied}, denied, 0},
-		"new token gets time to spread":   {&RefusedError{Err: denied, Patience: 3 * time.Second}, denied, 3 * time.Second},
+		"refusal ends the wait":           {&issuer.RefusedError{Err: denied}, denied, 0},
+		"new token gets time to spread":   {&issuer.RefusedError{Err: denied, GracePeriod: 3 * time.Second}, denied, 3 * time.Second},
 		"outage is retried until the end": {errDown, errDown, time.Minute},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -250,11 +251,22 @@ func TestFirstSet(t *testing.T) {
 				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 				defer cancel()
 				began := time.Now()
-				_, err := w.node.First(ctx, w, func(error) {})
-				if took := time.Since(began); !errors.Is(err, test.want) || took < test.wantAfter || took > test.wantAfter+longestStartRetry {
+				_, err := w.rotator.fetchFirst(ctx, func(error) {})
+				if took := time.Since(began); !errors.Is(err, test.want) || took < test.wantAfter || took > test.wantAfter+maxStartRetry {
 					t.Errorf("First = %v after %s, want %v after %s", err, took, test.want, test.wantAfter)
 				}
 			})
 		})
 	}
+}
+
+func TestFailedAttemptsDoNotRewriteTheKey(t *testing.T) {
+	forEachIssuer(t, func(t *testing.T, w *world) {
+		w.set(func() { w.outage = errDown })
+		w.pass(60 * time.Hour)
+		saved := read(w, func() state.Status { return w.saved.Status })
+		if got := w.count().keyWrites; got > 0 || !saved.Failing || saved.Renewals.Failed < 100 {
+			t.Errorf("%d writes of the key, and the saved status is %+v; want none, and the failures saved", got, saved)
+		}
+	})
 }

@@ -3,6 +3,8 @@ package rotate
 import (
 	"testing"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/consulagent"
 )
 
 func TestCrossSignedRootIsWrittenAtOnceAndReloadedOnce(t *testing.T) {
@@ -63,7 +65,7 @@ func TestSecondRootInQuickSuccessionIsLoadedBeforeAnyLeafUsesIt(t *testing.T) {
 func TestRoutineRenewalWaitsForPeersToLearnARoot(t *testing.T) {
 	inWorld(t, options{}, func(t *testing.T, w *world) {
 		first := w.disk()
-		w.pass(time.Until(w.rotator.Status().NextRenewal) - time.Second)
+		w.pass(time.Until(w.status().NextRenewal) - time.Second)
 		w.ca.Rotate(false)
 		w.watch()
 		w.pass(testWindow - time.Nanosecond)
@@ -79,9 +81,9 @@ func TestRoutineRenewalWaitsForPeersToLearnARoot(t *testing.T) {
 
 func TestEndlessRootChangesDoNotStarveRenewal(t *testing.T) {
 	inWorld(t, options{}, func(t *testing.T, w *world) {
-		w.node.window = 3 * time.Hour
+		w.manager.window = 3 * time.Hour
 		first := w.disk()
-		for time.Now().Before(lifePoint(first, 0.7)) && sameLeaf(w.disk(), first) {
+		for time.Now().Before(first.LifePoint(0.7)) && sameLeaf(w.disk(), first) {
 			w.ca.Rotate(false)
 			w.watch()
 			w.pass(2 * time.Hour)
@@ -110,7 +112,7 @@ func TestRootsAreReloadedAloneIfNoLeafComes(t *testing.T) {
 		w.set(func() { w.offer = new(w.onDisk.Leaf()) })
 		w.ca.Rotate(true)
 		w.watch()
-		w.pass(leafPatience)
+		w.pass(leafTimeout)
 		w.wantReloads(0)
 		w.pass(testWindow)
 		w.wantReloads(1)
@@ -125,7 +127,7 @@ func TestStaleWatchChangesNothing(t *testing.T) {
 		w.pass(time.Minute)
 		settled, before := w.disk(), w.count()
 
-		w.node.RootsChanged(old)
+		w.manager.RootsChanged(old)
 		w.pass(time.Hour)
 		if after := w.count(); w.disk() != settled || after.confirms != before.confirms+1 || after.issues != before.issues {
 			t.Errorf("went from %+v to %+v with %s on disk, want one confirming read and no change", before, after, w.disk())
@@ -147,7 +149,7 @@ func TestRootIsDroppedOnlyOnceConfirmed(t *testing.T) {
 			t.Fatalf("%d roots on disk without a confirming read, want 2", n)
 		}
 		w.set(func() { w.confirmError = nil })
-		w.pass(longestRetry)
+		w.pass(maxRetry)
 		if n := len(w.disk().Roots().Certificates()); n != 1 {
 			t.Fatalf("%d roots on disk, want the old one gone", n)
 		}
@@ -210,7 +212,7 @@ func TestRollbackBehindAStaleAgentKeepsTheFilesAndSaysWhatToDo(t *testing.T) {
 		w.wantEvents("restart the Consul agent")
 
 		w.set(func() { w.agentLeaf = nil })
-		w.pass(longestRetry)
+		w.pass(maxRetry)
 		w.wantEvents("restart the Consul agent", "works again")
 		w.wantReloads(3)
 	})
@@ -221,7 +223,7 @@ func TestAgentThatKeepsALeafOfTheOldKeyIsReported(t *testing.T) {
 		w.set(func() { w.agentStuck = true })
 		w.ca.Rotate(true)
 		w.watch()
-		w.pass(testWindow + agentPatience)
+		w.pass(testWindow + consulagent.GracePeriod)
 		w.wantEvents()
 		w.pass(5 * time.Minute)
 		w.wantEvents("not from the CA's active key")
@@ -250,7 +252,7 @@ func TestRootChangeIsFollowedWhileWaitingOnTheAgentsSchedule(t *testing.T) {
 		w.watch()
 		w.pass(testWindow)
 		w.set(func() { w.agentStuck = false })
-		w.pass(2 * agentPoll)
+		w.pass(2 * consulagent.PollInterval)
 		if !w.disk().FromActiveKey() {
 			t.Fatal("still the leaf of the old root")
 		}

@@ -8,104 +8,78 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
+// Grant says what a task may ask the issuer for.
+type Grant interface {
+	// Credential chooses between the task's own token and the plugin's.
+	Credential(taskToken string) (issuer.Credential, error)
+	// Spec returns what the task's certificate must name.
+	Spec(datacenter, trustDomain string) (identity.Spec, error)
+}
+
 // Task is what a rotator needs of the task that it serves.
 type Task struct {
-	// Record passes to the rotator, which calls Save after each change to it.
 	Record *state.Record
-	Save   func(*state.Record) error
-
-	Issuer  Issuer
-	Readers []Reader
+	Grant  Grant
 	// Forbidden, if set, is why the rules no longer let the job have a new leaf.
 	// Its roots are still kept fresh.
 	Forbidden error
 
-	// Event shows a line to the job's owner. Nomad keeps ten, so routine
+	// Event shows a line to the job's owner. Nomad keeps only ten, so routine
 	// renewals send none.
 	Event  func(message string)
 	Logger hclog.Logger
 }
 
-// Rotator keeps one task's set fresh. One goroutine renews, and one for each
-// reader writes and reloads, so neither a slow Consul nor a slow program holds
-// up the rest.
+// Rotator keeps one task's bundle fresh. One goroutine renews it, and one for each
+// subscriber publishes and reloads. They share only the record, so neither a slow
+// issuer nor a slow program holds up the rest.
 type Rotator struct {
-	node    *Node
-	task    Task
-	readers []*reader
+	Task
+
+	manager       *Manager
+	issuer        issuer.Issuer
+	subscriptions []*subscription
 
 	wake     wait.Signal
 	requests chan chan<- error // to renew now
 	done     chan struct{}
-
-	// mu guards task.Record, the fields below, and each reader's onDisk.
-	mu       sync.Mutex
-	troubles int           // how many have been announced and not cleared
-	saved    chan struct{} // closed and replaced at each change
 }
 
-// NewRotator returns a rotator that does nothing until Prepare or Run.
-func (n *Node) NewRotator(task Task) *Rotator {
-	r := &Rotator{
-		node:     n,
-		task:     task,
-		wake:     wait.NewSignal(),
-		requests: make(chan chan<- error),
-		done:     make(chan struct{}),
-		saved:    make(chan struct{}),
-	}
-	if task.Record.Notified == nil {
-		task.Record.Notified = map[string]*identity.Bundle{}
-	}
-	for _, spec := range task.Readers {
-		r.readers = append(r.readers, newReader(r, spec))
-	}
-	return r
+// NewRotator returns a rotator that does nothing until it is called.
+func (m *Manager) NewRotator(task Task) *Rotator {
+	return &Rotator{Task: task, manager: m, issuer: m.issuer, wake: wait.NewSignal(), requests: make(chan chan<- error), done: make(chan struct{})}
 }
 
-// Prepare saves the record and then writes its set for every reader, before a
-// task starts. A reader that has yet to start will load this one.
-func (r *Rotator) Prepare() error {
-	bundle := r.current()
-	err := r.update(func(rec *state.Record) {
-		rec.Status.NextRenewal = renewalTime(bundle, r.task.Issuer.Mints(), rec.Status.LastRenewal)
-		for _, reader := range r.readers {
-			reader.onDisk = bundle
-			if rec.Notified[reader.Name] == nil && !reader.MayBeRunning {
-				rec.Notified[reader.Name] = bundle
-			}
-		}
-	})
-	if err != nil {
-		return err
+// Subscribe adds subscribers to the bundle. Call it before Publish and Run.
+func (r *Rotator) Subscribe(subscribers ...deliver.Subscriber) {
+	for _, subscriber := range subscribers {
+		r.subscriptions = append(r.subscriptions, newSubscription(r, subscriber))
 	}
-	for _, reader := range r.readers {
-		if _, err := reader.Publish(bundle); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
-// Run keeps the set fresh until ctx ends. Nothing is written after it returns.
+// Run keeps the bundle fresh until ctx ends. Nothing is written after it returns.
 func (r *Rotator) Run(ctx context.Context) {
 	defer close(r.done)
-	defer r.node.join(r)()
+	defer r.manager.join(r)()
 
-	var readers sync.WaitGroup
-	defer readers.Wait()
-	for _, reader := range r.readers {
-		readers.Go(func() { reader.run(ctx) })
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	for _, s := range r.subscriptions {
+		wg.Go(func() { s.run(ctx) })
 	}
 	(&renewer{Rotator: r}).run(ctx)
 }
 
-// Renew gets a new leaf now and waits until it is on disk.
+var errStopped = errors.New("the task has stopped")
+
+// Renew gets a new leaf now, and waits until every subscriber has published it.
 func (r *Rotator) Renew(ctx context.Context) error {
 	result := make(chan error, 1)
 	select {
@@ -115,147 +89,36 @@ func (r *Rotator) Renew(ctx context.Context) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+	var err error
 	select {
-	case err := <-result:
-		if err != nil {
-			return err
-		}
-		return r.awaitWritten(ctx)
+	case err = <-result:
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-}
-
-var errStopped = errors.New("the task has stopped")
-
-func (r *Rotator) awaitWritten(ctx context.Context) error {
-	for {
-		r.mu.Lock()
-		saved, written := r.saved, true
-		var failure error
-		for _, reader := range r.readers {
-			if reader.onDisk != r.task.Record.Current {
-				written, failure = false, errors.Join(failure, reader.writing.cause)
-			}
-		}
-		r.mu.Unlock()
-		if written || failure != nil {
-			return failure
-		}
-		select {
-		case <-saved:
-		case <-r.done:
-			return errStopped
-		case <-ctx.Done():
-			return ctx.Err()
+	for _, s := range r.subscriptions {
+		if err == nil {
+			err = s.awaitPublished(ctx)
 		}
 	}
+	return err
 }
 
-// Status returns what operators see of the task.
-func (r *Rotator) Status() state.Status {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.task.Record.Status
+func (r *Rotator) renewAt(bundle *identity.Bundle) time.Time {
+	return r.issuer.RenewAt(bundle, r.Record.Status().LastRenewal)
 }
 
-// SaveAgain writes the record as it is, for when its file is missing.
-func (r *Rotator) SaveAgain() { r.note(func(*state.Record) {}) }
-
-// CountSignalKill records that the reload signal killed the task's program.
-func (r *Rotator) CountSignalKill() {
-	r.note(func(rec *state.Record) { rec.Status.SignalKills++ })
-}
-
-// MarkStopped records that the task has ended. Call it after Run has returned.
-func (r *Rotator) MarkStopped() {
-	r.note(func(rec *state.Record) {
-		r.troubles = 0
-		rec.Status.Stopped, rec.Status.NextRenewal = true, time.Time{}
-	})
-}
-
-func (r *Rotator) current() *identity.Bundle {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.task.Record.Current
-}
-
-// adopt makes set the current one. The record comes first: were the files
-// ahead of it, a crash would bring the older set back.
-func (r *Rotator) adopt(bundle *identity.Bundle) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	rec := r.task.Record
-	before := *rec
-	if rec.Current == nil || rec.Current.Leaf().Fingerprint() != bundle.Leaf().Fingerprint() {
-		rec.Status.LastRenewal = r.node.now()
-		rec.Status.NextRenewal = renewalTime(bundle, r.task.Issuer.Mints(), rec.Status.LastRenewal)
-		rec.Status.Renewals.OK++
+// replace stores a new bundle, and then has it published.
+func (r *Rotator) replace(bundle *identity.Bundle) error {
+	now := r.manager.now()
+	err := r.Record.Replace(bundle, now, r.issuer.RenewAt(bundle, now))
+	if err == nil {
+		r.wakeSubscriptions()
 	}
-	rec.Current = bundle
-	if err := r.saveLocked(); err != nil {
-		*rec = before
-		return err
-	}
-	r.wakeReaders()
-	return nil
+	return err
 }
 
-func (r *Rotator) wakeReaders() {
-	for _, reader := range r.readers {
-		reader.wake.Notify()
+func (r *Rotator) wakeSubscriptions() {
+	for _, s := range r.subscriptions {
+		s.wake.Notify()
 	}
-}
-
-func (r *Rotator) update(change func(*state.Record)) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	change(r.task.Record)
-	return r.saveLocked()
-}
-
-// note is update for changes whose loss costs, at worst, a repeated reload or a
-// stale line of status.
-func (r *Rotator) note(change func(*state.Record)) {
-	if err := r.update(change); err != nil {
-		r.task.Logger.Warn("status not saved", "error", err)
-	}
-}
-
-func (r *Rotator) saveLocked() error {
-	r.describeLocked()
-	close(r.saved)
-	r.saved = make(chan struct{})
-	return r.task.Save(r.task.Record)
-}
-
-// describeLocked brings the derived parts of the status up to date.
-func (r *Rotator) describeLocked() {
-	rec := r.task.Record
-	status := &rec.Status
-	status.Failing = r.troubles > 0
-	bundle := rec.Current
-	if bundle == nil {
-		return
-	}
-	cert := bundle.Certificate()
-	status.SPIFFEID, status.Serial, status.SignedBy = bundle.ID().String(), bundle.Serial(), cert.Issuer.CommonName
-	status.DNSNames, status.IPAddresses = cert.DNSNames, bundle.IPAddresses()
-	status.NotAfter, status.NotifiedNotAfter = bundle.NotAfter(), bundle.NotAfter()
-	for _, reader := range r.readers {
-		notified, onDisk := rec.Notified[reader.Name], reader.onDisk
-		if onDisk == nil {
-			onDisk = notified // all that we know until the first write after recovery
-		}
-		status.NotAfter = soonerExpiry(status.NotAfter, onDisk)
-		status.NotifiedNotAfter = soonerExpiry(status.NotifiedNotAfter, notified)
-	}
-}
-
-func soonerExpiry(expiry time.Time, bundle *identity.Bundle) time.Time {
-	if bundle != nil && bundle.NotAfter().Before(expiry) {
-		return bundle.NotAfter()
-	}
-	return expiry
 }

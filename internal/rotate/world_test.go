@@ -1,6 +1,7 @@
 package rotate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -15,8 +16,13 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/consulagent"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/consulserver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const (
@@ -34,10 +40,12 @@ var (
 // world is one task on one node beside a Consul in memory, for use under
 // synctest. Time passes only in pass.
 type world struct {
-	t     *testing.T
-	ca    *consultest.CA
-	node  *Node
-	mints bool
+	issuer.Schedule
+
+	t        *testing.T
+	ca       *consultest.CA
+	manager  *Manager
+	onDemand bool
 	// skew is how far the node's wall clock is ahead of Consul's.
 	skew atomic.Int64
 
@@ -48,7 +56,7 @@ type world struct {
 	faults
 	counts
 	agentLeaf *identity.Leaf
-	saved     state.Record
+	saved     state.Contents
 	onDisk    *identity.Bundle
 	// loaded holds what was on disk at each reload that worked.
 	loaded []*identity.Bundle
@@ -67,30 +75,28 @@ type faults struct {
 	reloadError error
 }
 
-type counts struct{ issues, confirms, writes int }
+type counts struct{ issues, confirms, writes, keyWrites int }
 
 type options struct {
 	agent     bool
 	splay     time.Duration
 	noReload  bool
 	forbidden error
+	// subscribers come after the task's own files.
+	subscribers []deliver.Subscriber
 }
 
 func inWorld(t *testing.T, opts options, story func(*testing.T, *world)) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{t: t, ca: consultest.NewCA(t), mints: !opts.agent}
-		w.node = NewNode(w, testWindow)
-		w.node.wallClock = func() time.Time { return time.Now().Add(time.Duration(w.skew.Load())) }
-		go w.node.Run(t.Context())
+		w := &world{t: t, ca: consultest.NewCA(t), onDemand: !opts.agent, Schedule: consulserver.Schedule{}}
+		if opts.agent {
+			w.Schedule = consulagent.Schedule{}
+		}
+		w.manager = NewManager(w, testWindow)
+		w.manager.wallClock = func() time.Time { return time.Now().Add(time.Duration(w.skew.Load())) }
+		go w.manager.Run(t.Context())
 
-		bundle, err := w.node.First(t.Context(), w, func(error) {})
-		if err != nil {
-			t.Fatal(err)
-		}
-		w.build(&state.Record{Current: bundle}, opts)
-		if err := w.rotator.Prepare(); err != nil {
-			t.Fatal(err)
-		}
+		w.start(opts)
 		w.run()
 		defer func() { w.stop() }()
 		w.pass(time.Minute)
@@ -99,16 +105,34 @@ func inWorld(t *testing.T, opts options, story func(*testing.T, *world)) {
 	})
 }
 
-func (w *world) build(rec *state.Record, opts options) {
-	reader := Reader{Name: "web", Publish: w.publish, Reload: w.reload, Splay: func() time.Duration { return opts.splay }}
-	if opts.noReload {
-		reader.Reload = nil
-	}
-	w.rotator = w.node.NewRotator(Task{
-		Record: rec, Save: w.save, Issuer: w, Readers: []Reader{reader}, Forbidden: opts.forbidden, Logger: hclog.NewNullLogger(),
+// build makes a rotator from what was saved.
+func (w *world) build(opts options) {
+	saved := read(w, func() state.Contents { return w.saved })
+	saved.Notified = maps.Clone(saved.Notified)
+	w.rotator = w.manager.NewRotator(Task{
+		Record: state.NewRecord(saved, hclog.NewNullLogger(), w), Grant: w, Forbidden: opts.forbidden, Logger: hclog.NewNullLogger(),
 		Event: func(message string) { w.set(func() { w.events = append(w.events, message) }) },
 	})
+	files := deliver.Subscriber{
+		Name: "web", Publish: w.publish, Reload: w.reload, Splay: func() time.Duration { return opts.splay },
+		AtStart: func() deliver.ProgramState { return deliver.NotStarted },
+	}
+	if opts.noReload {
+		files.Reload = nil
+	}
+	w.rotator.Subscribe(files)
+	w.rotator.Subscribe(opts.subscribers...)
 }
+
+func (w *world) start(opts options) {
+	w.t.Helper()
+	w.build(opts)
+	bundle, err := w.rotator.Obtain(w.t.Context(), time.Minute)
+	testkit.Must(w.t, err)
+	testkit.Must(w.t, w.rotator.Publish(bundle))
+}
+
+func (w *world) status() state.Status { return w.rotator.Record.Status() }
 
 func (w *world) run() {
 	ctx, cancel := context.WithCancel(context.Background())
@@ -121,9 +145,7 @@ func (w *world) run() {
 func (w *world) crash(away time.Duration, opts options) {
 	w.stop()
 	time.Sleep(away)
-	rec := read(w, func() state.Record { return w.saved })
-	rec.Notified = maps.Clone(rec.Notified)
-	w.build(&rec, opts)
+	w.build(opts)
 	w.run()
 	synctest.Wait()
 }
@@ -134,13 +156,7 @@ func (w *world) restart() time.Duration {
 	w.t.Helper()
 	w.stop()
 	began := time.Now()
-	rec := read(w, func() state.Record { return w.saved })
-	rec.Notified = nil
-	w.build(&rec, options{})
-	w.rotator.CatchUp(w.t.Context())
-	if err := w.rotator.Prepare(); err != nil {
-		w.t.Fatal(err)
-	}
+	w.start(options{})
 	return time.Since(began)
 }
 
@@ -171,7 +187,7 @@ func (w *world) reloads() []*identity.Bundle {
 
 // watch reports Consul's present roots, as the roots watch would.
 func (w *world) watch() {
-	w.node.RootsChanged(w.ca.Roots())
+	w.manager.RootsChanged(w.ca.Roots())
 	synctest.Wait()
 }
 
@@ -227,12 +243,20 @@ func (w *world) ConfirmRoots(ctx context.Context) (*identity.Roots, error) {
 	return w.ca.Roots(), nil
 }
 
-func (w *world) Mints() bool { return w.mints }
+func (*world) Name() string { return "Consul" }
 
-func (w *world) Want(context.Context, string) (identity.Spec, error) { return web, nil }
+func (w *world) Capabilities() issuer.Capabilities { return issuer.Capabilities{OnDemand: w.onDemand} }
 
-// Issue acts, unless it mints, as an agent that renews only when asked to.
-func (w *world) Issue(ctx context.Context, request Request) (identity.Leaf, error) {
+func (*world) Watch(context.Context, func(*identity.Roots), func(issuer.Health)) {}
+
+func (*world) Datacenter(context.Context, string) (string, error) { return "", nil }
+
+func (*world) Credential(string) (issuer.Credential, error) { return issuer.Credential{}, nil }
+
+func (*world) Spec(_, _ string) (identity.Spec, error) { return web, nil }
+
+// Issue acts, unless it signs on demand, as an agent that renews only when asked to.
+func (w *world) Issue(ctx context.Context, request issuer.Request) (identity.Leaf, error) {
 	w.set(func() { w.issues++ })
 	if err := w.request(ctx); err != nil {
 		return identity.Leaf{}, err
@@ -242,9 +266,9 @@ func (w *world) Issue(ctx context.Context, request Request) (identity.Leaf, erro
 	switch {
 	case w.offer != nil:
 		return *w.offer, nil
-	case w.mints:
+	case w.onDemand:
 		return w.ca.Issue(web), nil
-	case w.agentLeaf == nil || !w.agentStuck && w.agentWouldRenew() && request.Unwanted(*w.agentLeaf):
+	case w.agentLeaf == nil || !w.agentStuck && w.agentWouldRenew() && consulagent.IsStale(*w.agentLeaf, cmp.Or(w.cachedRoots, w.ca.Roots()), request, w.manager.now()):
 		w.agentLeaf = new(w.ca.Issue(web))
 	}
 	return *w.agentLeaf, nil
@@ -252,14 +276,24 @@ func (w *world) Issue(ctx context.Context, request Request) (identity.Leaf, erro
 
 func (w *world) agentWouldRenew() bool {
 	bundle, err := identity.Assemble(*w.agentLeaf, w.ca.Roots())
-	return err != nil || !bundle.FromActiveKey() || time.Now().After(lifePoint(bundle, 0.88))
+	return err != nil || !bundle.FromActiveKey() || time.Now().After(bundle.LifePoint(0.88))
 }
 
-func (w *world) save(rec *state.Record) error {
+func (w *world) SaveStatus(summary state.Summary) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.saveError == nil {
+		w.saved.Summary = summary
+	}
+	return w.saveError
+}
+
+func (w *world) Save(rec *state.Contents) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.saveError == nil {
 		w.saved = *rec
+		w.keyWrites++
 		w.saved.Notified = maps.Clone(rec.Notified)
 	}
 	return w.saveError

@@ -10,7 +10,7 @@ import (
 	"path/filepath"
 	"strconv"
 
-	"golang.org/x/sys/unix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/syserr"
 )
 
 // directory is one start's private directory in state_dir. Nothing in it is
@@ -74,7 +74,7 @@ func (d directory) readJSON(name string, value any) error {
 func (d directory) readExit() (*Exit, error) {
 	var stored storedExit
 	err := d.readJSON(exitFile, &stored)
-	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM) {
+	if syserr.IsShortage(err) {
 		return nil, err
 	}
 	if err != nil || stored.Exit == nil || stored.Exit.At.IsZero() {

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -26,7 +28,7 @@ func (s *supervisor) notify(sig syscall.Signal) error {
 	case s.stopping:
 		return ErrNotRunning
 	case len(s.restarting) > 0:
-		return ErrNotReady
+		return wait.ErrNotReady
 	case s.pid == 0:
 		return ErrNotRunning
 	}
@@ -40,11 +42,11 @@ func (s *supervisor) notify(sig syscall.Signal) error {
 func mayNotify(sig syscall.Signal, age time.Duration, prepared bool) error {
 	switch {
 	case age < SettleTime:
-		return ErrNotReady
+		return wait.ErrNotReady
 	case prepared || isHarmless(sig) || sig == unix.SIGKILL:
 		return nil
 	case age < handlerTime:
-		return ErrNotReady
+		return wait.ErrNotReady
 	case isMeantToEnd(sig):
 		return nil
 	default:

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // protocolVersion covers the messages below and the files in a shim's
@@ -74,7 +76,7 @@ func replyFor(err error) reply {
 		return reply{Error: err.Error(), Code: codeJobError}
 	case errors.Is(err, ErrNotRunning):
 		return reply{Error: err.Error(), Code: codeNotRunning}
-	case errors.Is(err, ErrNotReady):
+	case errors.Is(err, wait.ErrNotReady):
 		return reply{Error: err.Error(), Code: codeNotReady}
 	default:
 		return reply{Error: err.Error()}
@@ -86,7 +88,7 @@ func (r reply) err() error {
 	case r.Code == codeNotRunning:
 		return ErrNotRunning
 	case r.Code == codeNotReady:
-		return ErrNotReady
+		return wait.ErrNotReady
 	case r.Code == codeJobError:
 		return &JobError{Err: errors.New(r.Error)}
 	case r.Error != "":

@@ -16,6 +16,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // Shims of version 1 are running somewhere, so these files never change. Line n
@@ -133,7 +134,7 @@ func TestPluginDrivesAVersion1Shim(t *testing.T) {
 	p := follow(dir, Ref{Protocol: 1, PID: 1 << 30})
 	defer p.Detach()
 	ctx := bounded(t)
-	equal(t, "Notify's error", p.Notify(ctx, unix.SIGHUP), ErrNotReady)
+	equal(t, "Notify's error", p.Notify(ctx, unix.SIGHUP), wait.ErrNotReady)
 	testkit.Must(t, p.Signal(ctx, unix.SIGWINCH))
 	exit, err := p.Exec(ctx, Session{Command: []string{"sh", "-c", "exit 6"}})
 	testkit.Must(t, err)

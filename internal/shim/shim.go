@@ -22,8 +22,6 @@ var (
 	ErrGone = errors.New("the task's process ended with a reboot")
 	// ErrNotRunning means that the task has ended, or is being stopped.
 	ErrNotRunning = errors.New("the task's process is not running")
-	// ErrNotReady means that a reload signal could kill a process this young.
-	ErrNotReady = errors.New("the task's process is not yet ready for a signal")
 	// ErrDetached ends the calls that were waiting when Detach was called.
 	ErrDetached = errors.New("no longer attached to the task's process")
 )

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 func TestExitIsReported(t *testing.T) {
@@ -140,7 +141,7 @@ func TestStopDuringARestartWins(t *testing.T) {
 	restarted := make(chan error)
 	go func() { restarted <- p.Restart(bounded(t), unix.SIGTERM, time.Hour) }()
 	k.stdout.await(t, "draining", 1)
-	equal(t, "Notify's error", p.Notify(bounded(t), unix.SIGHUP), ErrNotReady)
+	equal(t, "Notify's error", p.Notify(bounded(t), unix.SIGHUP), wait.ErrNotReady)
 
 	testkit.Must(t, p.Stop(bounded(t), unix.SIGUSR1, time.Hour))
 	equal(t, "Restart's error", <-restarted, ErrNotRunning)
@@ -168,7 +169,7 @@ func TestNotifyWaitsForAHandler(t *testing.T) {
 	k := newTask(t, `trap 'echo settled' USR2; trap 'trap "echo reloaded" HUP; echo armed' USR1; echo ready; `+idle)
 	p := k.startReady()
 	eventually(t, "the process to settle", func() bool { return p.Notify(bounded(t), unix.SIGUSR2) == nil })
-	equal(t, "the error without a handler", p.Notify(bounded(t), unix.SIGHUP), ErrNotReady)
+	equal(t, "the error without a handler", p.Notify(bounded(t), unix.SIGHUP), wait.ErrNotReady)
 	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
 	k.stdout.await(t, "armed", 1)
 	testkit.Must(t, p.Notify(bounded(t), unix.SIGHUP))

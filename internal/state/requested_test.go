@@ -17,7 +17,7 @@ func TestStoredSetStillServesItsRequestWhateverTheCASigned(t *testing.T) {
 	} {
 		bundle, err := identity.Check(ca.Issue(test.signed), ca.Roots(), test.want, time.Now())
 		testkit.Must(t, err)
-		data, err := encode(&Record{Current: bundle})
+		data, err := encode(&Contents{Current: bundle})
 		testkit.Must(t, err)
 		stored, err := decode(data)
 		testkit.Must(t, err)

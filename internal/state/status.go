@@ -7,8 +7,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 )
 
-// Status is the part of a record that operators see. It holds no secret. A
-// zero time means that there is none, or none yet.
+// Status is what a record says of a task's certificate, without a secret. Its tags
+// are a stored format. A zero time means that there is none, or none yet.
 type Status struct {
 	Namespace string `json:"namespace"`
 	JobID     string `json:"job_id"`
@@ -25,8 +25,8 @@ type Status struct {
 	// SignedBy is the name of the CA that signed the leaf.
 	SignedBy string `json:"signed_by"`
 
-	// NotAfter is the expiry of the set on disk, and NotifiedNotAfter that of the
-	// set which the task was last told of. With siblings, each is the soonest.
+	// NotAfter is the expiry of the bundle on disk, and NotifiedNotAfter that of the
+	// one that the program last loaded. With siblings, each is the soonest.
 	NotAfter         time.Time `json:"not_after,omitzero"`
 	NotifiedNotAfter time.Time `json:"told_not_after,omitzero"`
 
@@ -34,13 +34,13 @@ type Status struct {
 	LastRenewal time.Time `json:"last_renewal,omitzero"`
 	LastReload  time.Time `json:"last_reload,omitzero"`
 
-	// LastError stays after the trouble has passed; Failing says whether it has.
+	// LastError stays after the failure has ended; Failing says whether it has.
 	LastError   string    `json:"last_error,omitempty"`
 	LastErrorAt time.Time `json:"last_error_at,omitzero"`
-	// Failing means that renewing, writing or reloading has been going wrong
-	// for longer than a blip.
+	// Failing means that renewing, writing or reloading has been failing for longer
+	// than its grace period.
 	Failing bool `json:"failing,omitempty"`
-	// Stopped means that the task has ended, so nothing renews its set. The
+	// Stopped means that the task has ended, so nothing renews its bundle. The
 	// record stays for a restart until Nomad collects the allocation.
 	Stopped bool `json:"stopped,omitempty"`
 

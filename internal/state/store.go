@@ -1,206 +1,169 @@
 package state
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
-	"strings"
+	"context"
+	"maps"
+	"sync"
 	"time"
 )
 
-const (
-	tasksDir   = "tasks"
-	recordFile = "record.json"
-	allocLink  = "alloc-dir"
-	runPrefix  = "run-"
-)
+// Store is the running plugin's view of state_dir: the records of its tasks, and
+// a lock for each slot. It is safe for concurrent use.
+type Store struct {
+	dir string
 
-// Slot is the place in state_dir of one task of one allocation. Calls that
-// write to the same slot must not overlap.
-type Slot struct{ dir string }
-
-// SlotFor returns a task's slot, which need not exist yet. The name is a hash,
-// so that nothing in a job's text reaches a path.
-func SlotFor(stateDir, allocID, task string) Slot {
-	return Slot{filepath.Join(stateDir, tasksDir, shortHash(allocID+"/"+task, 16))}
+	mu      sync.Mutex
+	tracked map[Slot]*tracked
+	// locked has a channel, closed on release, for each slot that is being worked on.
+	locked map[Slot]chan struct{}
 }
 
-func shortHash(text string, size int) string {
-	sum := sha256.Sum256([]byte(text))
-	return hex.EncodeToString(sum[:size])
+type tracked struct {
+	*Record
+
+	allocDir string
+	// destroyed marks a task that is gone, but whose record does not say so yet.
+	destroyed bool
+	// intactAt is the file's modification time when Repair last read it.
+	intactAt time.Time
 }
 
-// Slots returns every slot in stateDir.
-func Slots(stateDir string) ([]Slot, error) {
-	entries, err := os.ReadDir(filepath.Join(stateDir, tasksDir))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("list records: %w", err)
-	}
-	slots := make([]Slot, len(entries))
-	for i, entry := range entries {
-		slots[i] = Slot{filepath.Join(stateDir, tasksDir, entry.Name())}
-	}
-	return slots, nil
+// NewStore returns a store that tracks nothing. It does not touch dir.
+func NewStore(dir string) *Store {
+	return &Store{dir: dir, tracked: map[Slot]*tracked{}, locked: map[Slot]chan struct{}{}}
 }
 
-// List returns the status in every record, whether or not the plugin is
-// running. Records that cannot be read are left out and named in the error.
-func List(stateDir string) ([]Status, error) {
-	summaries, err := Summaries(stateDir)
-	var statuses []Status
-	for _, summary := range summaries {
-		statuses = append(statuses, summary.Status)
-	}
-	return statuses, err
-}
+// Slot returns a task's slot.
+func (s *Store) Slot(allocID, task string) Slot { return SlotFor(s.dir, allocID, task) }
 
-// Summaries is List with the whole of each summary.
-func Summaries(stateDir string) ([]Summary, error) {
-	slots, err := Slots(stateDir)
-	problems := []error{err}
-	var summaries []Summary
-	for _, slot := range slots {
-		switch summary, err := slot.Summary(); {
-		case err == nil:
-			summaries = append(summaries, summary)
-		case !errors.Is(err, fs.ErrNotExist):
-			problems = append(problems, err)
+// Lock makes the start, recovery and removal of one task take turns, without
+// delaying any other task.
+func (s *Store) Lock(ctx context.Context, slot Slot) (unlock func(), err error) {
+	for {
+		unlock, released := s.TryLock(slot)
+		if unlock != nil {
+			return unlock, nil
+		}
+		select {
+		case <-released:
+		case <-ctx.Done():
+			return nil, ctx.Err()
 		}
 	}
-	return summaries, errors.Join(problems...)
 }
 
-func (s Slot) file() string { return filepath.Join(s.dir, recordFile) }
-
-func (s Slot) stateDir() string { return filepath.Dir(filepath.Dir(s.dir)) }
-
-// Load reads the record. If there is none, the error wraps fs.ErrNotExist. It
-// refuses one that another user could have written.
-func (s Slot) Load() (*Record, error) {
-	if err := checkDir(s.stateDir(), os.Geteuid(), func(mode fs.FileMode) bool { return mode&0o022 == 0 }); err != nil {
-		return nil, err
+// TryLock returns unlock if the slot was free, and otherwise a channel that is
+// closed when its holder is done.
+func (s *Store) TryLock(slot Slot) (unlock func(), released <-chan struct{}) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if released, locked := s.locked[slot]; locked {
+		return nil, released
 	}
-	data, err := os.ReadFile(s.file())
-	if err != nil {
-		return nil, err
-	}
-	record, err := decode(data)
-	if err != nil {
-		return nil, fmt.Errorf("read record %s: %w", s.file(), err)
-	}
-	return record, nil
+	done := make(chan struct{})
+	s.locked[slot] = done
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.locked, slot)
+		close(done)
+	}, nil
 }
 
-// Summary is Load without the secrets.
-func (s Slot) Summary() (Summary, error) {
-	var summary Summary
-	data, err := os.ReadFile(s.file())
-	if err != nil {
-		return summary, err
-	}
-	if err = json.Unmarshal(data, &summary); err == nil {
-		err = summary.checkVersion()
-	}
-	if err != nil {
-		return Summary{}, fmt.Errorf("read record %s: %w", s.file(), err)
-	}
-	return summary, nil
+// Track includes a record in Statuses and Repair, in place of the slot's last one.
+func (s *Store) Track(slot Slot, record *Record, allocDir string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.tracked[slot] = &tracked{Record: record, allocDir: allocDir}
 }
 
-// Save replaces the record. On failure, or a crash, the old one stays whole.
-func (s Slot) Save(record *Record) error {
-	data, err := encode(record)
-	if err == nil {
-		err = s.replace(data, record.AllocDir)
+// Untrack undoes Track, as soon as the record is saved.
+func (s *Store) Untrack(slot Slot) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if t := s.tracked[slot]; t != nil && t.unsaved.Load() && t.Status().Stopped {
+		t.destroyed = true
+	} else {
+		delete(s.tracked, slot)
 	}
-	if err != nil {
-		return fmt.Errorf("save the task's record in state_dir: %w", err)
-	}
-	return nil
 }
 
-func (s Slot) replace(data []byte, allocDir string) error {
-	// state_dir is checked each time: if it was removed, another user may have
-	// made one in its place.
-	if err := MakeDir(s.stateDir()); err != nil {
-		return err
-	}
-	if err := os.MkdirAll(s.dir, privateDir); err != nil {
-		return err
-	}
-	if err := s.linkTo(allocDir); err != nil {
-		return err
-	}
-	next := s.file() + ".next"
-	if err := os.WriteFile(next, data, 0o600); err != nil {
-		_ = os.Remove(next) // it holds part of a key, and room that others need
-		return err
-	}
-	return os.Rename(next, s.file())
+// Remove deletes a slot with all that is in it. The caller holds its lock.
+func (s *Store) Remove(slot Slot) error {
+	s.mu.Lock()
+	delete(s.tracked, slot)
+	s.mu.Unlock()
+	return slot.Remove()
 }
 
-// linkTo stores the allocation's directory apart from the record, so that a
-// damaged record still goes with its allocation. A link is made in one step, and
-// a power failure cannot leave it empty as it can a file.
-func (s Slot) linkTo(allocDir string) error {
-	link := filepath.Join(s.dir, allocLink)
-	if target, _ := os.Readlink(link); target == allocDir {
-		return nil
-	}
-	if err := os.RemoveAll(link); err != nil || allocDir == "" {
-		return err
-	}
-	return os.Symlink(allocDir, link)
+func (s *Store) snapshot() map[Slot]*tracked {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return maps.Clone(s.tracked)
 }
 
-// AllocDir returns the directory whose removal ends the slot. It adds the link
-// to a slot of the first release, so it counts as a write.
-func (s Slot) AllocDir() (string, error) {
-	if target, err := os.Readlink(filepath.Join(s.dir, allocLink)); err == nil {
-		return target, nil
+// Statuses comes from memory, so it is right even when state_dir cannot be written.
+func (s *Store) Statuses() (statuses []Status) {
+	for _, t := range s.snapshot() {
+		statuses = append(statuses, t.Status())
 	}
-	summary, err := s.Summary()
-	if err != nil {
-		return "", err
-	}
-	_ = s.linkTo(summary.AllocDir) // tried again at the next call
-	return summary.AllocDir, nil
+	return statuses
 }
 
-// ChangedAt returns when the record's file was last written, or the zero time if
-// there is none.
-func (s Slot) ChangedAt() time.Time {
-	info, err := os.Lstat(s.file())
-	if err != nil {
-		return time.Time{}
-	}
-	return info.ModTime()
-}
-
-// Remove removes the slot with all that is in it.
-func (s Slot) Remove() error { return os.RemoveAll(s.dir) }
-
-// RunDir returns the shim's directory for one start of the task.
-func (s Slot) RunDir(taskID string) string {
-	return filepath.Join(s.dir, runPrefix+shortHash(taskID, 4))
-}
-
-// RunDirs returns the shims' directories that exist.
-func (s Slot) RunDirs() ([]string, error) {
-	entries, err := os.ReadDir(s.dir)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	var dirs []string
-	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), runPrefix) {
-			dirs = append(dirs, filepath.Join(s.dir, entry.Name()))
+// Unclaimed lists the tasks that are running by their records, but that are
+// neither tracked nor being worked on.
+func (s *Store) Unclaimed() (tasks []TaskID) {
+	statuses, _ := List(s.dir) // the status command names the records that cannot be read
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, status := range statuses {
+		slot := s.Slot(status.AllocID, status.Task)
+		if t := s.tracked[slot]; !status.Stopped && s.locked[slot] == nil && (t == nil || t.destroyed) {
+			tasks = append(tasks, status.ID())
 		}
 	}
-	return dirs, nil
+	return tasks
+}
+
+// Repair saves each tracked record that is missing, damaged or behind, since it
+// has the only copy of a task's tokens that outlives the plugin. Calls must not
+// overlap.
+func (s *Store) Repair() {
+	for slot, t := range s.snapshot() {
+		changedAt := slot.ChangedAt()
+		if !t.unsaved.Load() && !changedAt.IsZero() && (changedAt.Equal(t.intactAt) || isReadable(slot)) {
+			t.intactAt = changedAt
+		} else if unlock, _ := s.TryLock(slot); unlock != nil {
+			// Another start of the task may have taken the slot since the snapshot.
+			if s.snapshot()[slot] == t {
+				if t.SaveAgain(); t.destroyed {
+					s.Untrack(slot)
+				}
+			}
+			unlock()
+		}
+	}
+}
+
+func isReadable(slot Slot) bool {
+	_, err := slot.Load()
+	return err == nil
+}
+
+// AllocDir returns the directory whose removal ends a slot. It reports false for a
+// slot that is being worked on, and for one where nothing says whose it is.
+func (s *Store) AllocDir(slot Slot) (allocDir string, known bool) {
+	unlock, _ := s.TryLock(slot)
+	if unlock == nil {
+		return "", false
+	}
+	defer unlock()
+	s.mu.Lock()
+	t := s.tracked[slot]
+	s.mu.Unlock()
+	if t != nil {
+		return t.allocDir, true
+	}
+	allocDir, err := slot.AllocDir()
+	return allocDir, err == nil
 }

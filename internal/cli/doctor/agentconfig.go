@@ -14,6 +14,7 @@ import (
 	"github.com/hashicorp/hcl"
 	"github.com/hashicorp/hcl/hcl/ast"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/textfile"
 )
 
@@ -271,7 +272,7 @@ func (a agentConfig) optionBarringDriver() string {
 	allowlist, allowed := "", false
 	for _, option := range []string{"driver.denylist", "driver.blacklist", "driver.allowlist", "driver.whitelist"} {
 		names := strings.FieldsFunc(a.Client.Options[option], func(r rune) bool { return r == ',' || r == ' ' })
-		listed := slices.Contains(names, driverName)
+		listed := slices.Contains(names, nomad.DriverName)
 		switch denies := option == "driver.denylist" || option == "driver.blacklist"; {
 		case denies && listed:
 			return option

@@ -31,7 +31,7 @@ plugin "nomad-driver-leaf" {
 
 func TestConfigurationAsPeopleWriteIt(t *testing.T) {
 	read := func(t *testing.T, files map[string]string) config.Plugin {
-		n := &node{t: t, dir: t.TempDir()}
+		n := &fixture{t: t, dir: t.TempDir()}
 		for name, text := range files {
 			n.write(name, text, 0o644)
 		}

@@ -14,6 +14,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
@@ -87,8 +88,9 @@ func (e *exam) checkCA(context.Context) Result {
 }
 
 func (e *exam) checkConsulServers(ctx context.Context) Result {
-	if e.plugin.Issuer != config.IssuerServers {
-		return skip("the agent issuer does not dial them")
+	dialer, dials := e.issuer.(issuer.ServerDialer)
+	if !dials {
+		return skip("the " + string(e.plugin.Issuer) + " issuer does not dial them")
 	}
 	if e.consulAPI() == nil {
 		return skip(needsConsul)
@@ -96,7 +98,7 @@ func (e *exam) checkConsulServers(ctx context.Context) Result {
 	if e.lacksPluginToken() && len(e.plugin.Consul.Servers) == 0 {
 		return skip(needsPluginToken)
 	}
-	servers, err := e.consul.ProbeServers(ctx, "")
+	servers, err := dialer.ProbeServers(ctx)
 	if errors.Is(err, discover.ErrHiddenByACLs) && !e.plugin.Consul.HasToken() {
 		return skip("the plugin has no token, so each task's will find them; to check with one, set CONSUL_HTTP_TOKEN")
 	}

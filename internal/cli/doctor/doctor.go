@@ -14,8 +14,9 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/node"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
@@ -83,7 +84,7 @@ type exam struct {
 	plugin  config.Plugin
 	running runningPlugin
 
-	consul    *consul.Client
+	issuer    issuer.Issuer
 	consulAPI func() *api.Client
 	roots     func() (*identity.Roots, error)
 	nomad     func() (nomadAgent, error)
@@ -155,9 +156,9 @@ func Run(ctx context.Context, paths []string, host Host) []Result {
 }
 
 func (e *exam) prepareClients(ctx context.Context) {
-	e.consul = consul.New(consul.Options{Settings: e.plugin.Consul, Issuer: e.plugin.Issuer})
+	e.issuer = node.NewIssuer(issuer.Options{Plugin: e.plugin})
 	e.consulAPI = sync.OnceValue(func() *api.Client { return reachConsul(ctx, e.plugin.Consul.Endpoint) })
-	e.roots = sync.OnceValues(func() (*identity.Roots, error) { return e.consul.ConfirmRoots(ctx) })
+	e.roots = sync.OnceValues(func() (*identity.Roots, error) { return e.issuer.ConfirmRoots(ctx) })
 	e.nomad = sync.OnceValues(func() (nomadAgent, error) { return askNomad(ctx, e.plugin.Nomad.Endpoint) })
 	if e.consulIsElsewhere() {
 		e.consulAPI = func() *api.Client { return nil }

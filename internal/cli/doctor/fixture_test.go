@@ -20,11 +20,12 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 )
 
 // A node passes every check, until a test breaks something and calls run.
-type node struct {
+type fixture struct {
 	t    *testing.T
 	dir  string
 	host Host
@@ -41,8 +42,8 @@ type node struct {
 	clientEnv map[string]string
 }
 
-func newNode(t *testing.T) *node {
-	n := &node{t: t, dir: t.TempDir(), consul: consultest.NewAgent(t), report: &control.Report{Health: control.Health{Ready: true}}}
+func newNode(t *testing.T) *fixture {
+	n := &fixture{t: t, dir: t.TempDir(), consul: consultest.NewAgent(t), report: &control.Report{Health: control.Health{Ready: true}}}
 	n.host = Host{
 		UID: os.Geteuid(), Cgroups: cgroup.V2, LandlockABI: 6, CanMount: true, ClockSynchronised: true,
 		Getenv: func(name string) string { return n.env[name] }, Now: time.Now, NoExec: func(string) bool { return false },
@@ -69,7 +70,7 @@ func newNode(t *testing.T) *node {
 	})
 	n.env = map[string]string{"CONSUL_HTTP_ADDR": agents.URL, "NOMAD_ADDR": agents.URL}
 
-	n.write("data/plugins/"+fileName, "", 0o755)
+	n.write("data/plugins/"+nomad.PluginName, "", 0o755)
 	n.write("etc/client.hcl", fmt.Sprintf("data_dir = %q\nclient { enabled = true }\nports { http = %d }\n",
 		n.path("data"), agents.Listener.Addr().(*net.TCPAddr).Port), 0o644)
 	n.plugin("")
@@ -86,22 +87,22 @@ func reply(status int, body string) http.HandlerFunc {
 	}
 }
 
-func (n *node) serve(handler http.HandlerFunc) *httptest.Server {
+func (n *fixture) serve(handler http.HandlerFunc) *httptest.Server {
 	server := httptest.NewServer(handler)
 	n.t.Cleanup(server.Close)
 	return server
 }
 
-func (n *node) must(err error) {
+func (n *fixture) must(err error) {
 	n.t.Helper()
 	if err != nil {
 		n.t.Fatal(err)
 	}
 }
 
-func (n *node) path(name string) string { return filepath.Join(n.dir, name) }
+func (n *fixture) path(name string) string { return filepath.Join(n.dir, name) }
 
-func (n *node) write(name, text string, mode os.FileMode) {
+func (n *fixture) write(name, text string, mode os.FileMode) {
 	n.t.Helper()
 	n.must(os.MkdirAll(filepath.Dir(n.path(name)), 0o755))
 	n.must(os.WriteFile(n.path(name), []byte(text), mode))
@@ -109,9 +110,9 @@ func (n *node) write(name, text string, mode os.FileMode) {
 }
 
 // plugin writes the plugin block, with body inside its config.
-func (n *node) plugin(body string) { n.namedPlugin(fileName, body) }
+func (n *fixture) plugin(body string) { n.namedPlugin(nomad.PluginName, body) }
 
-func (n *node) namedPlugin(name, body string) {
+func (n *fixture) namedPlugin(name, body string) {
 	if !strings.Contains(body, "state_dir") {
 		body += fmt.Sprintf("\nstate_dir = %q", n.path("state"))
 	}
@@ -121,7 +122,7 @@ func (n *node) namedPlugin(name, body string) {
 	n.write("etc/leaf.hcl", fmt.Sprintf("plugin %q {\nconfig {\n%s\n}\n}\n", name, body), 0o644)
 }
 
-func (n *node) nomadVersion(release string) {
+func (n *fixture) nomadVersion(release string) {
 	n.replies["/v1/agent/self"] = reply(200, fmt.Sprintf(
 		`{"config": {"DataDir": %q, "Version": {"Version": %q}}, "stats": {"client": {"node_id": "n1"}}}`, n.path("data"), release))
 }
@@ -130,7 +131,7 @@ func (n *node) nomadVersion(release string) {
 const maxQuestions = 64
 
 // tokenMayWrite turns ACLs on, and gives the plugin a token for these services.
-func (n *node) tokenMayWrite(services ...string) {
+func (n *fixture) tokenMayWrite(services ...string) {
 	n.env["CONSUL_HTTP_TOKEN"] = "s3cret"
 	n.replies["/v1/acl/token/self"] = reply(200, "{}")
 	n.replies["/v1/internal/acl/authorize"] = func(w http.ResponseWriter, r *http.Request) {
@@ -149,11 +150,11 @@ func (n *node) tokenMayWrite(services ...string) {
 	}
 }
 
-func (n *node) shiftClock(by time.Duration) {
+func (n *fixture) shiftClock(by time.Duration) {
 	n.host.Now = func() time.Time { return time.Now().Add(by) }
 }
 
-func (n *node) run() []Result {
+func (n *fixture) run() []Result {
 	if !n.pluginDown {
 		n.startPlugin()
 	}
@@ -161,7 +162,7 @@ func (n *node) run() []Result {
 }
 
 // applySettings does what a restart of the client would.
-func (n *node) applySettings() {
+func (n *fixture) applySettings() {
 	env := n.clientEnv
 	if env == nil {
 		env = n.env
@@ -179,7 +180,7 @@ type reporter struct {
 
 func (r reporter) Report() control.Report { return r.report }
 
-func (n *node) startPlugin() {
+func (n *fixture) startPlugin() {
 	var plugin control.Renewer
 	if n.report != nil {
 		if n.report.Settings.Settings == nil {

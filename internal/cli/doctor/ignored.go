@@ -8,6 +8,7 @@ import (
 
 	"github.com/hashicorp/hcl/hcl/ast"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
@@ -20,7 +21,7 @@ func (a agentConfig) findIgnored(name string) error {
 		}
 	}
 	for _, other := range a.Plugins {
-		if other.Name != name && len(other.Config) > 0 && (other.Name == driverName || strings.HasPrefix(other.Name, fileName)) {
+		if other.Name != name && len(other.Config) > 0 && (other.Name == nomad.DriverName || strings.HasPrefix(other.Name, nomad.PluginName)) {
 			return errfix.With(fmt.Errorf("%s: there is a block named %q too, and Nomad uses only one of the two", other.file, other.Name),
 				fmt.Sprintf("move its settings to the block named %q", name))
 		}

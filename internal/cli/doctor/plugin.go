@@ -6,12 +6,11 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 )
 
 const (
-	driverName = "leaf"
-	fileName   = "nomad-driver-leaf"
-
 	runAsClient = "run this as the Nomad client's user, usually root"
 )
 
@@ -20,7 +19,7 @@ func (e *exam) checkPluginFile(context.Context) Result {
 	if !filepath.IsAbs(dir) {
 		return fail("the configuration gives no absolute plugin_dir or data_dir").fix("set data_dir; plugin_dir is then its subdirectory plugins")
 	}
-	name := fileName
+	name := nomad.PluginName
 	if block := e.agent.block(); block != nil {
 		name = block.Name
 	}
@@ -58,7 +57,7 @@ func missingPluginFile(dir, name string) Result {
 	for _, entry := range entries {
 		if info, err := os.Stat(filepath.Join(dir, entry.Name())); err == nil && looksOurs(entry.Name()) && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
 			return fail("the block is named %q but the file %q, and Nomad matches them by name", name, entry.Name()).
-				fix("name both %q; only jobs say %q", fileName, driverName)
+				fix("name both %q; only jobs say %q", nomad.PluginName, nomad.DriverName)
 		}
 	}
 	return fail("%s does not exist", path).fix("copy or link the binary there, or set plugin_dir to where it is")

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 )
 
 // block returns our plugin block, or nil. It is named for the binary, which
@@ -14,7 +15,7 @@ import (
 func (a agentConfig) block() *pluginBlock {
 	var similar *pluginBlock
 	for _, block := range a.Plugins {
-		if block.Name == fileName {
+		if block.Name == nomad.PluginName {
 			return block
 		}
 		if similar == nil && looksOurs(block.Name) {
@@ -24,7 +25,7 @@ func (a agentConfig) block() *pluginBlock {
 	return similar
 }
 
-func looksOurs(name string) bool { return strings.Contains(strings.ToLower(name), driverName) }
+func looksOurs(name string) bool { return strings.Contains(strings.ToLower(name), nomad.DriverName) }
 
 // decode returns the settings that a plugin with these variables would have. A
 // nil block gives the defaults.
@@ -73,7 +74,7 @@ func decodePluginBlock(agent agentConfig, shell func(string) string, client *con
 	case err != nil:
 		return nil, failWith(err, "correct or unset that variable")
 	case block == nil:
-		return &plugin, fail("there is none, and from 1.10 Nomad loads no plugin without one").fix("add plugin %q { config {} }", fileName)
+		return &plugin, fail("there is none, and from 1.10 Nomad loads no plugin without one").fix("add plugin %q { config {} }", nomad.PluginName)
 	case block.replaces != "":
 		return &plugin, warn("the config in %s replaces all of that in %s", block.file, block.replaces).fix("merge the two blocks into one")
 	}

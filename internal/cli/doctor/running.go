@@ -8,10 +8,11 @@ import (
 	"strings"
 	"time"
 
-	nomad "github.com/hashicorp/nomad/api"
+	"github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
@@ -19,7 +20,7 @@ const (
 	// inspectTimeout leaves the other checks time to learn that Consul has no leader.
 	inspectTimeout = 4 * time.Second
 
-	restartClient = "restart the Nomad client, and look for " + fileName + " in its log"
+	restartClient = "restart the Nomad client, and look for " + nomad.PluginName + " in its log"
 )
 
 // runningPlugin is what the plugin says of itself, or why it could not be asked.
@@ -66,7 +67,7 @@ func (e *exam) checkDriver(ctx context.Context) Result {
 	case err != nil:
 		return failWith(err, restartClient)
 	}
-	const seeBelow = "see what else fails here, and look for " + fileName + " in the Nomad client's log"
+	const seeBelow = "see what else fails here, and look for " + nomad.PluginName + " in the Nomad client's log"
 	failFor := func(what, reason, fix string) Result {
 		return fail("%s: %s", what, strings.TrimSuffix(reason, "; "+fix)).fix("%s", cmp.Or(fix, seeBelow))
 	}
@@ -92,7 +93,7 @@ func (e *exam) checkDriver(ctx context.Context) Result {
 	return ok("version %s is running and healthy", e.running.Build)
 }
 
-func (e *exam) driverInfo(ctx context.Context) (*nomad.DriverInfo, error) {
+func (e *exam) driverInfo(ctx context.Context) (*api.DriverInfo, error) {
 	agent, err := e.nomad()
 	if err != nil {
 		return nil, err
@@ -100,11 +101,11 @@ func (e *exam) driverInfo(ctx context.Context) (*nomad.DriverInfo, error) {
 	if !agent.isClientOf(e.agent) {
 		return nil, errors.New("another agent")
 	}
-	node, _, err := agent.api.Nodes().Info(agent.Stats.Client.NodeID, new(nomad.QueryOptions).WithContext(ctx))
+	node, _, err := agent.api.Nodes().Info(agent.Stats.Client.NodeID, new(api.QueryOptions).WithContext(ctx))
 	if err != nil {
 		return nil, err
 	}
-	return node.Drivers[driverName], nil
+	return node.Drivers[nomad.DriverName], nil
 }
 
 // checkSettings reads the files with the plugin's variables alone, so that any

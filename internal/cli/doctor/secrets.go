@@ -29,12 +29,8 @@ func (e *exam) checkEnvironment(context.Context) Result {
 // checkSecretFiles lets a group read them, since that is how people share one
 // with an agent. A file that is missing fails the check that uses it.
 func (e *exam) checkSecretFiles(context.Context) Result {
-	consul, nomad := e.plugin.Consul, e.plugin.Nomad
-	paths := []string{consul.TokenFile, consul.TLS.KeyFile, nomad.TokenFile, nomad.TLS.KeyFile}
-	if consul.ServerTLS != nil {
-		paths = append(paths, consul.ServerTLS.KeyFile)
-	}
-	if consul.Token != "" && !e.plugin.Environment.SuppliesConsulToken {
+	paths := e.plugin.SecretFiles()
+	if e.plugin.Consul.Token != "" && !e.plugin.Environment.SuppliesConsulToken {
 		paths = append(paths, e.agent.block().file)
 	}
 	slices.Sort(paths)

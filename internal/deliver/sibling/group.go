@@ -17,7 +17,9 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
@@ -28,19 +30,13 @@ func (e ConfigError) Unwrap() error { return e.error }
 
 // Supplier is a task of this driver, with or without deliver blocks.
 type Supplier struct {
-	AllocDir  string
-	AllocID   string
-	Namespace string
-	Task      string
-	Config    config.Task
+	nomad.Task
+
+	Config config.Task
 
 	Nomad config.Endpoint
 	// NomadToken is the task's own token. If set, it replaces the endpoint's.
 	NomadToken string
-	// Recovered is set by Resume. The agent's API may then be down for a while,
-	// since it opens only after Nomad has restored every task.
-	Recovered bool
-
 	// Event shows a line to the job's owner.
 	Event func(string)
 }
@@ -50,75 +46,90 @@ type Group struct {
 	supplier Supplier
 	agent    *agent
 	siblings []*Sibling
-	opened   time.Time
+	// opened is zero until Open or Resume is called.
+	opened time.Time
+	// recovered is set by Resume. The agent's API may then be down for a while,
+	// since it opens only after Nomad has restored every task.
+	recovered bool
 	// started is set by Watch, which only a supplier that started gets to call.
 	started atomic.Bool
 	// jobRead is set once the job has been read from Nomad and checked.
 	jobRead atomic.Bool
 }
 
-func newGroup(s Supplier) *Group {
-	return &Group{supplier: s, agent: newAgent(s), opened: time.Now()}
+// New returns a group with one sibling for each deliver block. It touches nothing.
+// Call Open for a task that is starting, and Resume for one that was recovered.
+func New(s Supplier) *Group {
+	g := &Group{supplier: s, agent: newAgent(s)}
+	for _, block := range s.Config.Deliver {
+		g.siblings = append(g.siblings, g.newSibling(block))
+	}
+	return g
 }
 
-// Open claims each sibling and mounts its secrets/, or finds that done. It
-// uses no network. It also refuses a task that is itself being delivered to.
-func Open(s Supplier) (*Group, error) {
-	if other, err := supplierOf(s.AllocDir, s.Task); ignoreMissing(err) != nil {
-		return nil, err
+// Open claims each sibling and mounts its secrets/, or finds that done. It uses no
+// network. It also refuses a task that is itself being delivered to.
+func (g *Group) Open() error {
+	if other, err := supplierOf(g.supplier.AllocDir, g.supplier.Name); ignoreMissing(err) != nil {
+		return err
 	} else if other != "" {
-		return nil, ConfigError{fmt.Errorf("task %q delivers to this task, which has a certificate of its own; remove that deliver block", other)}
+		return ConfigError{fmt.Errorf("task %q delivers to this task, which has a certificate of its own; remove that deliver block", other)}
 	}
-	if len(s.Config.Deliver) > 0 && os.Geteuid() != 0 {
-		return nil, ConfigError{errors.New("deliver needs a Nomad client that runs as root, to mount the sibling's secrets/ in memory")}
+	if len(g.siblings) > 0 && os.Geteuid() != 0 {
+		return ConfigError{errors.New("deliver needs a Nomad client that runs as root, to mount the sibling's secrets/ in memory")}
 	}
-	group := newGroup(s)
-	for _, deliver := range s.Config.Deliver {
-		if err := group.add(deliver); err != nil {
-			group.Close()
-			return nil, fmt.Errorf("deliver to task %q: %w", deliver.Task, err)
+	// Close must touch only the siblings that were claimed.
+	all := g.siblings
+	g.siblings, g.opened = nil, time.Now()
+	for _, s := range all {
+		if err := g.add(s); err != nil {
+			g.Close()
+			return fmt.Errorf("deliver to task %q: %w", s.Name(), err)
 		}
 	}
-	return group, nil
+	return nil
 }
 
-func (g *Group) add(deliver config.Deliver) (err error) {
-	switch {
-	case deliver.Task == g.supplier.Task:
+func (g *Group) add(s *Sibling) (err error) {
+	switch name := s.Name(); {
+	case name == g.supplier.Name:
 		return ConfigError{errors.New("that is this task, which has the files already; name another task of the group")}
-	case taskfs.CheckName(deliver.Task) != nil || deliver.Task == sharedDir || deliver.Task == claimsDir:
+	case taskfs.CheckName(name) != nil || name == sharedDir || name == claimsDir:
 		return ConfigError{errors.New("that cannot be a task's name; name another task of the group")}
 	}
-	s := g.newSibling(deliver)
 	if s.firstDelivery, err = s.open(); err != nil {
 		return err
 	}
 	g.siblings = append(g.siblings, s)
 	s.built = s.home.builtByNomad()
-	s.lackedFiles.Store(s.MayBeRunning() && !certdir.Published(s.home.allocDir, s.Name()))
+	s.lackedFiles.Store(s.built && !s.firstDelivery && !certdir.Published(s.home.allocDir, s.Name()))
 	return s.home.prepare()
 }
 
 // Resume is Open for a task that an earlier plugin started. It cannot fail: each
 // sibling's Publish does what remains to be done, and can be tried again.
-func Resume(s Supplier) *Group {
-	s.Recovered = true
-	group := newGroup(s)
-	for _, deliver := range s.Config.Deliver {
-		sibling := group.newSibling(deliver)
-		sibling.withheld = sibling.unclaimed() && !certdir.Published(s.AllocDir, deliver.Task)
-		group.siblings = append(group.siblings, sibling)
+func (g *Group) Resume() {
+	g.opened, g.recovered = time.Now(), true
+	for _, s := range g.siblings {
+		s.withheld = s.unclaimed() && !certdir.Published(g.supplier.AllocDir, s.Name())
 	}
-	return group
 }
 
-// Siblings returns one sibling for each deliver block.
-func (g *Group) Siblings() []*Sibling { return g.siblings }
+// Subscribers returns the siblings, as subscribers to the supplier's bundle.
+func (g *Group) Subscribers() (subscribers []deliver.Subscriber) {
+	for _, s := range g.siblings {
+		subscribers = append(subscribers, deliver.Subscriber{Name: s.Name(), Publish: s.Publish, Reload: s.Reload, Splay: s.splay, AtStart: s.atStart})
+	}
+	return subscribers
+}
 
 // Close ends delivery. A real task keeps its files, since it may outlive the
 // supplier. The mount of a name that no task has taken is removed, because
 // Nomad unmounts only for tasks that it knows.
 func (g *Group) Close() {
+	if g.opened.IsZero() {
+		return
+	}
 	// A short job can end before Watch has learnt of a poststop sibling.
 	if g.started.Load() && g.hasUnclaimed() {
 		g.learnTasks(context.Background())

@@ -15,6 +15,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
@@ -59,7 +60,7 @@ func (a *allocation) wantMounts(t *testing.T, want int) {
 
 // supplier has an agent that nothing listens for, unless the test sets one.
 func (a *allocation) supplier(name string, siblings ...string) Supplier {
-	s := Supplier{AllocDir: a.dir, AllocID: "id", Namespace: "prod", Task: name, Nomad: config.Endpoint{Address: "unix://" + a.path("none")}}
+	s := Supplier{Task: nomad.Task{AllocDir: a.dir, AllocID: "id", Namespace: "prod", Name: name}, Nomad: config.Endpoint{Address: "unix://" + a.path("none")}}
 	s.Event = func(message string) {
 		a.mu.Lock()
 		defer a.mu.Unlock()
@@ -88,15 +89,15 @@ func (a *allocation) startTask(t *testing.T, name string) {
 
 func supply(t *testing.T, s Supplier) *Group {
 	t.Helper()
-	group, err := Open(s)
-	testkit.Must(t, err)
+	group := New(s)
+	testkit.Must(t, group.Open())
 	publish(t, group)
 	return group
 }
 
 func publish(t *testing.T, group *Group) {
 	t.Helper()
-	for _, sibling := range group.Siblings() {
+	for _, sibling := range group.siblings {
 		_, err := sibling.Publish(consultest.NewCA(t).Bundle("db"))
 		testkit.Must(t, err)
 	}
@@ -167,7 +168,7 @@ func TestOnlyOneOfManySuppliersGetsASibling(t *testing.T) {
 	errs := make([]error, 8)
 	var suppliers sync.WaitGroup
 	for i := range errs {
-		suppliers.Go(func() { _, errs[i] = Open(a.supplier(strings.Repeat("s", i+1), "app")) })
+		suppliers.Go(func() { errs[i] = New(a.supplier(strings.Repeat("s", i+1), "app")).Open() })
 	}
 	suppliers.Wait()
 	if errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil }); len(errs) != 7 {
@@ -176,7 +177,7 @@ func TestOnlyOneOfManySuppliersGetsASibling(t *testing.T) {
 	wantError(t, errs[0], "delivers to it already")
 	a.wantMounts(t, 1)
 
-	_, err := Open(a.supplier("app"))
+	err := New(a.supplier("app")).Open()
 	wantError(t, err, "has a certificate of its own")
 }
 
@@ -186,14 +187,14 @@ func TestClaimsOfThisVersionAreKeptAndLaterOnesRefused(t *testing.T) {
 	testkit.Must(t, os.Symlink("v1:certs", a.path(".leaf-suppliers/app")))
 	testkit.Must(t, os.Symlink("v2:certs", a.path(".leaf-suppliers/next")))
 	supply(t, a.supplier("certs", "app"))
-	_, err := Open(a.supplier("certs", "next"))
+	err := New(a.supplier("certs", "next")).Open()
 	wantError(t, err, "newer version")
 }
 
 func TestABadNameUndoesTheWholeStart(t *testing.T) {
 	for _, name := range []string{"alloc", "..", ".", "", "a/b", claimsDir, "certs"} {
 		a := newAllocation(t)
-		_, err := Open(a.supplier("certs", "app", name))
+		err := New(a.supplier("certs", "app", name)).Open()
 		wantError(t, err, "name another task")
 		a.wantMounts(t, 0)
 		a.wantEvents(t)
@@ -218,17 +219,17 @@ func TestCloseRemovesOnlyWhatNoTaskTook(t *testing.T) {
 func TestSweepActsOnlyOnACollectedAllocation(t *testing.T) {
 	a := newAllocation(t)
 	supply(t, a.supplier("certs", "typo"))
-	testkit.Must(t, Sweep(a.dir))
+	testkit.Must(t, RemoveLeftoverMounts(a.dir))
 	a.wantMounts(t, 1)
 
 	if err := os.RemoveAll(a.dir); !errors.Is(err, unix.EBUSY) {
 		t.Fatalf("removal as Nomad does it: %v, want it held up by the mount", err)
 	}
-	testkit.Must(t, Sweep(a.dir))
+	testkit.Must(t, RemoveLeftoverMounts(a.dir))
 	if _, err := os.Stat(a.dir); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("the allocation's directory: %v", err)
 	}
-	testkit.Must(t, Sweep(a.dir))
+	testkit.Must(t, RemoveLeftoverMounts(a.dir))
 }
 
 func TestOwners(t *testing.T) {

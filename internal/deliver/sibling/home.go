@@ -159,11 +159,11 @@ func (h home) remove() error {
 	return root.Discard(h.task, task.Info().Owner.UID)
 }
 
-// Sweep finishes the removal of an allocation that Nomad has collected, and
+// RemoveLeftoverMounts finishes the removal of an allocation that Nomad has collected, and
 // does nothing to any other. Nomad unmounts each real task's secrets/ once. If
 // it mounted over ours, or the plugin was away when a mistyped name should have
 // been released, a mount remains and keeps the directory from being deleted.
-func Sweep(allocDir string) error {
+func RemoveLeftoverMounts(allocDir string) error {
 	root, err := taskfs.OpenDir(allocDir)
 	if err != nil {
 		return ignoreMissing(err)

@@ -9,15 +9,8 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
-)
-
-var (
-	// ErrPending means that the sibling has only just started, or that it is too
-	// early to tell whether it has. The reload is still owed, and nothing is wrong.
-	ErrPending = errors.New("the task is not ready for a reload")
-	// ErrNotNeeded means that the sibling has no older files in use: it is not
-	// running, or it started after they were replaced.
-	ErrNotNeeded = errors.New("the task needs no reload")
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -54,8 +47,9 @@ func (o observation) within(limit time.Duration, of time.Time) bool {
 	return o.now.Sub(of).Abs() < limit
 }
 
-// decide returns nil if the task is to be reloaded now, and otherwise ErrPending
-// or ErrNotNeeded.
+// decide returns nil if the task is to be reloaded now, ErrNotReady if it has only
+// just started or that is still unknown, and ErrNotNeeded if it is not running or
+// started with the new files.
 func (o observation) decide(mode config.ChangeMode) error {
 	mayHold := o.run.certain || o.within(longestHold, o.written)
 	if !o.hasOldProcess() {
@@ -65,13 +59,13 @@ func (o observation) decide(mode config.ChangeMode) error {
 		}
 		switch {
 		case o.run.certain, o.state != nil && lastStart(o.state).After(o.written.Add(margin)):
-			return ErrNotNeeded
+			return deliver.ErrNotNeeded
 		case o.state != nil && o.state.State != taskRunning && o.within(serverLag, o.written):
-			return ErrPending
+			return wait.ErrNotReady
 		case o.state != nil && o.state.State != taskRunning:
-			return ErrNotNeeded
+			return deliver.ErrNotNeeded
 		case o.within(serverLag, o.run.started) && mayHold:
-			return ErrPending // until the servers confirm this start
+			return wait.ErrNotReady // until the servers confirm this start
 		}
 	}
 	switch {
@@ -80,7 +74,7 @@ func (o observation) decide(mode config.ChangeMode) error {
 	case o.within(handlerGrace, o.run.started) && mayHold,
 		o.state != nil && o.within(handlerGrace, lastStart(o.state)),
 		o.state == nil && !o.run.found() && o.within(handlerGrace, o.firstWritten):
-		return ErrPending
+		return wait.ErrNotReady
 	}
 	return nil
 }
@@ -104,11 +98,11 @@ func (s *Sibling) Reload(ctx context.Context) error {
 	s.mu.Unlock()
 	switch {
 	case stopped:
-		return ErrNotNeeded
+		return deliver.ErrNotNeeded
 	case s.lackedFiles.Load():
 		return s.restartIfStartedEarly(ctx, seen)
 	case s.Mode() == config.ChangeNoop:
-		return ErrNotNeeded
+		return deliver.ErrNotNeeded
 	}
 	seen.state = s.group.agent.taskState(ctx, s.Name())
 	// The processes come last, so that no restart fits between them and the signal.
@@ -116,39 +110,39 @@ func (s *Sibling) Reload(ctx context.Context) error {
 	if err := seen.decide(s.Mode()); err != nil {
 		return err
 	}
-	return s.send(ctx, s.deliver, seen)
+	return s.send(ctx, s.block, seen)
 }
 
 // restartIfStartedEarly handles a task that may have started with no files at
 // all, which no signal can be relied on to put right.
 func (s *Sibling) restartIfStartedEarly(ctx context.Context, seen observation) error {
-	err := ErrNotNeeded
+	err := deliver.ErrNotNeeded
 	if seen.run = s.findRun(ctx); seen.hasOldProcess() {
 		err = s.send(ctx, config.Deliver{Task: s.Name(), ChangeMode: config.ChangeRestart}, seen)
 	}
 	if err == nil {
 		s.group.warn("Restarted task %q, which Nomad had started before its certificate was in place", s.Name())
 	}
-	if err == nil || errors.Is(err, ErrNotNeeded) {
+	if err == nil || errors.Is(err, deliver.ErrNotNeeded) {
 		s.lackedFiles.Store(false)
 	}
 	return err
 }
 
-func (s *Sibling) send(ctx context.Context, deliver config.Deliver, seen observation) error {
-	err := s.group.agent.reload(ctx, deliver)
-	restoring := s.group.supplier.Recovered || s.lackedFiles.Load()
+func (s *Sibling) send(ctx context.Context, block config.Deliver, seen observation) error {
+	err := s.group.agent.reload(ctx, block)
+	restoring := s.group.recovered || s.lackedFiles.Load()
 	if errors.Is(err, syscall.ECONNREFUSED) && restoring && time.Since(s.group.opened) < recoveryPatience {
-		return ErrPending // the agent opens its API after it has restored its tasks
+		return wait.ErrNotReady // the agent opens its API after it has restored its tasks
 	}
 	switch {
 	case errors.Is(err, errNotRunning) && seen.hasOldProcess() && time.Since(seen.written) < idleLimit:
-		return ErrPending // its driver has yet to report the start
+		return wait.ErrNotReady // its driver has yet to report the start
 	case errors.Is(err, errNotRunning):
-		return ErrNotNeeded
+		return deliver.ErrNotNeeded
 	case errors.Is(err, errNoSuchTask):
 		s.disown()
-		return ErrNotNeeded
+		return deliver.ErrNotNeeded
 	}
 	return err
 }

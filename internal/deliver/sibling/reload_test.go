@@ -18,7 +18,9 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // fakeAgent answers in memory, so that time can be simulated. e2e/deliver holds
@@ -93,7 +95,7 @@ func simulate(t *testing.T, mode config.ChangeMode, story func(*testing.T, reloa
 		supplier.NomadToken = "own-token"
 		supplier.Config.Deliver[0].ChangeMode, supplier.Config.Deliver[0].ChangeSignal = mode, syscall.SIGUSR2
 		r.group = supply(t, supplier)
-		r.app = r.group.Siblings()[0]
+		r.app = r.group.siblings[0]
 		r.app.findRun = func(context.Context) run { return *r.run }
 		client, err := api.NewClient(&api.Config{Address: "http://fake.invalid", HttpClient: &http.Client{Transport: r.agent}})
 		testkit.Must(t, err)
@@ -127,7 +129,7 @@ func TestASignalWaitsUntilTheTaskHasHadTimeForAHandler(t *testing.T) {
 		*r.run = run{started: time.Now(), certain: true}
 		publish(t, r.group)
 		time.Sleep(handlerGrace - time.Millisecond)
-		r.wantReload(t, ErrPending, 0)
+		r.wantReload(t, wait.ErrNotReady, 0)
 		time.Sleep(time.Millisecond)
 		r.wantReload(t, nil, 1)
 		for _, want := range []string{"/v1/client/allocation/id/signal?", "namespace=prod", " own-token ", `"Task":"app"`, `"SIGUSR2"`} {
@@ -151,8 +153,8 @@ func TestSilentNomadServersHardlyDelayAReload(t *testing.T) {
 
 func TestReloadWaitsQuietlyForARestartedAgentToOpenItsAPI(t *testing.T) {
 	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
-		r.group.supplier.Recovered, r.agent.down = true, true
-		r.wantReload(t, ErrPending, 0)
+		r.group.recovered, r.agent.down = true, true
+		r.wantReload(t, wait.ErrNotReady, 0)
 		time.Sleep(recoveryPatience)
 		r.wantReload(t, syscall.ECONNREFUSED, 0)
 	})
@@ -164,16 +166,16 @@ func TestAFinishedTaskIsNotRestarted(t *testing.T) {
 		r.wantReload(t, nil, 1)
 		r.agent.state.State = "dead"
 		time.Sleep(serverLag)
-		r.wantReload(t, ErrNotNeeded, 1)
+		r.wantReload(t, deliver.ErrNotNeeded, 1)
 	})
 }
 
 func TestWithoutReadJobATaskThatIsNotRunningIsOwedNothing(t *testing.T) {
 	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
-		r.wantReload(t, ErrPending, 0) // it cannot have run for long
+		r.wantReload(t, wait.ErrNotReady, 0) // it cannot have run for long
 		time.Sleep(handlerGrace)
 		r.agent.status, r.agent.text = http.StatusInternalServerError, "Task not running"
-		r.wantReload(t, ErrNotNeeded, 0)
+		r.wantReload(t, deliver.ErrNotNeeded, 0)
 	})
 }
 
@@ -181,9 +183,9 @@ func TestRetriesEndForProcessesThatNomadNeverCallsRunning(t *testing.T) {
 	simulate(t, config.ChangeRestart, func(t *testing.T, r reloadTest) {
 		*r.run = run{started: time.Now(), certain: true}
 		r.agent.status, r.agent.text = http.StatusInternalServerError, "Task not running"
-		r.wantReload(t, ErrPending, 0)
+		r.wantReload(t, wait.ErrNotReady, 0)
 		time.Sleep(idleLimit)
-		r.wantReload(t, ErrNotNeeded, 0)
+		r.wantReload(t, deliver.ErrNotNeeded, 0)
 	})
 }
 
@@ -204,17 +206,17 @@ func TestWhetherToReload(t *testing.T) {
 		signal, restart error
 	}{
 		"long running":                        {0, run{at(-100), true}, running(-100), nil, nil},
-		"just restarted, unknown to servers":  {0, run{at(-1), true}, running(-100), ErrPending, nil},
-		"just restarted, known only to them":  {0, run{}, restarted, ErrPending, nil},
+		"just restarted, unknown to servers":  {0, run{at(-1), true}, running(-100), wait.ErrNotReady, nil},
+		"just restarted, known only to them":  {0, run{}, restarted, wait.ErrNotReady, nil},
 		"running, though servers say pending": {0, run{at(-100), true}, &api.TaskState{State: "pending"}, nil, nil},
-		"started with the new files":          {2, run{at(1), true}, running(-100), ErrNotNeeded, ErrNotNeeded},
-		"a container that started later":      {2, run{at(1), false}, running(1), ErrNotNeeded, ErrNotNeeded},
-		"the same, before servers know":       {2, run{at(1), false}, running(-100), ErrPending, ErrPending},
+		"started with the new files":          {2, run{at(1), true}, running(-100), deliver.ErrNotNeeded, deliver.ErrNotNeeded},
+		"a container that started later":      {2, run{at(1), false}, running(1), deliver.ErrNotNeeded, deliver.ErrNotNeeded},
+		"the same, before servers know":       {2, run{at(1), false}, running(-100), wait.ErrNotReady, wait.ErrNotReady},
 		"a process that imitates the task":    {61, run{at(60), false}, running(-100), nil, nil},
 		"unseen, and perhaps started first":   {10, run{}, running(1), nil, nil},
-		"unseen, and surely started later":    {10, run{}, running(3), ErrNotNeeded, ErrNotNeeded},
-		"pending, as far as servers know yet": {1, run{}, &api.TaskState{State: "pending"}, ErrPending, ErrPending},
-		"still pending":                       {5, run{}, &api.TaskState{State: "pending"}, ErrNotNeeded, ErrNotNeeded},
+		"unseen, and surely started later":    {10, run{}, running(3), deliver.ErrNotNeeded, deliver.ErrNotNeeded},
+		"pending, as far as servers know yet": {1, run{}, &api.TaskState{State: "pending"}, wait.ErrNotReady, wait.ErrNotReady},
+		"still pending":                       {5, run{}, &api.TaskState{State: "pending"}, deliver.ErrNotNeeded, deliver.ErrNotNeeded},
 		"nothing known":                       {0, run{}, nil, nil, nil},
 	} {
 		seen := observation{now: at(test.now), written: written, run: test.run, state: test.state}
@@ -257,7 +259,7 @@ func TestAnAgentOutOfReachIsReportedOnceAndSoIsItsReturn(t *testing.T) {
 
 func TestRecoveryWaitsQuietlyForTheAgentToOpen(t *testing.T) {
 	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
-		r.group.supplier.Recovered, r.agent.down = true, true
+		r.group.recovered, r.agent.down = true, true
 		r.watch(t)
 		time.Sleep(time.Minute)
 		r.agent.set(func() { r.agent.down = false })

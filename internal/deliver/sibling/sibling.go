@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 )
@@ -15,7 +16,7 @@ import (
 // Sibling is one task that a supplier delivers to.
 type Sibling struct {
 	group   *Group
-	deliver config.Deliver
+	block   config.Deliver
 	home    home
 	findRun func(context.Context) run
 
@@ -43,20 +44,20 @@ type Sibling struct {
 	closed   bool
 }
 
-func (g *Group) newSibling(deliver config.Deliver) *Sibling {
-	s := &Sibling{group: g, deliver: deliver, home: home{allocDir: g.supplier.AllocDir, task: deliver.Task}}
-	s.findRun = func(ctx context.Context) run { return findRun(ctx, g.supplier.AllocID, deliver.Task) }
+func (g *Group) newSibling(block config.Deliver) *Sibling {
+	s := &Sibling{group: g, block: block, home: home{allocDir: g.supplier.AllocDir, task: block.Task}}
+	s.findRun = func(ctx context.Context) run { return findRun(ctx, g.supplier.AllocID, block.Task) }
 	return s
 }
 
 // open claims the task and looks up the owner of its files.
 func (s *Sibling) open() (firstDelivery bool, err error) {
 	supplier := s.group.supplier
-	owner, err := lookUpOwner(s.deliver.Owner)
+	owner, err := lookUpOwner(s.block.Owner)
 	if err != nil {
 		return false, err
 	}
-	if firstDelivery, err = claim(supplier.AllocDir, s.Name(), supplier.Task); err != nil {
+	if firstDelivery, err = claim(supplier.AllocDir, s.Name(), supplier.Name); err != nil {
 		return false, err
 	}
 	s.files = certdir.New(supplier.AllocDir, s.Name(), certdir.Options{
@@ -66,18 +67,29 @@ func (s *Sibling) open() (firstDelivery bool, err error) {
 }
 
 // Name returns the task's name.
-func (s *Sibling) Name() string { return s.deliver.Task }
+func (s *Sibling) Name() string { return s.block.Task }
 
 // Mode returns how the task is told of a change.
-func (s *Sibling) Mode() config.ChangeMode { return s.deliver.ChangeMode }
+func (s *Sibling) Mode() config.ChangeMode { return s.block.ChangeMode }
 
-// MayBeRunning reports whether the task may have started under an earlier start
-// of the supplier.
-func (s *Sibling) MayBeRunning() bool { return s.built && !s.firstDelivery }
+// atStart allows for a task that started under an earlier start of the supplier.
+func (s *Sibling) atStart() deliver.ProgramState {
+	switch {
+	case s.lackedFiles.Load():
+		return deliver.MayLackBundle
+	case s.built && !s.firstDelivery:
+		return deliver.MayBeRunning
+	}
+	return deliver.NotStarted
+}
 
-// LackedFiles reports whether the task may be running with no files at all. It
-// then needs a Reload at once, whatever it was told before.
-func (s *Sibling) LackedFiles() bool { return s.lackedFiles.Load() }
+// splay is zero for a task that may be running with no files at all.
+func (s *Sibling) splay() time.Duration {
+	if s.Mode() == config.ChangeNoop || s.lackedFiles.Load() {
+		return 0
+	}
+	return s.group.supplier.Config.SplayFor(s.Mode())
+}
 
 // Publish makes the task's secrets/tls hold set, and reports whether it had to
 // write. It writes to whichever mount the task sees, and never to the disk.
@@ -113,7 +125,7 @@ func (s *Sibling) publishLocked(bundle *identity.Bundle) (written bool, err erro
 	if written || s.written.IsZero() {
 		s.written = time.Now()
 	}
-	if written && s.firstWritten.IsZero() && !s.group.supplier.Recovered {
+	if written && s.firstWritten.IsZero() && !s.group.recovered {
 		s.firstWritten = s.written
 	}
 	return written, nil

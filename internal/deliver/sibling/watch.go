@@ -10,6 +10,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -26,8 +27,6 @@ const (
 	claimPatience = 30 * time.Second
 	// claimPoll is short, since a task that appears is about to start.
 	claimPoll = 200 * time.Millisecond
-
-	driverName = "leaf"
 )
 
 // Check asks Nomad about the group before the first Publish, so that no key goes
@@ -67,7 +66,7 @@ func (g *Group) Watch(ctx context.Context) {
 }
 
 func (g *Group) patience() time.Duration {
-	if g.supplier.Recovered {
+	if g.recovered {
 		return recoveryPatience
 	}
 	return startPatience
@@ -130,7 +129,7 @@ func (g *Group) learnTasks(ctx context.Context) (final bool) {
 
 // advise is warn for what the user has heard already if the task is not new.
 func (g *Group) advise(format string, args ...any) {
-	if !g.supplier.Recovered {
+	if !g.recovered {
 		g.warn(format, args...)
 	}
 }
@@ -142,7 +141,7 @@ func (g *Group) checkJob(group *api.TaskGroup) {
 	for _, task := range group.Tasks {
 		tasks[task.Name] = task
 	}
-	own := tasks[g.supplier.Task]
+	own := tasks[g.supplier.Name]
 	switch {
 	case own == nil:
 		return
@@ -175,7 +174,7 @@ func (s *Sibling) confirm(task *api.Task) {
 	}
 	s.inJob = true
 	switch {
-	case task.Driver == driverName:
+	case task.Driver == nomad.DriverName:
 		s.closed = true
 		s.group.warn("Task %q has a certificate of its own, so nothing is delivered to it; remove the deliver block", s.Name())
 		return

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/syserr"
 )
 
 var errLink = errors.New("is a symbolic link, in a place that the task can write")
@@ -105,7 +106,7 @@ func hiddenPaths(c Config) ([]string, error) {
 	paths := append([]string{"/etc/systemd"}, c.Hide...)
 	for _, dir := range []string{"/etc", "/etc/default", "/etc/sysconfig", "/usr/local/etc"} {
 		names, err := readNames(dir)
-		if isShortage(err) {
+		if syserr.IsShortage(err) {
 			return nil, fmt.Errorf("find the paths to hide from the task: %w", err)
 		}
 		for _, name := range names {
@@ -122,7 +123,7 @@ func hiddenPaths(c Config) ([]string, error) {
 	var hidden []string
 	for _, path := range paths {
 		switch resolved, err := filepath.EvalSymlinks(path); {
-		case isShortage(err):
+		case syserr.IsShortage(err):
 			return nil, fmt.Errorf("find the paths to hide from the task: %w", err)
 		case err == nil && filepath.IsAbs(resolved):
 			hidden = append(hidden, resolved)

@@ -29,8 +29,3 @@ func isBadPath(err error) bool {
 	}
 	return false
 }
-
-// isShortage reports whether an error says nothing about the path that it names.
-func isShortage(err error) bool {
-	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM)
-}

@@ -31,3 +31,24 @@ func Split(err error) (problem, fix string) {
 	}
 	return strings.Replace(err.Error(), found.Error(), found.Cause.Error(), 1), found.Fix
 }
+
+// Texts returns the whole message of err, and its fix. Both are empty for nil.
+func Texts(err error) (message, fix string) {
+	if err == nil {
+		return "", ""
+	}
+	_, fix = Split(err)
+	return err.Error(), fix
+}
+
+type reworded struct {
+	text  string
+	cause error
+}
+
+func (e *reworded) Error() string { return e.text }
+
+func (e *reworded) Unwrap() error { return e.cause }
+
+// Reword returns an error that wraps err, and has text as its whole message.
+func Reword(err error, text string) error { return &reworded{text, err} }

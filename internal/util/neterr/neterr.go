@@ -15,14 +15,6 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
-type reworded struct {
-	text  string
-	cause error
-}
-
-func (e *reworded) Error() string { return e.text }
-func (e *reworded) Unwrap() error { return e.cause }
-
 // Plain drops the URL and the socket addresses from an error's text. They
 // differ at each try, so one lasting fault would read as many.
 func Plain(err error) error {
@@ -43,7 +35,7 @@ func Plain(err error) error {
 	case errors.Is(err, io.EOF):
 		text = "the connection was closed without an answer"
 	}
-	return &reworded{text, err}
+	return errfix.Reword(err, text)
 }
 
 // WithFix is Plain followed by its fix.

@@ -4,9 +4,14 @@ package wait
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"time"
 )
+
+// ErrNotReady means that a task cannot be reloaded yet. Nothing is wrong, and the
+// caller should try again soon.
+var ErrNotReady = errors.New("the task's process is not yet ready for a signal")
 
 // Sleep reports false if ctx ended before the time was up.
 func Sleep(ctx context.Context, d time.Duration) bool {
@@ -21,12 +26,12 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 // AlignedTicker lets goroutines wake together, which costs far less than one by one.
 type AlignedTicker struct{ began time.Time }
 
-// NewAlignedTicker returns a beat that counts from now.
+// NewAlignedTicker returns a ticker that counts from now.
 func NewAlignedTicker() AlignedTicker { return AlignedTicker{time.Now()} }
 
 // Next returns the time until the next multiple of period.
-func (b AlignedTicker) Next(period time.Duration) time.Duration {
-	return period - time.Since(b.began)%period
+func (t AlignedTicker) Next(period time.Duration) time.Duration {
+	return period - time.Since(t.began)%period
 }
 
 // Send reports false if ctx ended before the value was taken.
@@ -50,17 +55,21 @@ func RandomDelay(limit time.Duration) time.Duration {
 // Jitter returns from half of d up to d.
 func Jitter(d time.Duration) time.Duration { return d - RandomDelay(d/2) }
 
-// Backoff returns the jittered delay after so many failures in a row. It
-// doubles from first up to limit.
-func Backoff(failures int, first, limit time.Duration) time.Duration {
+// Doubled returns first, doubled for each failure after the first, up to limit.
+func Doubled(failures int, first, limit time.Duration) time.Duration {
 	for ; failures > 1 && first < limit; failures-- {
 		first *= 2
 	}
-	return Jitter(min(first, limit))
+	return min(first, limit)
+}
+
+// Backoff is Doubled with jitter.
+func Backoff(failures int, first, limit time.Duration) time.Duration {
+	return Jitter(Doubled(failures, first, limit))
 }
 
 // Poll reports whether done came true within limit. It suits a short wait for
-// the kernel: the first looks follow each other closely.
+// the kernel: the first checks follow each other closely.
 func Poll(limit time.Duration, done func() bool) bool {
 	deadline := time.Now().Add(limit)
 	for pause := 200 * time.Microsecond; !done(); pause = min(pause+pause/2, 100*time.Millisecond) {
@@ -72,17 +81,17 @@ func Poll(limit time.Duration, done func() bool) bool {
 	return true
 }
 
-// Signal wakes the goroutine that receives from it. A ring is never lost and
-// never blocks; rings that come before the goroutine looks count as one.
+// Signal wakes the goroutine that receives from it. A notification is never lost
+// and never blocks. Several that arrive before the goroutine receives count as one.
 type Signal chan struct{}
 
-// NewSignal returns a bell that has not rung.
+// NewSignal returns a signal with no notification pending.
 func NewSignal() Signal { return make(Signal, 1) }
 
 // Notify wakes the receiver.
-func (b Signal) Notify() {
+func (s Signal) Notify() {
 	select {
-	case b <- struct{}{}:
+	case s <- struct{}{}:
 	default:
 	}
 }

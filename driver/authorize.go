@@ -1,0 +1,64 @@
+package driver
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/syserr"
+)
+
+// authorize decides what the job may have and whom it runs as, without asking Consul.
+func (d *Driver) authorize(spec TaskSpec) (policy.Grant, policy.User, error) {
+	grant, user, err := d.applyPolicy(spec)
+	if err != nil && !errors.Is(err, account.ErrUnavailable) && !syserr.IsShortage(err) {
+		err = jobError{err}
+	}
+	return grant, user, err
+}
+
+func (d *Driver) applyPolicy(spec TaskSpec) (policy.Grant, policy.User, error) {
+	switch {
+	case len(spec.Mounts) > 0:
+		return policy.Grant{}, policy.User{}, fmt.Errorf(
+			"volume_mount (%q) is not supported, since a leaf task sees the host's own paths; open the path with unveil, or use deliver beside a task of another driver",
+			spec.Mounts[0])
+	case len(spec.Devices) > 0:
+		return policy.Grant{}, policy.User{}, fmt.Errorf(
+			"device blocks (%q) are not supported; use deliver beside a task of another driver", spec.Devices[0])
+	}
+	grant, err := policy.Authorize(d.config, d.node.Issuer.Capabilities(), spec.task(), spec.Config)
+	if err != nil {
+		return grant, policy.User{}, err
+	}
+	chooseUser := policy.RunAs
+	if spec.Config.Command == "" {
+		chooseUser = policy.FileOwner
+	}
+	if spec.User == "" {
+		// After a restart of its client Nomad no longer names the dynamic user,
+		// to whom it has given the task's directory for good.
+		owner, err := directoryOwner(spec)
+		if syserr.IsShortage(err) {
+			return grant, policy.User{}, err
+		}
+		if user, err := chooseUser(d.config, owner); err == nil && user.Dynamic || errors.Is(err, account.ErrUnavailable) {
+			return grant, user, err
+		}
+	}
+	user, err := chooseUser(d.config, spec.User)
+	return grant, user, err
+}
+
+// directoryOwner spells the owner of the task's directory as a dynamic user.
+// A task has no capability to change that owner.
+func directoryOwner(spec TaskSpec) (string, error) {
+	dir, err := taskfs.OpenDir(spec.AllocDir, spec.Name)
+	if err != nil {
+		return "", err
+	}
+	defer dir.Close()
+	return fmt.Sprintf("nomad-%d", dir.Info().Owner.UID), nil
+}

@@ -1,0 +1,101 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+)
+
+// program is what a task runs: a *shim.Process, or noProcess.
+type program interface {
+	Wait(context.Context) (shim.Exit, error)
+	Stop(context.Context, syscall.Signal, time.Duration) error
+	Signal(context.Context, syscall.Signal) error
+	Exec(context.Context, shim.Session) (shim.Exit, error)
+	Usage() (cgroup.Usage, error)
+	SetEnv(map[string]string)
+	Destroy() error
+	Detach()
+}
+
+var errNoProcess = errors.New("only supplies certificate files and has no process to exec into; choose another task with -task")
+
+// noProcess is the program of a task with no command. It runs until it is stopped.
+type noProcess struct {
+	stopped chan struct{}
+	stop    func()
+}
+
+func newNoProcess() *noProcess {
+	stopped := make(chan struct{})
+	return &noProcess{stopped, sync.OnceFunc(func() { close(stopped) })}
+}
+
+func (p *noProcess) Wait(ctx context.Context) (shim.Exit, error) {
+	select {
+	case <-p.stopped:
+		return shim.Exit{At: time.Now()}, nil
+	case <-ctx.Done():
+		return shim.Exit{}, ctx.Err()
+	}
+}
+
+func (p *noProcess) Stop(context.Context, syscall.Signal, time.Duration) error { return p.Destroy() }
+
+// Signal succeeds, since a signal to a whole allocation reaches every task.
+func (*noProcess) Signal(context.Context, syscall.Signal) error { return nil }
+
+func (*noProcess) Exec(context.Context, shim.Session) (shim.Exit, error) {
+	return shim.Exit{}, errNoProcess
+}
+
+func (*noProcess) Usage() (cgroup.Usage, error) { return cgroup.Usage{}, errNoProcess }
+
+func (*noProcess) SetEnv(map[string]string) {}
+
+func (p *noProcess) Destroy() error {
+	p.stop()
+	return nil
+}
+
+func (*noProcess) Detach() {}
+
+// startProcess starts the task's command, if it has one, under a new shim.
+func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user policy.User, bundle *identity.Bundle) error {
+	if spec.Config.Command == "" {
+		return nil
+	}
+	secretsDir := cmp.Or(spec.Env["NOMAD_SECRETS_DIR"], filepath.Join(spec.AllocDir, spec.Name, "secrets"))
+	maps.Copy(spec.Env, certdir.Env(secretsDir, bundle, spec.Config.PKCS12 != nil))
+	process, err := shim.Start(ctx, t.slot.RunDir(t.id), shim.Spec{
+		AllocID: spec.AllocID, Task: spec.Name, AllocDir: spec.AllocDir,
+		Command: spec.Config.Command, Args: spec.Config.Args, Env: spec.Env, WorkDir: spec.Config.WorkDir,
+		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath,
+		User:             sandbox.User{Name: user.Name, Home: user.Home, UID: user.UID, GID: user.GID, Groups: user.Groups},
+		LowPorts:         d.config.AllowLowPorts,
+		NetworkNamespace: spec.NetworkNamespace,
+		DNS:              (*sandbox.DNS)(spec.DNS),
+		Resources:        cgroup.Resources(spec.Resources),
+		Landlock:         d.config.Sandbox == config.SandboxLandlock,
+		Unveil:           slices.Concat(d.config.UnveilPaths, spec.Config.Unveil),
+		Hide:             append(d.config.SecretFiles(), d.config.StateDir),
+	})
+	if err == nil {
+		t.program, t.reloader.process, t.Shim = process, process, new(process.Ref())
+	}
+	return err
+}

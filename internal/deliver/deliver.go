@@ -1,0 +1,45 @@
+// Package deliver defines who gets a task's bundle. The packages beneath it
+// deliver one as files, to the task itself and to its siblings.
+package deliver
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+)
+
+// ErrNotNeeded means that a program already has the published bundle, or will
+// load it when it starts.
+var ErrNotNeeded = errors.New("the program needs no reload")
+
+// Subscriber is anything that needs a task's current bundle. Its functions are
+// called from one goroutine, and a slow one delays no other subscriber.
+type Subscriber struct {
+	// Name is its key in the task's record. A task's files go by that task's name.
+	// Any other subscriber adds a slash and its kind, as in "web/proxy".
+	Name string
+	// Publish makes the bundle available, and reports whether that changed
+	// anything. It is called again from time to time, to repair damage.
+	Publish func(*identity.Bundle) (changed bool, err error)
+	// Reload, if set, tells the program after a change. Neither wait.ErrNotReady
+	// nor ErrNotNeeded counts as a failure.
+	Reload func(context.Context) error
+	// Splay returns the longest random delay before a reload.
+	Splay func() time.Duration
+	// AtStart returns the program's state when the task that owns the bundle starts.
+	AtStart func() ProgramState
+}
+
+// ProgramState says what a program may have loaded.
+type ProgramState int
+
+const (
+	// NotStarted means that it will load what is published next.
+	NotStarted ProgramState = iota
+	// MayBeRunning means that it has the bundle that it was last notified of.
+	MayBeRunning
+	// MayLackBundle means that it may be running with none.
+	MayLackBundle
+)

@@ -1,0 +1,60 @@
+package node
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
+)
+
+// recoveryGracePeriod is how long Nomad is given to hand its tasks to a new plugin.
+const recoveryGracePeriod = 15 * time.Second
+
+// Report describes the plugin to the commands.
+func (n *Node) Report() control.Report {
+	health, _ := n.Health()
+	report := control.Report{Health: health.Health, Settings: n.Config.Summary(), Tasks: n.Store.Statuses()}
+	// Unclaimed tasks are left running, in case Nomad is only slow.
+	if time.Since(n.startedAt) >= recoveryGracePeriod {
+		report.Unclaimed = n.Store.Unclaimed()
+	}
+	return report
+}
+
+// serveControl answers the command line whenever state_dir can hold its socket,
+// and listens again if the socket is removed.
+func (n *Node) serveControl(ctx context.Context, tasks control.Renewer) {
+	for reported := false; ctx.Err() == nil; {
+		err := state.MakeDir(n.Config.StateDir)
+		if err == nil {
+			err = n.serveWhileReachable(ctx, tasks)
+		}
+		if err != nil {
+			if !reported {
+				n.logger.Warn("the status, renew and doctor commands cannot reach this plugin", "error", err)
+			}
+			wait.Sleep(ctx, checkInterval)
+		}
+		reported = err != nil
+	}
+}
+
+// serveWhileReachable leaves the socket alone if a later plugin answers on it.
+func (n *Node) serveWhileReachable(ctx context.Context, tasks control.Renewer) error {
+	ctx, cancel := context.WithCancel(ctx)
+	var watch sync.WaitGroup
+	defer watch.Wait()
+	defer cancel()
+	watch.Go(func() {
+		defer cancel()
+		for wait.Sleep(ctx, n.ticker.Next(checkInterval)) && !control.Vacant(ctx, n.Config.StateDir) {
+		}
+	})
+	return control.Serve(ctx, n.Config.StateDir, struct {
+		control.Renewer
+		*Node
+	}{tasks, n})
+}

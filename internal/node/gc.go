@@ -1,0 +1,53 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+)
+
+// CollectGarbage removes the records of allocations that Nomad has collected. Run
+// calls it on a timer, because Nomad does not tell a driver.
+func (n *Node) CollectGarbage(ctx context.Context, tasks Tasks) {
+	if state.CheckDir(n.Config.StateDir, os.Geteuid()) != nil {
+		return
+	}
+	slots, err := state.Slots(n.Config.StateDir)
+	if err != nil {
+		n.logger.Warn("cannot look for old records", "error", err)
+	}
+	for _, slot := range slots {
+		// A task that Nomad waits for is Nomad's to end, whatever became of its directory.
+		if !tasks.InUse(slot) {
+			n.removeIfCollected(ctx, slot, tasks)
+		}
+	}
+}
+
+func (n *Node) removeIfCollected(ctx context.Context, slot state.Slot, tasks Tasks) {
+	allocDir, known := n.Store.AllocDir(slot)
+	if !known {
+		return
+	}
+	if err := sibling.RemoveLeftoverMounts(allocDir); err != nil {
+		n.logger.Debug("cannot remove a mount from a collected allocation", "alloc_dir", allocDir, "error", err)
+	}
+	if _, err := os.Lstat(allocDir); !errors.Is(err, fs.ErrNotExist) {
+		return
+	}
+	unlock, err := n.Store.Lock(ctx, slot)
+	if err != nil {
+		return
+	}
+	defer unlock()
+	if err = tasks.Evict(slot); err == nil {
+		err = n.Store.Remove(slot)
+	}
+	if err != nil && ctx.Err() == nil {
+		n.logger.Warn("cannot remove the record of a collected allocation", "alloc_dir", allocDir, "error", err)
+	}
+}
