@@ -85,7 +85,7 @@ func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user 
 		AllocID: spec.AllocID, Task: spec.Name, AllocDir: spec.AllocDir,
 		Command: spec.Config.Command, Args: spec.Config.Args, Env: spec.Env, WorkDir: spec.Config.WorkDir,
 		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath,
-		User:             sandbox.User{Name: user.Name, Home: user.Home, UID: user.UID, GID: user.GID, Groups: user.Groups},
+		User:             user.User,
 		LowPorts:         d.config.AllowLowPorts,
 		NetworkNamespace: spec.NetworkNamespace,
 		DNS:              (*sandbox.DNS)(spec.DNS),

@@ -18,6 +18,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 // task is one start of a Nomad task. Its fields are fixed once it is in the
@@ -75,7 +76,8 @@ func (d *Driver) assemble(t *task, grant policy.Grant, forbidden error) {
 
 // ownFiles is the subscriber for the task's own secrets/tls and its own process.
 func (t *task) ownFiles() deliver.Subscriber {
-	dir := certdir.New(t.AllocDir, t.Name, certdir.Options{UID: int(t.UID), GID: int(t.GID), KeyPerms: t.Config.KeyPerms, PKCS12: t.Config.PKCS12})
+	owner := taskfs.Owner{UID: int(t.UID), GID: int(t.GID)}
+	dir := certdir.New(t.AllocDir, t.Name, certdir.Options{Owner: owner, KeyPerms: t.Config.KeyPerms, PKCS12: t.Config.PKCS12})
 	subscriber := deliver.Subscriber{
 		Name: t.Name,
 		Publish: func(bundle *identity.Bundle) (bool, error) {

@@ -14,8 +14,8 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -31,7 +31,7 @@ const (
 type secured struct {
 	*cluster.Cluster
 	// files are good for Consul's and Nomad's agents, and for their clients.
-	files        config.TLS
+	files        endpoint.TLS
 	httpsAddress string
 	login        *loginStandIn
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/plan"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/protocoltest"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
 func TestConsulAcceptsEveryPlannedStep(t *testing.T) { acceptsEveryStep(t, 0, 30) }
@@ -67,7 +67,7 @@ func loadGraph(t *testing.T, seed uint64) *graph {
 	}
 	g.start = g.entries(t)
 	var err error
-	if g.consul, err = meshprotocol.Connect(t.Context(), config.Endpoint{Address: g.server.URL}); err != nil {
+	if g.consul, err = meshprotocol.Connect(t.Context(), endpoint.Endpoint{Address: g.server.URL}); err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {

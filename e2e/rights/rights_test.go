@@ -10,6 +10,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/consulagent"
@@ -150,7 +151,7 @@ func agentWithoutACLsIsRefused(t *testing.T, c *cluster.Cluster, token *consul.A
 
 // issue asks for db's leaf as the plugin does.
 func issue(t *testing.T, agent *cluster.ConsulAgent, token string) error {
-	client := consulagent.New(issuer.Options{Plugin: config.Plugin{Consul: config.Consul{Endpoint: config.Endpoint{Address: "http://" + agent.HTTPAddr}}}})
+	client := consulagent.New(issuer.Options{Plugin: config.Plugin{Consul: config.Consul{Endpoint: endpoint.Endpoint{Address: "http://" + agent.HTTPAddr}}}})
 	_, err := client.Issue(t.Context(), issuer.Request{Spec: identity.Spec{Service: "db"}, Credential: issuer.Credential{Token: token}})
 	return err
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/node"
@@ -27,7 +28,7 @@ import (
 
 // consulTLS returns the settings of an agent that demands client certificates
 // on its RPC and HTTPS ports.
-func consulTLS(files config.TLS) string {
+func consulTLS(files endpoint.TLS) string {
 	return fmt.Sprintf(`
 verify_incoming        = true
 verify_outgoing        = true
@@ -69,11 +70,13 @@ ports { https = %d }`, httpAddresses, httpsPort)})
 	files, foreign := ca.TLSFiles("client.dc1.consul"), consultest.NewCA(t).TLSFiles()
 	named := files
 	named.ServerName = "server.dc1.consul"
-	plain := config.Endpoint{Address: "http://" + c.ConsulAgent.HTTPAddr}
-	secure := func(host string, tls config.TLS) config.Consul {
-		return config.Consul{Endpoint: config.Endpoint{Address: fmt.Sprintf("https://%s:%d", host, httpsPort), TLS: tls}}
+	plain := endpoint.Endpoint{Address: "http://" + c.ConsulAgent.HTTPAddr}
+	secure := func(host string, tls endpoint.TLS) config.Consul {
+		return config.Consul{Endpoint: endpoint.Endpoint{Address: fmt.Sprintf("https://%s:%d", host, httpsPort), TLS: tls}}
 	}
-	at := func(address string) config.Consul { return config.Consul{Endpoint: config.Endpoint{Address: address}} }
+	at := func(address string) config.Consul {
+		return config.Consul{Endpoint: endpoint.Endpoint{Address: address}}
+	}
 	byName := []string{"localhost:" + portOf(c.ConsulAgent.RPCAddr)}
 	const agent, servers = config.IssuerAgent, config.IssuerServers
 
@@ -88,14 +91,14 @@ ports { https = %d }`, httpAddresses, httpsPort)})
 		"mutual TLS by server name":  {agent, secure("127.0.0.1", named), ""},
 		"HTTPS under another name":   {agent, secure("127.0.0.1", files), "tls_server_name"},
 		"HTTPS from another CA":      {agent, secure("localhost", foreign), "ca_file"},
-		"HTTPS with no certificate":  {agent, secure("localhost", config.TLS{CAFile: files.CAFile}), "cert_file"},
+		"HTTPS with no certificate":  {agent, secure("localhost", endpoint.TLS{CAFile: files.CAFile}), "cert_file"},
 		"HTTP to the HTTPS port":     {agent, at(fmt.Sprint("http://127.0.0.1:", httpsPort)), "https://"},
 		"HTTPS to the HTTP port":     {agent, at("https://" + c.ConsulAgent.HTTPAddr), "serves HTTPS"},
 		"RPC with mutual TLS":        {servers, config.Consul{Endpoint: plain, ServerTLS: &files}, ""},
 		"RPC to a listed host name":  {servers, config.Consul{Endpoint: plain, ServerTLS: &files, Servers: byName}, ""},
 		"RPC with no server_tls":     {servers, config.Consul{Endpoint: plain}, "add a server_tls block"},
 		"plain RPC to a listed host": {servers, config.Consul{Endpoint: plain, Servers: byName}, "server_tls"},
-		"RPC with no certificate":    {servers, config.Consul{Endpoint: plain, ServerTLS: &config.TLS{CAFile: files.CAFile}}, "cert_file"},
+		"RPC with no certificate":    {servers, config.Consul{Endpoint: plain, ServerTLS: &endpoint.TLS{CAFile: files.CAFile}}, "cert_file"},
 		"RPC from another CA":        {servers, config.Consul{Endpoint: plain, ServerTLS: &foreign}, "ca_file"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -137,7 +140,7 @@ func watchFollowsARestore(t *testing.T, c *cluster.Cluster) {
 		blocked.Store(r.URL.Query().Has("index"))
 		next.ServeHTTP(w, r)
 	})
-	client := consul.New(issuer.Options{Plugin: config.Plugin{Consul: config.Consul{Endpoint: config.Endpoint{Address: "http://" + proxy.Addr}}}})
+	client := consul.New(issuer.Options{Plugin: config.Plugin{Consul: config.Consul{Endpoint: endpoint.Endpoint{Address: "http://" + proxy.Addr}}}})
 	ctx, cancel := context.WithCancel(t.Context())
 	var wg sync.WaitGroup
 	defer wg.Wait()

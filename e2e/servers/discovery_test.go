@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -63,7 +63,7 @@ func TestServersCommandExplainsAListEmptiedByACLs(t *testing.T) {
 	}
 }
 
-func nomadTLSVariables(files config.TLS) []string {
+func nomadTLSVariables(files endpoint.TLS) []string {
 	return []string{"NOMAD_CACERT=" + files.CAFile, "NOMAD_CLIENT_CERT=" + files.CertFile, "NOMAD_CLIENT_KEY=" + files.KeyFile}
 }
 

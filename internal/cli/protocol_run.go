@@ -30,11 +30,11 @@ type meshSession struct {
 
 // openMesh reads the config entries, and warns if some may be hidden.
 func openMesh(ctx context.Context, c *console) (*meshSession, error) {
-	endpoint, err := config.ConsulFromEnv(os.Getenv)
+	ep, err := config.ConsulFromEnv(os.Getenv)
 	if err != nil {
 		return nil, err
 	}
-	consul, err := meshprotocol.Connect(ctx, endpoint)
+	consul, err := meshprotocol.Connect(ctx, ep)
 	if err != nil {
 		return nil, err
 	}

@@ -45,11 +45,11 @@ func runServers(ctx context.Context, c *console, args []string) error {
 		return f.usagef("-region and -service are for Nomad's servers, and do not go with -consul")
 	}
 
-	endpoint, err := config.ConsulFromEnv(os.Getenv)
+	ep, err := config.ConsulFromEnv(os.Getenv)
 	if err != nil {
 		return err
 	}
-	agent, err := consulapi.New(endpoint)
+	agent, err := consulapi.New(ep)
 	if err != nil {
 		return err
 	}
@@ -60,7 +60,7 @@ func runServers(ctx context.Context, c *console, args []string) error {
 		candidates, err = findNomadServers(ctx, agent, *service, *region)
 	}
 	if err != nil {
-		return fmt.Errorf("find the servers through Consul at %s: %w", endpoint.Address, err)
+		return fmt.Errorf("find the servers through Consul at %s: %w", ep.Address, err)
 	}
 	if _, err := discover.Reachable(candidates); err != nil {
 		return err

@@ -3,38 +3,22 @@ package config
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"strconv"
 	"strings"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/textfile"
 )
 
 // ConsulFromEnv returns the Consul agent that the CONSUL_* variables name.
-func ConsulFromEnv(getenv func(string) string) (Endpoint, error) {
+func ConsulFromEnv(getenv func(string) string) (endpoint.Endpoint, error) {
 	return consulAgent().fromEnv(getenv)
 }
 
 // NomadFromEnv returns the Nomad agent that the NOMAD_* variables name.
-func NomadFromEnv(getenv func(string) string) (Endpoint, error) {
+func NomadFromEnv(getenv func(string) string) (endpoint.Endpoint, error) {
 	return nomadAgent().fromEnv(getenv)
-}
-
-// HasToken reports whether a token or a token file is configured.
-func (e Endpoint) HasToken() bool { return e.Token != "" || e.TokenFile != "" }
-
-// CurrentToken returns the token, or "" if there is none. It reads TokenFile
-// each time, so that the token can be replaced without a restart.
-func (e Endpoint) CurrentToken() (string, error) {
-	if e.TokenFile == "" {
-		return e.Token, nil
-	}
-	token, err := textfile.Token(e.TokenFile)
-	if err != nil {
-		return "", fmt.Errorf("read token_file: %w", err)
-	}
-	return token, nil
 }
 
 // agent names the variables of one product. A name is empty where the product
@@ -56,14 +40,14 @@ func nomadAgent() agent {
 	return agent{prefix: "NOMAD_", port: "4646", address: "ADDR", token: "TOKEN"}
 }
 
-func (a agent) fromEnv(getenv func(string) string) (Endpoint, error) {
+func (a agent) fromEnv(getenv func(string) string) (endpoint.Endpoint, error) {
 	var err error
-	endpoint := a.decode(&section{err: &err}, getenv)
-	return endpoint, err
+	decoded := a.decode(&section{err: &err}, getenv)
+	return decoded, err
 }
 
 // decode reads a block, and the variables for whatever the block leaves out.
-func (a agent) decode(s *section, getenv func(string) string) Endpoint {
+func (a agent) decode(s *section, getenv func(string) string) endpoint.Endpoint {
 	// As a section, the environment gives errors that name the variable.
 	env := &section{prefix: a.prefix, texts: map[string]string{}, err: s.err}
 	for _, name := range []string{a.address, a.useTLS, a.token, a.tokenFile, "CACERT", "CAPATH", "CLIENT_CERT", "CLIENT_KEY", "TLS_SERVER_NAME"} {
@@ -72,8 +56,8 @@ func (a agent) decode(s *section, getenv func(string) string) Endpoint {
 		}
 	}
 
-	e := Endpoint{TLS: decodeTLS(s, "tls_server_name")}
-	e.Address = a.decodeAddress(s, env, e.TLS != TLS{})
+	e := endpoint.Endpoint{TLS: decodeTLS(s, "tls_server_name")}
+	e.Address = a.decodeAddress(s, env, e.TLS != endpoint.TLS{})
 	if strings.HasPrefix(e.Address, "https://") {
 		e.TLS = tlsFromEnv(e.TLS, env)
 	} else {
@@ -116,12 +100,12 @@ func (a agent) decodeAddress(s, env *section, hasTLSKeys bool) string {
 	return scheme + "://" + target
 }
 
-func decodeTLS(s *section, serverNameKey string) TLS {
+func decodeTLS(s *section, serverNameKey string) endpoint.TLS {
 	certFile, keyFile := keyPair(s, "cert_file", "key_file")
-	return TLS{CAFile: s.text("ca_file"), CertFile: certFile, KeyFile: keyFile, ServerName: s.text(serverNameKey)}
+	return endpoint.TLS{CAFile: s.text("ca_file"), CertFile: certFile, KeyFile: keyFile, ServerName: s.text(serverNameKey)}
 }
 
-func tlsFromEnv(t TLS, env *section) TLS {
+func tlsFromEnv(t endpoint.TLS, env *section) endpoint.TLS {
 	t.CAFile = cmp.Or(t.CAFile, env.text("CACERT"), env.text("CAPATH"))
 	t.ServerName = cmp.Or(t.ServerName, env.text("TLS_SERVER_NAME"))
 	if t.CertFile == "" {

@@ -4,6 +4,9 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
 // Plugin is the client's plugin block, checked and with defaults applied.
@@ -17,7 +20,7 @@ type Plugin struct {
 	AllowUsers    []string
 	AllowLowPorts bool
 	Sandbox       Sandbox
-	UnveilPaths   []Unveil
+	UnveilPaths   []sandbox.Unveil
 	UnveilByTask  bool
 
 	Rules       []Rule
@@ -67,27 +70,9 @@ type Rule struct {
 	IPRanges  []netip.Prefix
 }
 
-// Endpoint is how to reach an agent's HTTP API, with the usual variables
-// already folded in.
-type Endpoint struct {
-	// Address is a URL whose scheme is http, https or unix.
-	Address   string
-	Token     string
-	TokenFile string
-	TLS       TLS
-}
-
-// TLS names the files of one side of a TLS connection.
-type TLS struct {
-	CAFile     string
-	CertFile   string
-	KeyFile    string
-	ServerName string
-}
-
 // Consul is the consul block.
 type Consul struct {
-	Endpoint
+	endpoint.Endpoint
 	// DefaultAddress is true if neither the block nor a variable gives one.
 	DefaultAddress bool
 
@@ -96,12 +81,12 @@ type Consul struct {
 	Transport Transport
 	Domain    string
 	// ServerTLS is nil where the servers take plain text.
-	ServerTLS *TLS
+	ServerTLS *endpoint.TLS
 }
 
 // Nomad is the nomad block.
 type Nomad struct {
-	Endpoint
+	endpoint.Endpoint
 	// DefaultAddress is true if neither the block nor a variable gives one.
 	DefaultAddress bool
 

@@ -7,6 +7,9 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
 type environment map[string]string
@@ -17,8 +20,8 @@ func TestPluginDefaults(t *testing.T) {
 	want := Plugin{
 		Issuer: IssuerAgent, StartTimeout: time.Minute, RotationWindow: 30 * time.Second, StateDir: DefaultStateDir(),
 		AllowCommands: true, AllowUsers: []string{"nobody"}, Sandbox: SandboxLandlock,
-		Consul: Consul{Endpoint: Endpoint{Address: "http://127.0.0.1:8500"}, DefaultAddress: true, Transport: TransportRPC, Domain: "consul"},
-		Nomad:  Nomad{Endpoint: Endpoint{Address: "http://127.0.0.1:4646"}, DefaultAddress: true, ServerServiceName: "nomad"},
+		Consul: Consul{Endpoint: endpoint.Endpoint{Address: "http://127.0.0.1:8500"}, DefaultAddress: true, Transport: TransportRPC, Domain: "consul"},
+		Nomad:  Nomad{Endpoint: endpoint.Endpoint{Address: "http://127.0.0.1:4646"}, DefaultAddress: true, ServerServiceName: "nomad"},
 	}
 	for name, raw := range map[string]map[string]any{
 		"nothing":          nil,
@@ -66,19 +69,19 @@ func TestEveryPluginKey(t *testing.T) {
 	got, err := DecodePlugin(parse(t, everyPluginKey), environment{}.get)
 	want := Plugin{
 		Issuer: IssuerServers, StartTimeout: 5 * time.Second, StateDir: "/var/leaf", AllowLowPorts: true,
-		Sandbox: SandboxLandlock, UnveilPaths: []Unveil{{Path: "/opt", Read: true, Execute: true}}, UnveilByTask: true,
+		Sandbox: SandboxLandlock, UnveilPaths: []sandbox.Unveil{{Path: "/opt", Read: true, Execute: true}}, UnveilByTask: true,
 		RequireRule: true, MetricsAddress: "127.0.0.1:9464",
 		Rules: []Rule{{
 			Namespace: "prod", Job: "web-*", Services: []string{"{job}"}, DNSNames: []string{"{service}.example.com"},
 			IPRanges: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::5/128")},
 		}},
 		Consul: Consul{
-			Endpoint: Endpoint{Address: "https://localhost:8501", Token: "secret", TLS: TLS{"ca", "cert", "key", "agent"}},
+			Endpoint: endpoint.Endpoint{Address: "https://localhost:8501", Token: "secret", TLS: endpoint.TLS{"ca", "cert", "key", "agent"}},
 			Servers:  []string{"10.0.0.1:8503", "[fd00::1]:8503", "[fd00::2]:1"}, Transport: TransportGRPC, Domain: "mesh",
-			ServerTLS: &TLS{"sca", "scert", "skey", "server"},
+			ServerTLS: &endpoint.TLS{"sca", "scert", "skey", "server"},
 		},
 		Nomad: Nomad{
-			Endpoint: Endpoint{Address: "https://nomad.example.com:443", TokenFile: "token", TLS: TLS{"nca", "ncert", "nkey", "client"}},
+			Endpoint: endpoint.Endpoint{Address: "https://nomad.example.com:443", TokenFile: "token", TLS: endpoint.TLS{"nca", "ncert", "nkey", "client"}},
 			Rejoin:   true, ServerServiceName: "nomad-eu",
 		},
 	}
@@ -92,23 +95,23 @@ func TestConsulBlockAndVariables(t *testing.T) {
 	for _, c := range []struct {
 		block string
 		env   environment
-		want  Endpoint
+		want  endpoint.Endpoint
 	}{
-		{`address = "::1"`, nil, Endpoint{Address: "http://[::1]:8500"}},
-		{`address = "unix:///run/consul.sock"`, nil, Endpoint{Address: "unix:///run/consul.sock"}},
-		{``, environment{"CONSUL_HTTP_ADDR": "agent:1\r"}, Endpoint{Address: "http://agent:1"}},
-		{``, environment{"CONSUL_HTTP_ADDR": "http://agent:1", "CONSUL_HTTP_SSL": "1"}, Endpoint{Address: "https://agent:1"}},
-		{`address = "http://own:1"`, environment{"CONSUL_HTTP_ADDR": "agent:1", "CONSUL_HTTP_SSL": "true"}, Endpoint{Address: "http://own:1"}},
-		{``, environment{"CONSUL_CACERT": "ca"}, Endpoint{Address: local}},
+		{`address = "::1"`, nil, endpoint.Endpoint{Address: "http://[::1]:8500"}},
+		{`address = "unix:///run/consul.sock"`, nil, endpoint.Endpoint{Address: "unix:///run/consul.sock"}},
+		{``, environment{"CONSUL_HTTP_ADDR": "agent:1\r"}, endpoint.Endpoint{Address: "http://agent:1"}},
+		{``, environment{"CONSUL_HTTP_ADDR": "http://agent:1", "CONSUL_HTTP_SSL": "1"}, endpoint.Endpoint{Address: "https://agent:1"}},
+		{`address = "http://own:1"`, environment{"CONSUL_HTTP_ADDR": "agent:1", "CONSUL_HTTP_SSL": "true"}, endpoint.Endpoint{Address: "http://own:1"}},
+		{``, environment{"CONSUL_CACERT": "ca"}, endpoint.Endpoint{Address: local}},
 		{
 			`address = "https://own:1" tls_server_name = "own"`,
 			environment{"CONSUL_CAPATH": "cas", "CONSUL_CLIENT_CERT": "c", "CONSUL_CLIENT_KEY": "k", "CONSUL_TLS_SERVER_NAME": "env"},
-			Endpoint{Address: "https://own:1", TLS: TLS{"cas", "c", "k", "own"}},
+			endpoint.Endpoint{Address: "https://own:1", TLS: endpoint.TLS{"cas", "c", "k", "own"}},
 		},
-		{``, environment{"CONSUL_HTTP_TOKEN": "env"}, Endpoint{Address: local, Token: "env"}},
-		{``, environment{"CONSUL_HTTP_TOKEN": "env", "CONSUL_HTTP_TOKEN_FILE": "f"}, Endpoint{Address: local, TokenFile: "f"}},
-		{`token = "own"`, environment{"CONSUL_HTTP_TOKEN_FILE": "f"}, Endpoint{Address: local, Token: "own"}},
-		{`token_file = "own"`, environment{"CONSUL_HTTP_TOKEN": "env"}, Endpoint{Address: local, TokenFile: "own"}},
+		{``, environment{"CONSUL_HTTP_TOKEN": "env"}, endpoint.Endpoint{Address: local, Token: "env"}},
+		{``, environment{"CONSUL_HTTP_TOKEN": "env", "CONSUL_HTTP_TOKEN_FILE": "f"}, endpoint.Endpoint{Address: local, TokenFile: "f"}},
+		{`token = "own"`, environment{"CONSUL_HTTP_TOKEN_FILE": "f"}, endpoint.Endpoint{Address: local, Token: "own"}},
+		{`token_file = "own"`, environment{"CONSUL_HTTP_TOKEN": "env"}, endpoint.Endpoint{Address: local, TokenFile: "own"}},
 	} {
 		got, err := DecodePlugin(parse(t, "consul { "+c.block+" }"), c.env.get)
 		if err != nil || got.Consul.Endpoint != c.want {
@@ -129,7 +132,7 @@ func TestMetricsAddress(t *testing.T) {
 
 func TestEndpointsFromTheEnvironmentAlone(t *testing.T) {
 	got, err := NomadFromEnv(environment{"NOMAD_ADDR": "https://n:4646", "NOMAD_TOKEN": "t", "NOMAD_CACERT": "ca"}.get)
-	if want := (Endpoint{Address: "https://n:4646", Token: "t", TLS: TLS{CAFile: "ca"}}); err != nil || got != want {
+	if want := (endpoint.Endpoint{Address: "https://n:4646", Token: "t", TLS: endpoint.TLS{CAFile: "ca"}}); err != nil || got != want {
 		t.Errorf("got %+v, %v; want %+v", got, err, want)
 	}
 	for want, env := range map[string]environment{
@@ -194,10 +197,10 @@ func TestPluginErrorsNameTheKeyAndHoldNoSecret(t *testing.T) {
 }
 
 func TestCurrentTokenFollowsItsFile(t *testing.T) {
-	if got, err := (Endpoint{Token: "fixed"}).CurrentToken(); got != "fixed" || err != nil {
+	if got, err := (endpoint.Endpoint{Token: "fixed"}).CurrentToken(); got != "fixed" || err != nil {
 		t.Errorf("with no file: got %q, %v", got, err)
 	}
-	endpoint := Endpoint{TokenFile: filepath.Join(t.TempDir(), "token")}
+	endpoint := endpoint.Endpoint{TokenFile: filepath.Join(t.TempDir(), "token")}
 	_, err := endpoint.CurrentToken()
 	wantError(t, "no file yet", err, "read token_file")
 	for _, want := range []string{"first", "second"} {

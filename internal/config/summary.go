@@ -8,6 +8,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
 // Summary describes a Plugin well enough to tell whether another has the same
@@ -25,7 +28,7 @@ func (p Plugin) Summary() Summary {
 	if p.Environment.SuppliesConsulToken {
 		token = ""
 	}
-	var serverTLS TLS
+	var serverTLS endpoint.TLS
 	if p.Consul.ServerTLS != nil {
 		serverTLS = *p.Consul.ServerTLS
 	}
@@ -58,13 +61,13 @@ func (p Plugin) Summary() Summary {
 		"nomad.rejoin":              strconv.FormatBool(p.Nomad.Rejoin),
 		"nomad.server_service_name": p.Nomad.ServerServiceName,
 	}
-	for block, endpoint := range map[string]Endpoint{"consul": p.Consul.Endpoint, "nomad": p.Nomad.Endpoint} {
-		settings[block+".address"] = endpoint.Address
-		settings[block+".token_file"] = endpoint.TokenFile
-		settings[block+".ca_file"] = endpoint.TLS.CAFile
-		settings[block+".cert_file"] = endpoint.TLS.CertFile
-		settings[block+".key_file"] = endpoint.TLS.KeyFile
-		settings[block+".tls_server_name"] = endpoint.TLS.ServerName
+	for block, e := range map[string]endpoint.Endpoint{"consul": p.Consul.Endpoint, "nomad": p.Nomad.Endpoint} {
+		settings[block+".address"] = e.Address
+		settings[block+".token_file"] = e.TokenFile
+		settings[block+".ca_file"] = e.TLS.CAFile
+		settings[block+".cert_file"] = e.TLS.CertFile
+		settings[block+".key_file"] = e.TLS.KeyFile
+		settings[block+".tls_server_name"] = e.TLS.ServerName
 	}
 	for key, text := range settings {
 		digest := sha256.Sum256([]byte(text))
@@ -92,7 +95,7 @@ func setText[T any](items []T, text func(T) string) string {
 	return "[" + strings.Join(texts, " ") + "]"
 }
 
-func unveilText(u Unveil) string {
+func unveilText(u sandbox.Unveil) string {
 	return fmt.Sprintf("%q %t %t %t %t", u.Path, u.Read, u.Write, u.Execute, u.Create)
 }
 

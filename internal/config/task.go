@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
 // Task is a job's config block, checked and with defaults applied.
@@ -16,10 +17,10 @@ type Task struct {
 	Service string `json:"service"`
 
 	// Command is empty for a task that only supplies files.
-	Command string   `json:"command,omitempty"`
-	Args    []string `json:"args,omitempty"`
-	WorkDir string   `json:"work_dir,omitempty"`
-	Unveil  []Unveil `json:"unveil,omitempty"`
+	Command string           `json:"command,omitempty"`
+	Args    []string         `json:"args,omitempty"`
+	WorkDir string           `json:"work_dir,omitempty"`
+	Unveil  []sandbox.Unveil `json:"unveil,omitempty"`
 
 	ChangeMode     ChangeMode     `json:"change_mode"`
 	ChangeSignal   syscall.Signal `json:"change_signal"`
@@ -83,13 +84,4 @@ type Deliver struct {
 	Owner        string         `json:"owner"`
 	ChangeMode   ChangeMode     `json:"change_mode"`
 	ChangeSignal syscall.Signal `json:"change_signal"`
-}
-
-// Unveil opens one path in the sandbox.
-type Unveil struct {
-	Path    string `json:"path"`
-	Read    bool   `json:"read,omitempty"`
-	Write   bool   `json:"write,omitempty"`
-	Execute bool   `json:"execute,omitempty"`
-	Create  bool   `json:"create,omitempty"`
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/hcl"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
 // parse reads HCL as Nomad's agent reads its configuration: blocks become lists
@@ -62,7 +63,7 @@ func TestTaskValuesAsPeopleTypeThem(t *testing.T) {
 		 work_dir = "/srv/" unveil = ["r:/srv/www/", "RWC: /var/x:y", "x:/bin"]`: func(k *Task) {
 			k.Command, k.ChangeMode, k.ChangeSignal, k.WorkDir = "app", ChangeSignal, syscall.SIGUSR2, "/srv"
 			k.Args = []string{"-v", "-v", " ", "", "8080", "1.5", "true"}
-			k.Unveil = []Unveil{
+			k.Unveil = []sandbox.Unveil{
 				{Path: "/srv/www", Read: true},
 				{Path: "/var/x:y", Read: true, Write: true, Create: true},
 				{Path: "/bin", Execute: true},

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
@@ -96,14 +97,14 @@ func parseAbsolutePath(text string) (string, error) {
 	return filepath.Clean(text), nil
 }
 
-func parseUnveil(text string) (Unveil, error) {
+func parseUnveil(text string) (sandbox.Unveil, error) {
 	modes, path, _ := strings.Cut(text, ":")
 	modes, path = strings.ToLower(strings.TrimSpace(modes)), strings.TrimSpace(path)
 	if modes == "" || strings.Trim(modes, "rwxc") != "" || !filepath.IsAbs(path) {
-		return Unveil{}, errfix.With(fmt.Errorf("%.256q is not MODES:/absolute/path", text),
+		return sandbox.Unveil{}, errfix.With(fmt.Errorf("%.256q is not MODES:/absolute/path", text),
 			`write "r:/srv/www", with any of r (read), w (write), x (execute) and c (create)`)
 	}
-	return Unveil{
+	return sandbox.Unveil{
 		Path:    filepath.Clean(path),
 		Read:    strings.Contains(modes, "r"),
 		Write:   strings.Contains(modes, "w"),

@@ -15,12 +15,13 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
 func newAgent(t *testing.T) (*consultest.Agent, *api.Client) {
 	t.Helper()
 	a := consultest.NewAgent(t)
-	client, err := consulapi.New(config.Endpoint{Address: "http://" + a.Addr})
+	client, err := consulapi.New(endpoint.Endpoint{Address: "http://" + a.Addr})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -62,7 +63,7 @@ func TestConsulServersComeFromLiveMembersTags(t *testing.T) {
 	}{
 		{config.Consul{}, []string{"192.0.2.1:9300", "[2001:db8::1]:9300"}},
 		{config.Consul{Transport: config.TransportGRPC}, []string{"[2001:db8::1]:8502", "192.0.2.2:8502"}},
-		{config.Consul{Transport: config.TransportGRPC, ServerTLS: &config.TLS{}}, []string{"[2001:db8::1]:8503", "192.0.2.2:8502"}},
+		{config.Consul{Transport: config.TransportGRPC, ServerTLS: &endpoint.TLS{}}, []string{"[2001:db8::1]:8503", "192.0.2.2:8502"}},
 	} {
 		members, err := Consul{Agent: client, Settings: tc.settings}.List(t.Context(), "")
 		if err != nil || members.Datacenter != "dc1" || !slices.Equal(members.Addresses, tc.want) {
@@ -112,12 +113,12 @@ func TestNomadProbeUnderTLS(t *testing.T) {
 	t.Parallel()
 	ca := consultest.NewCA(t)
 	files := ca.TLSFiles("client.global.nomad")
-	caOnly := config.TLS{CAFile: files.CAFile}
+	caOnly := endpoint.TLS{CAFile: files.CAFile}
 	named := consultest.ServerOptions{TLS: ca.MutualTLS("server.global.nomad")}
 	foreign := consultest.ServerOptions{Home: "eu", TLS: ca.MutualTLS("server.eu.nomad")}
 	for name, tc := range map[string]struct {
 		server consultest.ServerOptions
-		ours   config.TLS
+		ours   endpoint.TLS
 		want   string
 	}{
 		"mutual":                    {named, files, ""},
@@ -127,7 +128,7 @@ func TestNomadProbeUnderTLS(t *testing.T) {
 		"another region":            {foreign, files, `not a server of region "global"`},
 		"another region, unasked":   {foreign, caOnly, "NOMAD_CLIENT_CERT"},
 		"another CA":                {named, consultest.NewCA(t).TLSFiles(), "check Nomad's CA file"},
-		"no files":                  {named, config.TLS{}, "NOMAD_CACERT"},
+		"no files":                  {named, endpoint.TLS{}, "NOMAD_CACERT"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			address, _ := consultest.NewNomadServer(t, tc.server)

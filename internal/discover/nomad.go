@@ -14,8 +14,8 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover/serverrpc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
 )
@@ -28,7 +28,7 @@ type Nomad struct {
 	Service string
 	Region  string
 	// TLS holds the files for Nomad's agents, which serve HTTP and RPC alike.
-	TLS config.TLS
+	TLS endpoint.TLS
 }
 
 // Find lists the candidates and probes them.
@@ -88,7 +88,7 @@ func (n Nomad) Probe(ctx context.Context, address string) error {
 }
 
 func (n Nomad) probe(ctx context.Context, address string) error {
-	if n.TLS == (config.TLS{}) {
+	if n.TLS == (endpoint.TLS{}) {
 		return n.ask(ctx, address, nil)
 	}
 	tlsConfig, err := n.TLS.ClientConfig()

@@ -1,33 +1,26 @@
 package identity
 
 import (
-	"bytes"
+	"cmp"
 	"crypto/x509"
 	"encoding/pem"
 	"errors"
 	"fmt"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/pemtext"
 )
 
-// ParseCertificates reads one or more PEM certificates. It refuses a block
-// that is cut short, where encoding/pem would skip it.
+// ParseCertificates reads one or more PEM certificates.
 func ParseCertificates(text []byte) ([]*x509.Certificate, error) {
-	// Consul before 1.9.8 joins blocks that lack a final newline.
-	text = bytes.ReplaceAll(text, []byte("----------BEGIN"), []byte("-----\n-----BEGIN"))
-	begun := bytes.Count(text, []byte("-----BEGIN"))
-
-	var certs []*x509.Certificate
-	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
-		cert, err := x509.ParseCertificate(block.Bytes)
-		if err != nil {
-			return nil, fmt.Errorf("certificate %d: %w", len(certs)+1, err)
-		}
-		certs = append(certs, cert)
+	_, blocks, err := pemtext.Normalize(text)
+	if len(blocks) == 0 {
+		return nil, cmp.Or(err, errors.New("no PEM certificate"))
 	}
-	switch {
-	case len(certs) != begun:
-		return nil, errors.New("a PEM block is damaged or cut short")
-	case len(certs) == 0:
-		return nil, errors.New("no PEM certificate")
+	certs := make([]*x509.Certificate, len(blocks))
+	for i, block := range blocks {
+		if certs[i], err = x509.ParseCertificate(block.Bytes); err != nil {
+			return nil, fmt.Errorf("certificate %d: %w", i+1, err)
+		}
 	}
 	return certs, nil
 }

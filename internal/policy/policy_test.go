@@ -12,6 +12,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
 const (
@@ -221,8 +222,8 @@ func TestKeysThatTheNodeCannotHonour(t *testing.T) {
 		{servers, config.Task{Service: "web", KeyType: identity.RSA2048}, ``},
 		{`allow_commands = false`, config.Task{Service: "web", Command: "app"}, `allow_commands = true`},
 		{`allow_commands = false`, asks("web"), ``},
-		{``, config.Task{Service: "web", Unveil: []config.Unveil{{Path: "/"}}}, `unveil_by_task = true`},
-		{`unveil_by_task = true`, config.Task{Service: "web", Unveil: []config.Unveil{{Path: "/"}}}, ``},
+		{``, config.Task{Service: "web", Unveil: []sandbox.Unveil{{Path: "/"}}}, `unveil_by_task = true`},
+		{`unveil_by_task = true`, config.Task{Service: "web", Unveil: []sandbox.Unveil{{Path: "/"}}}, ``},
 	} {
 		_, err := decide(pluginConfig(t, c.plugin), web, c.task)
 		wantError(t, c, err, c.want)

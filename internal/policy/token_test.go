@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
 func TestTaskToken(t *testing.T) {
@@ -22,7 +23,7 @@ func TestTaskToken(t *testing.T) {
 func TestTaskEnvDropsWhatItInheritedFromTheAgent(t *testing.T) {
 	const secret = "11111111-2222-3333-4444-555555555555"
 	agent := map[string]string{"CONSUL_HTTP_TOKEN": secret, "NOMAD_TOKEN": "root", "CONSUL_HTTP_TOKEN_FILE": "/etc/t", "LANG": "C"}
-	p := config.Plugin{Consul: config.Consul{Endpoint: config.Endpoint{TokenFile: "/etc/t"}}}
+	p := config.Plugin{Consul: config.Consul{Endpoint: endpoint.Endpoint{TokenFile: "/etc/t"}}}
 
 	env := maps.Clone(agent)
 	maps.Copy(env, map[string]string{"CONSUL_TOKEN": "own", "COPY": "token=" + secret, "HOME": "/root"})

@@ -27,11 +27,8 @@ const (
 
 // User is who a task runs as, and who owns its files.
 type User struct {
-	Name string
-	// Home is empty for a user with no account.
-	Home     string
-	UID, GID uint32
-	Groups   []uint32
+	account.User
+
 	// Dynamic marks one of Nomad's dynamic users. A job can spell such a name
 	// itself, so the caller must keep two live tasks from sharing one.
 	Dynamic bool
@@ -57,7 +54,7 @@ func chooseUser(p config.Plugin, requested string, clientUID uint32, runs bool) 
 		if nobody, err := lookUp(fallbackUser); err == nil {
 			return nobody, nil
 		}
-		return User{Name: fallbackUser, UID: nobodyID, GID: nobodyID}, nil
+		return User{User: account.User{Name: fallbackUser, UID: nobodyID, GID: nobodyID}}, nil
 	}
 	id, looksDynamic := dynamicID(requested)
 	switch {
@@ -130,7 +127,7 @@ func dynamicUser(name string, id uint32) (User, error) {
 		return User{}, errfix.With(fmt.Errorf("dynamic user %q has the ID of an account or a group on this node", name),
 			"move the client's users { dynamic_user_min, dynamic_user_max } to an unused range")
 	}
-	return User{Name: name, UID: id, GID: id, Dynamic: true}, nil
+	return User{User: account.User{Name: name, UID: id, GID: id}, Dynamic: true}, nil
 }
 
 // lookUp finds a user by name or number. A number needs no account, and then
@@ -140,7 +137,7 @@ func lookUp(name string) (User, error) {
 	var err error
 	if id, numeric := parseID(name); numeric {
 		if found, err = account.UserByID(id); errors.Is(err, account.ErrNotFound) {
-			return User{Name: name, UID: id, GID: id}, nil
+			return User{User: account.User{Name: name, UID: id, GID: id}}, nil
 		}
 	} else {
 		found, err = account.UserByName(name)
@@ -152,5 +149,5 @@ func lookUp(name string) (User, error) {
 	case err != nil:
 		return User{}, fmt.Errorf("look up user %q: %w", name, err)
 	}
-	return User{Name: found.Name, Home: found.Home, UID: found.UID, GID: found.GID, Groups: found.Groups}, nil
+	return User{User: found}, nil
 }

@@ -13,8 +13,8 @@ import (
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -55,7 +55,7 @@ func forEachUser(t *testing.T, script string, test func(t *testing.T, k *task)) 
 	if os.Geteuid() == 0 {
 		t.Run("root", func(t *testing.T) {
 			k := newTask(t, script)
-			k.spec.User = sandbox.User{Name: "root"}
+			k.spec.User = account.User{Name: "root"}
 			test(t, k)
 		})
 	}
@@ -168,7 +168,7 @@ func TestGuestAgentsConfigurationIsHidden(t *testing.T) {
 		writeFile(t, path, "secret", 0o644)
 	}
 	forEachUser(t, idle, func(t *testing.T, k *task) {
-		k.spec.Unveil = append(k.spec.Unveil, config.Unveil{Path: "/etc/consul.d/ca.pem", Read: true})
+		k.spec.Unveil = append(k.spec.Unveil, sandbox.Unveil{Path: "/etc/consul.d/ca.pem", Read: true})
 		p := k.start()
 		hidden(t, p, files...)
 		allowed(t, p, "grep secret /etc/consul.d/ca.pem")
@@ -206,10 +206,10 @@ func TestUnveilOpensWhatItSaysAndNoMore(t *testing.T) {
 				testkit.Must(t, os.Chmod(filepath.Join(base, name), 0o777))
 			}
 			k.spec.Unveil = append(k.spec.Unveil,
-				config.Unveil{Path: base + "/r/rwc", Read: true, Write: true, Create: true},
-				config.Unveil{Path: base + "/r", Read: true},
-				config.Unveil{Path: base + "/rx", Read: true, Execute: true},
-				config.Unveil{Path: base + "/absent", Read: true})
+				sandbox.Unveil{Path: base + "/r/rwc", Read: true, Write: true, Create: true},
+				sandbox.Unveil{Path: base + "/r", Read: true},
+				sandbox.Unveil{Path: base + "/rx", Read: true, Execute: true},
+				sandbox.Unveil{Path: base + "/absent", Read: true})
 		}
 		p := k.start()
 		for _, base := range bases {
@@ -227,7 +227,7 @@ func TestLinksThatTheOperatorMadeAreFollowed(t *testing.T) {
 		writeFile(t, k.base+"/release-2/file", "text", 0o644)
 		testkit.Must(t, os.Symlink(k.base+"/release-2", links+"/current"))
 		testkit.Must(t, os.Symlink(k.base+"/data", links+"/data"))
-		k.spec.Unveil = []config.Unveil{{Path: links + "/current", Read: true}}
+		k.spec.Unveil = []sandbox.Unveil{{Path: links + "/current", Read: true}}
 		k.spec.AllocDir = filepath.Join(links, "data/alloc", k.spec.AllocID)
 		allowed(t, k.start(), "cat "+links+"/current/file", "touch "+k.path("local/a")+" "+k.spec.AllocDir+"/alloc/a")
 	})
@@ -241,14 +241,14 @@ func TestLinksThatATaskLeftDoNotWidenItsNextStart(t *testing.T) {
 			testkit.Must(t, os.Remove(k.path(dir)))
 			testkit.Must(t, os.Symlink(outside, k.path(dir)))
 		}
-		k.spec.Unveil = append(k.spec.Unveil, config.Unveil{Path: k.path("local"), Read: true})
+		k.spec.Unveil = append(k.spec.Unveil, sandbox.Unveil{Path: k.path("local"), Read: true})
 		p := k.start()
 		denied(t, p, "cat "+outside+"/file", "cat local/file", `cat "$SHARED/data/file"`, "touch secrets/new")
 		testkit.Must(t, p.Destroy())
 
 		volume := hostDir(t)
 		testkit.Must(t, os.Symlink(outside, volume+"/bin"))
-		k.spec.Unveil = []config.Unveil{{Path: volume + "/bin", Read: true}, {Path: volume, Read: true, Write: true, Create: true}}
+		k.spec.Unveil = []sandbox.Unveil{{Path: volume + "/bin", Read: true}, {Path: volume, Read: true, Write: true, Create: true}}
 		k.requireRefusal(volume+"/bin", "symbolic link")
 	})
 }
@@ -426,7 +426,7 @@ func TestHiddenPathsStayHiddenInAnUnveiledPathBeneathACover(t *testing.T) {
 		testkit.Must(t, os.Symlink(k.base, link))
 		t.Cleanup(func() { testkit.Must(t, os.Remove(link)) })
 		k.spec.Hide = append(k.spec.Hide, k.base+"/token", k.base+"/conf", k.base+"/conf/tls/key.pem")
-		k.spec.Unveil = append(k.spec.Unveil, config.Unveil{Path: link, Read: true, Write: true, Create: true})
+		k.spec.Unveil = append(k.spec.Unveil, sandbox.Unveil{Path: link, Read: true, Write: true, Create: true})
 		k.unveil(k.base + "/conf/tls")
 		p := k.start()
 		for _, name := range secrets {
@@ -445,7 +445,7 @@ func TestGuestPasswordsAndHostKeysAreHiddenFromRoot(t *testing.T) {
 		writeFile(t, path, "secret", 0o600)
 	}
 	k := newTask(t, idle)
-	k.spec.User = sandbox.User{Name: "root"}
+	k.spec.User = account.User{Name: "root"}
 	hidden(t, k.start(), files...)
 }
 

@@ -18,9 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -68,8 +68,8 @@ func newTaskIn(t testing.TB, base, script string) *task {
 	k.spec = Spec{
 		AllocID: id, Task: "web", AllocDir: allocDir, Command: "/bin/sh", Args: []string{"-c", script},
 		Env:      map[string]string{"PATH": "/usr/bin:/bin", "TEST_TASK": id, "SHARED": filepath.Join(allocDir, "alloc"), "SELF": self},
-		User:     sandbox.User{Name: "tester", UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())},
-		Landlock: true, Unveil: []config.Unveil{{Path: self, Read: true, Execute: true}}, Hide: []string{filepath.Join(base, "state")},
+		User:     account.User{Name: "tester", UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())},
+		Landlock: true, Unveil: []sandbox.Unveil{{Path: self, Read: true, Execute: true}}, Hide: []string{filepath.Join(base, "state")},
 	}
 	if os.Geteuid() == 0 {
 		k.spec.User.UID, k.spec.User.GID = 80001, 80001

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -32,7 +32,7 @@ func mountWithFile(t *testing.T, dir string) {
 }
 
 func (k *task) unveil(path string) {
-	k.spec.Unveil = append(k.spec.Unveil, config.Unveil{Path: path, Read: true})
+	k.spec.Unveil = append(k.spec.Unveil, sandbox.Unveil{Path: path, Read: true})
 }
 
 func TestTaskHoldsNoMountThatItCannotUse(t *testing.T) {

@@ -12,9 +12,9 @@ import (
 	"io"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 )
 
 var (
@@ -46,7 +46,7 @@ type Spec struct {
 	StdoutPath string
 	StderrPath string
 
-	User     sandbox.User
+	User     account.User
 	LowPorts bool
 
 	NetworkNamespace string
@@ -55,7 +55,7 @@ type Spec struct {
 
 	// See sandbox.Config.
 	Landlock bool
-	Unveil   []config.Unveil
+	Unveil   []sandbox.Unveil
 	Hide     []string
 }
 

@@ -18,7 +18,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -39,7 +38,7 @@ func TestMistakesInTheJobAreJobErrors(t *testing.T) {
 		"not found":  func(k *task) { k.spec.Command = "/" + strings.Repeat("x", 5000) },
 		"work_dir":   func(k *task) { k.spec.WorkDir = "/etc/passwd" },
 		"IP address": func(k *task) { k.spec.DNS = &sandbox.DNS{Servers: []string{"dns.example.test"}} },
-		"unveil":     func(k *task) { k.spec.Unveil = []config.Unveil{{Path: "/" + strings.Repeat("x", 300), Read: true}} },
+		"unveil":     func(k *task) { k.spec.Unveil = []sandbox.Unveil{{Path: "/" + strings.Repeat("x", 300), Read: true}} },
 	} {
 		k := newTask(t, idle)
 		change(k)

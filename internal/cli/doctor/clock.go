@@ -12,7 +12,7 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
 const (
@@ -61,12 +61,12 @@ func (e *exam) checkClock(ctx context.Context) Result {
 }
 
 // clockPeers returns Consul's agent and some of Nomad's servers.
-func (e *exam) clockPeers(ctx context.Context) []config.Endpoint {
+func (e *exam) clockPeers(ctx context.Context) []endpoint.Endpoint {
 	client := e.consulAPI()
 	if client == nil {
 		return nil
 	}
-	peers := []config.Endpoint{e.plugin.Consul.Endpoint}
+	peers := []endpoint.Endpoint{e.plugin.Consul.Endpoint}
 	options := (&api.QueryOptions{AllowStale: true}).WithContext(ctx)
 	entries, _, _ := client.Catalog().Service(e.plugin.Nomad.ServerServiceName, "http", options) // the agent alone will do
 	scheme, _, _ := strings.Cut(e.plugin.Nomad.Address, "://")
@@ -75,14 +75,14 @@ func (e *exam) clockPeers(ctx context.Context) []config.Endpoint {
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.ServiceID, "_nomad-server-") && len(peers) < maxClocks {
 			address := net.JoinHostPort(cmp.Or(entry.ServiceAddress, entry.Address), strconv.Itoa(entry.ServicePort))
-			peers = append(peers, config.Endpoint{Address: scheme + "://" + address, TLS: tls})
+			peers = append(peers, endpoint.Endpoint{Address: scheme + "://" + address, TLS: tls})
 		}
 	}
 	return peers
 }
 
 // skewFrom returns how far this clock is ahead of a peer's, at least.
-func (e *exam) skewFrom(ctx context.Context, peer config.Endpoint) (time.Duration, error) {
+func (e *exam) skewFrom(ctx context.Context, peer endpoint.Endpoint) (time.Duration, error) {
 	before := e.host.Now()
 	page, err := get(ctx, peer.Address+"/v1/status/leader", peer.TLS)
 	if err != nil {

@@ -11,9 +11,9 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
@@ -25,8 +25,8 @@ const (
 
 // reachConsul returns a client with the plugin's token, or nil unless the agent
 // answers and knows a leader.
-func reachConsul(ctx context.Context, endpoint config.Endpoint) *api.Client {
-	client, err := consulapi.New(endpoint)
+func reachConsul(ctx context.Context, ep endpoint.Endpoint) *api.Client {
+	client, err := consulapi.New(ep)
 	if err != nil {
 		return nil
 	}

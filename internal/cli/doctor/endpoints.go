@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
 const (
@@ -27,7 +27,7 @@ const (
 var errNotProbed = errors.New("the configuration contradicts the default address")
 
 // ownAPI returns how a plugin reaches this agent's HTTP API.
-func (a agentConfig) ownAPI() config.Endpoint {
+func (a agentConfig) ownAPI() endpoint.Endpoint {
 	binds := cmp.Or(strings.TrimSpace(a.Addresses.HTTP), strings.TrimSpace(a.BindAddr), loopback)
 	hosts := strings.Fields(binds)
 	host := hosts[0]
@@ -39,21 +39,21 @@ func (a agentConfig) ownAPI() config.Endpoint {
 	}
 	address := net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(cmp.Or(a.Ports.HTTP, usualNomadPort)))
 	if !a.TLS.HTTP {
-		return config.Endpoint{Address: "http://" + address}
+		return endpoint.Endpoint{Address: "http://" + address}
 	}
-	files := config.TLS{CAFile: a.TLS.CAFile, ServerName: "client." + a.Region + ".nomad"}
+	files := endpoint.TLS{CAFile: a.TLS.CAFile, ServerName: "client." + a.Region + ".nomad"}
 	if a.TLS.VerifyHTTPSClient {
 		files.CertFile, files.KeyFile = a.TLS.CertFile, a.TLS.KeyFile
 	}
-	return config.Endpoint{Address: "https://" + address, TLS: files}
+	return endpoint.Endpoint{Address: "https://" + address, TLS: files}
 }
 
 // ownConsul returns how the agent itself reaches Consul, if its files say so.
-func (a agentConfig) ownConsul() (endpoint config.Endpoint, configured bool) {
+func (a agentConfig) ownConsul() (own endpoint.Endpoint, configured bool) {
 	block := a.consul
 	ssl, _ := strconv.ParseBool(block.SSL) // false if it is not set
 	if block.Address == "" && !ssl {
-		return config.Endpoint{}, false
+		return endpoint.Endpoint{}, false
 	}
 	scheme, target, hasScheme := strings.Cut(block.Address, "://")
 	if !hasScheme {
@@ -65,11 +65,11 @@ func (a agentConfig) ownConsul() (endpoint config.Endpoint, configured bool) {
 	if end := strings.LastIndex(target, "}}"); end >= 0 {
 		target = unknownHost + target[end+len("}}"):]
 	}
-	endpoint.Address = scheme + "://" + strings.TrimSuffix(target, "/")
+	own.Address = scheme + "://" + strings.TrimSuffix(target, "/")
 	if scheme == "https" {
-		endpoint.TLS = config.TLS{CAFile: block.CAFile, CertFile: block.CertFile, KeyFile: block.KeyFile}
+		own.TLS = endpoint.TLS{CAFile: block.CAFile, CertFile: block.CertFile, KeyFile: block.KeyFile}
 	}
-	return endpoint, true
+	return own, true
 }
 
 // nomadIsElsewhere reports whether the plugin would use the default address,
@@ -94,7 +94,7 @@ func sameAddress(a, b string) bool {
 
 // lacksAnyOf reports whether own has something that the plugin's endpoint needs:
 // another address, or a TLS setting where it has none.
-func lacksAnyOf(plugin, own config.Endpoint) bool {
+func lacksAnyOf(plugin, own endpoint.Endpoint) bool {
 	lacks := func(has, wanted string) bool { return has == "" && wanted != "" }
 	return !sameAddress(plugin.Address, own.Address) || lacks(plugin.TLS.CAFile, own.TLS.CAFile) ||
 		lacks(plugin.TLS.CertFile, own.TLS.CertFile) || lacks(plugin.TLS.ServerName, own.TLS.ServerName)
@@ -102,13 +102,13 @@ func lacksAnyOf(plugin, own config.Endpoint) bool {
 
 type setting struct{ key, value string }
 
-func settingsOf(endpoint config.Endpoint) []setting {
+func settingsOf(ep endpoint.Endpoint) []setting {
 	return slices.DeleteFunc([]setting{
-		{"address", endpoint.Address},
-		{"ca_file", endpoint.TLS.CAFile},
-		{"cert_file", endpoint.TLS.CertFile},
-		{"key_file", endpoint.TLS.KeyFile},
-		{"tls_server_name", endpoint.TLS.ServerName},
+		{"address", ep.Address},
+		{"ca_file", ep.TLS.CAFile},
+		{"cert_file", ep.TLS.CertFile},
+		{"key_file", ep.TLS.KeyFile},
+		{"tls_server_name", ep.TLS.ServerName},
 	}, func(s setting) bool { return s.value == "" })
 }
 

@@ -6,7 +6,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
 const (
@@ -21,10 +21,10 @@ type page struct {
 }
 
 // get fetches a page with no token, proxy or redirect, whatever its status.
-func get(ctx context.Context, url string, files config.TLS) (page, error) {
+func get(ctx context.Context, url string, files endpoint.TLS) (page, error) {
 	ctx, cancel := context.WithTimeout(ctx, pageTimeout)
 	defer cancel()
-	tlsConfig, err := files.ClientConfig()
+	transport, _, err := endpoint.Endpoint{Address: url, TLS: files}.Transport("page's")
 	if err != nil {
 		return page{}, err
 	}
@@ -32,7 +32,8 @@ func get(ctx context.Context, url string, files config.TLS) (page, error) {
 	if err != nil {
 		return page{}, err
 	}
-	response, err := (&http.Transport{TLSClientConfig: tlsConfig, DisableKeepAlives: true}).RoundTrip(request)
+	transport.DisableKeepAlives = true
+	response, err := transport.RoundTrip(request)
 	if err != nil {
 		return page{}, err
 	}

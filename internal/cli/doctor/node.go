@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
@@ -147,7 +148,7 @@ func (e *exam) checkMetrics(ctx context.Context) Result {
 	if address == "" {
 		return skip("metrics_address is not set")
 	}
-	page, err := get(ctx, "http://"+address+"/metrics", config.TLS{})
+	page, err := get(ctx, "http://"+address+"/metrics", endpoint.TLS{})
 	switch {
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return warn("nothing listens at %s", address).fix("restart the Nomad client, and look for metrics_address in its log")

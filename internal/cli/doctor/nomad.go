@@ -10,8 +10,8 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad/nomadapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
@@ -31,8 +31,8 @@ type nomadAgent struct {
 	api *nomad.Client
 }
 
-func askNomad(ctx context.Context, endpoint config.Endpoint) (agent nomadAgent, err error) {
-	if agent.api, err = nomadapi.New(endpoint); err != nil {
+func askNomad(ctx context.Context, ep endpoint.Endpoint) (agent nomadAgent, err error) {
+	if agent.api, err = nomadapi.New(ep); err != nil {
 		return agent, err
 	}
 	_, err = agent.api.Raw().Query("/v1/agent/self", &agent, new(nomad.QueryOptions).WithContext(ctx))

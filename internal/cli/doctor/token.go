@@ -10,6 +10,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
 )
 
@@ -94,8 +95,8 @@ func ruledServices(rules []config.Rule) []string {
 func sampleOf(pattern string) string { return strings.ReplaceAll(pattern, "*", anyText) }
 
 // deniedServices returns the patterns on which the plugin's token lacks service:write.
-func deniedServices(ctx context.Context, endpoint config.Endpoint, patterns []string) (denied []string, err error) {
-	agent, err := consulapi.NewAgent(endpoint)
+func deniedServices(ctx context.Context, ep endpoint.Endpoint, patterns []string) (denied []string, err error) {
+	agent, err := consulapi.NewAgent(ep)
 	if err != nil {
 		return nil, err
 	}

@@ -14,7 +14,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/plan"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/protocoltest"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
 const (
@@ -38,7 +38,7 @@ func start(t testing.TB, entries ...string) fixture {
 
 func (f fixture) connect(t testing.TB, token string) *Consul {
 	t.Helper()
-	consul, err := Connect(t.Context(), config.Endpoint{Address: f.URL, Token: token})
+	consul, err := Connect(t.Context(), endpoint.Endpoint{Address: f.URL, Token: token})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -18,8 +18,8 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli/meshprotocol/plan"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
 )
 
@@ -31,20 +31,20 @@ const (
 
 // Consul is the store of config entries behind one agent.
 type Consul struct {
-	api      *api.Client
-	endpoint config.Endpoint
+	api *api.Client
+	ep  endpoint.Endpoint
 	// primary is the datacenter to ask, or empty for the agent's own.
 	primary string
 }
 
 // Connect finds the primary datacenter. Consul sends every write there, and the
 // copies elsewhere have indexes of their own, which check-and-set would refuse.
-func Connect(ctx context.Context, endpoint config.Endpoint) (*Consul, error) {
-	client, err := consulapi.New(endpoint)
+func Connect(ctx context.Context, ep endpoint.Endpoint) (*Consul, error) {
+	client, err := consulapi.New(ep)
 	if err != nil {
 		return nil, err
 	}
-	c := &Consul{api: client, endpoint: endpoint}
+	c := &Consul{api: client, ep: ep}
 	options := (&api.QueryOptions{}).WithContext(ctx)
 
 	var self struct {
@@ -57,7 +57,7 @@ func Connect(ctx context.Context, endpoint config.Endpoint) (*Consul, error) {
 		_, err = client.Raw().Query("/v1/acl/replication", &replication, options)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("ask Consul at %s: %w", endpoint.Address, worded(err))
+		return nil, fmt.Errorf("ask Consul at %s: %w", ep.Address, worded(err))
 	}
 	c.primary = cmp.Or(self.Config.PrimaryDatacenter, self.DebugConfig.PrimaryDatacenter, replication.SourceDatacenter)
 	return c, nil
@@ -84,7 +84,7 @@ func (c *Consul) Read(ctx context.Context) (Snapshot, error) {
 			continue // This Consul is older than the kind.
 		}
 		if err != nil {
-			return Snapshot{}, fmt.Errorf("list %s entries at %s: %w", kind, c.endpoint.Address, worded(err))
+			return Snapshot{}, fmt.Errorf("list %s entries at %s: %w", kind, c.ep.Address, worded(err))
 		}
 		for _, e := range entries {
 			if e != nil {
@@ -111,7 +111,7 @@ func (c *Consul) Hidden(ctx context.Context, s Snapshot) string {
 	case err == nil && slices.ContainsFunc(token.Policies, readsEverything):
 		return ""
 	// Consul never sets the flag for a request without a token.
-	case s.flagsFiltering && c.endpoint.HasToken():
+	case s.flagsFiltering && c.ep.HasToken():
 		return ""
 	}
 	return "This token may not see every config entry, and Consul does not say." + consequence
@@ -126,7 +126,7 @@ func (c *Consul) TrustDomain(ctx context.Context) (string, error) {
 	var roots struct{ TrustDomain string }
 	_, err := c.api.Raw().Query("/v1/connect/ca/roots", &roots, c.reading(ctx))
 	if err != nil && status(err) == 0 {
-		return "", fmt.Errorf("read the trust domain at %s: %w", c.endpoint.Address, worded(err))
+		return "", fmt.Errorf("read the trust domain at %s: %w", c.ep.Address, worded(err))
 	}
 	return roots.TrustDomain, nil
 }

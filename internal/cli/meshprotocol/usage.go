@@ -90,20 +90,20 @@ func (s *Surveyor) surveyCatalog(ctx context.Context, usage *plan.Usage) error {
 }
 
 func (s *Surveyor) surveyNomad(ctx context.Context, usage *plan.Usage) error {
-	endpoint, err := config.NomadFromEnv(s.getenv)
+	ep, err := config.NomadFromEnv(s.getenv)
 	if err != nil {
 		return fmt.Errorf("could not ask Nomad: %w", err)
 	}
-	client, err := nomadapi.New(endpoint)
+	client, err := nomadapi.New(ep)
 	if err != nil {
 		return fmt.Errorf("could not ask Nomad: %w", err)
 	}
 	var regions []string
 	if err := queryNomad(ctx, client, "/v1/regions", &regions, nomad.QueryOptions{}); err != nil {
-		return fmt.Errorf("could not ask Nomad at %s: %w; check NOMAD_ADDR", endpoint.Address, err)
+		return fmt.Errorf("could not ask Nomad at %s: %w; check NOMAD_ADDR", ep.Address, err)
 	}
 	if len(regions) == 0 {
-		return fmt.Errorf("the Nomad agent at %s knows of no region", endpoint.Address)
+		return fmt.Errorf("the Nomad agent at %s knows of no region", ep.Address)
 	}
 	slices.Sort(regions)
 	for _, region := range regions {

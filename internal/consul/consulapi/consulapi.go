@@ -4,18 +4,12 @@
 package consulapi
 
 import (
-	"context"
-	"crypto/tls"
-	"fmt"
-	"net"
-	"net/http"
-	"net/url"
 	"strings"
 	"time"
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
 const (
@@ -23,7 +17,6 @@ const (
 	// from one address, and Nomad's own count against that.
 	MaxConnections = 9
 
-	connectTimeout = 5 * time.Second
 	// idleTimeout frees connections between bursts of work.
 	idleTimeout = 30 * time.Second
 )
@@ -37,8 +30,8 @@ type Agent struct {
 // NewAgent returns a client for the endpoint. It contacts nothing and reads no
 // file: the token file is read for each request, and the TLS files for each
 // connection. A token in QueryOptions replaces the endpoint's.
-func NewAgent(endpoint config.Endpoint) (*Agent, error) {
-	settings, err := settingsFor(endpoint)
+func NewAgent(agent endpoint.Endpoint) (*Agent, error) {
+	settings, err := settingsFor(agent)
 	if err != nil {
 		return nil, err
 	}
@@ -50,50 +43,24 @@ func NewAgent(endpoint config.Endpoint) (*Agent, error) {
 }
 
 // New is NewAgent for a caller that needs only consul/api's calls.
-func New(endpoint config.Endpoint) (*api.Client, error) {
-	agent, err := NewAgent(endpoint)
+func New(agent endpoint.Endpoint) (*api.Client, error) {
+	client, err := NewAgent(agent)
 	if err != nil {
 		return nil, err
 	}
-	return agent.Client, nil
+	return client.Client, nil
 }
 
-func settingsFor(endpoint config.Endpoint) (*api.Config, error) {
-	transport := &http.Transport{
-		DialContext:            (&net.Dialer{Timeout: connectTimeout}).DialContext,
-		MaxConnsPerHost:        MaxConnections,
-		MaxIdleConnsPerHost:    MaxConnections,
-		IdleConnTimeout:        idleTimeout,
-		MaxResponseHeaderBytes: 64 << 10,
+func settingsFor(agent endpoint.Endpoint) (*api.Config, error) {
+	transport, base, err := agent.Transport("Consul")
+	if err != nil {
+		return nil, err
 	}
-	settings := &api.Config{
+	transport.MaxConnsPerHost, transport.MaxIdleConnsPerHost, transport.IdleConnTimeout = MaxConnections, MaxConnections, idleTimeout
+	return &api.Config{
+		Scheme: base.Scheme, Address: base.Host, PathPrefix: strings.TrimRight(base.Path, "/"),
 		// consul/api fills an empty token from the environment.
-		Token: endpointToken,
-		HttpClient: &http.Client{
-			Transport: &guard{endpoint: endpoint, next: transport},
-			// A redirect would take the token along.
-			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-		},
-	}
-	if path, ok := strings.CutPrefix(endpoint.Address, "unix://"); ok {
-		settings.Scheme, settings.Address = "http", "localhost"
-		transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return (&net.Dialer{Timeout: connectTimeout}).DialContext(ctx, "unix", path)
-		}
-		return settings, nil
-	}
-
-	address, err := url.Parse(endpoint.Address)
-	if err != nil || address.Host == "" || (address.Scheme != "http" && address.Scheme != "https") {
-		return nil, fmt.Errorf("the Consul address %q is not an http, https or unix URL", endpoint.Address)
-	}
-	settings.Scheme, settings.Address, settings.PathPrefix = address.Scheme, address.Host, strings.TrimRight(address.Path, "/")
-	transport.DialTLSContext = func(ctx context.Context, network, address string) (net.Conn, error) {
-		tlsConfig, err := endpoint.TLS.ClientConfig()
-		if err != nil {
-			return nil, err
-		}
-		return (&tls.Dialer{NetDialer: &net.Dialer{Timeout: connectTimeout}, Config: tlsConfig}).DialContext(ctx, network, address)
-	}
-	return settings, nil
+		Token:      endpointToken,
+		HttpClient: endpoint.NewClient(&guard{agent: agent, next: transport}),
+	}, nil
 }

@@ -12,13 +12,13 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
-func newClient(t *testing.T, endpoint config.Endpoint) *api.Client {
+func newClient(t *testing.T, agent endpoint.Endpoint) *api.Client {
 	t.Helper()
-	client, err := New(endpoint)
+	client, err := New(ep)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -51,9 +51,9 @@ func TestOnlyTheChosenTokenIsSent(t *testing.T) {
 			t.Errorf("sent the token %q, want %q", sent[len(sent)-1].Token, want)
 		}
 	}
-	expect(newClient(t, config.Endpoint{Address: "http://" + a.Addr}), "", "")
+	expect(newClient(t, endpoint.Endpoint{Address: "http://" + a.Addr}), "", "")
 
-	client := newClient(t, config.Endpoint{Address: "http://" + a.Addr, TokenFile: file})
+	client := newClient(t, endpoint.Endpoint{Address: "http://" + a.Addr, TokenFile: file})
 	expect(client, "task", "task")
 	if err := readRoots(client, ""); err == nil || !strings.Contains(err.Error(), "token_file") {
 		t.Errorf("a missing token file gave %v", err)
@@ -73,7 +73,7 @@ func TestTLSFilesAreReadForEachConnection(t *testing.T) {
 	}
 	a := consultest.NewAgentOn(t, tls.NewListener(listener, ca.MutualTLS("127.0.0.1")))
 	files := ca.TLSFiles()
-	client := newClient(t, config.Endpoint{Address: "https://" + a.Addr, TLS: files})
+	client := newClient(t, endpoint.Endpoint{Address: "https://" + a.Addr, TLS: files})
 
 	writeFile(t, files.CAFile, string(consultest.NewCA(t).Roots().PEM()))
 	if err := readRoots(client, "secret"); err == nil || len(a.Requests("")) > 0 {
@@ -90,7 +90,7 @@ func TestRedirectIsNotFollowed(t *testing.T) {
 	a := consultest.NewAgent(t)
 	server := httptest.NewServer(http.RedirectHandler("http://"+a.Addr+"/v1/connect/ca/roots", http.StatusTemporaryRedirect))
 	defer server.Close()
-	err := readRoots(newClient(t, config.Endpoint{Address: server.URL}), "secret")
+	err := readRoots(newClient(t, endpoint.Endpoint{Address: server.URL}), "secret")
 	if err == nil || len(a.Requests("")) > 0 {
 		t.Errorf("the token followed a redirect: %v", err)
 	}
@@ -102,7 +102,7 @@ func TestErrorHoldsNoTokenAndIsShort(t *testing.T) {
 		http.Error(w, strings.Repeat(r.URL.Path+" refused for "+r.Header.Get(tokenHeader)+". ", 1000), http.StatusBadGateway)
 	}))
 	defer server.Close()
-	text := readRoots(newClient(t, config.Endpoint{Address: server.URL + "/prefix/", Token: "hunter2"}), "").Error()
+	text := readRoots(newClient(t, endpoint.Endpoint{Address: server.URL + "/prefix/", Token: "hunter2"}), "").Error()
 	if strings.Contains(text, "hunter") || len(text) > 2*maxErrorText || !strings.Contains(text, "/prefix/v1/connect/ca/roots refused") {
 		t.Errorf("the error has %d bytes and begins %.200q", len(text), text)
 	}

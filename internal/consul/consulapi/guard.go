@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
@@ -40,8 +40,8 @@ var ErrBadReply = errors.New("bad reply")
 // guard sets each request's token and deadline, and checks the whole reply
 // before consul/api, which has no limits, reads it.
 type guard struct {
-	endpoint config.Endpoint
-	next     http.RoundTripper
+	agent endpoint.Endpoint
+	next  http.RoundTripper
 }
 
 func (g *guard) RoundTrip(request *http.Request) (*http.Response, error) {
@@ -76,7 +76,7 @@ func (g *guard) RoundTrip(request *http.Request) (*http.Response, error) {
 
 func (g *guard) setToken(header http.Header) (token string, err error) {
 	if token = header.Get(tokenHeader); token == endpointToken {
-		if token, err = g.endpoint.CurrentToken(); err != nil {
+		if token, err = g.agent.CurrentToken(); err != nil {
 			return "", err
 		}
 	}

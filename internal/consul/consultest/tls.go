@@ -8,20 +8,20 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 )
 
 // TLSFiles writes the CA's roots and a new key pair for these host names and
 // addresses, so that a CA can also play the one behind agents' certificates.
-func (ca *CA) TLSFiles(names ...string) config.TLS {
+func (ca *CA) TLSFiles(names ...string) endpoint.TLS {
 	bundle, dir := ca.agentSet(names), ca.t.TempDir()
 	write := func(name string, content []byte) string {
 		path := filepath.Join(dir, name)
 		ca.must(os.WriteFile(path, content, 0o600))
 		return path
 	}
-	return config.TLS{
+	return endpoint.TLS{
 		CAFile:   write("ca.pem", bundle.Roots().PEM()),
 		CertFile: write("cert.pem", bundle.ChainPEM()),
 		KeyFile:  write("key.pem", bundle.KeyPEM()),

@@ -27,7 +27,7 @@ const dataLink = "..data"
 
 // Options say whose the files are, and which there are.
 type Options struct {
-	UID, GID int
+	Owner taskfs.Owner
 	// KeyPerms is the mode of each file that holds the key; 0600 if zero.
 	KeyPerms fs.FileMode
 	// PKCS12 adds Java's two stores.
@@ -37,9 +37,9 @@ type Options struct {
 // Dir is one task's secrets/tls. It holds no descriptor between calls, which
 // would keep Nomad from unmounting secrets/. It is safe for concurrent use.
 type Dir struct {
+	Options
+
 	allocDir, task string
-	options        Options
-	owner          taskfs.Owner
 	// beforeStep lets tests crash between any two changes to the directory.
 	beforeStep func()
 
@@ -52,11 +52,7 @@ type Dir struct {
 // New returns the directory <allocDir>/<task>/secrets/tls. It touches nothing.
 func New(allocDir, task string, o Options) *Dir {
 	o.KeyPerms = cmp.Or(o.KeyPerms, defaultKeyPerms)
-	return &Dir{
-		allocDir: allocDir, task: task, options: o,
-		owner:      taskfs.Owner{UID: o.UID, GID: o.GID},
-		beforeStep: func() {},
-	}
+	return &Dir{allocDir: allocDir, task: task, Options: o, beforeStep: func() {}}
 }
 
 // Publish makes the directory hold set, repairing any damage, and reports
@@ -89,7 +85,7 @@ func (d *Dir) PublishIn(secrets *taskfs.Dir, bundle *identity.Bundle) (written b
 
 func (d *Dir) publish(secrets *taskfs.Dir, bundle *identity.Bundle) (written bool, err error) {
 	if fingerprint := bundle.Fingerprint(); fingerprint != d.rendered {
-		files, err := render(bundle, d.options)
+		files, err := render(bundle, d.Options)
 		if err != nil {
 			return false, err
 		}
@@ -123,12 +119,12 @@ func (d *Dir) openTLS(secrets *taskfs.Dir) (tls *taskfs.Dir, changed bool, err e
 	if tls, err = secrets.Dir(dirName); err == nil {
 		info := tls.Info()
 		switch {
-		case info.Owner.UID == d.owner.UID && info.Perm&0o700 == 0o700:
+		case info.Owner.UID == d.Owner.UID && info.Perm&0o700 == 0o700:
 			return tls, false, nil
 		case info.Owner.UID == taskfs.Self().UID && info.Perm&dirPerms == dirPerms:
 			// Nomad made it for a template. It serves, and is not ours to give away.
 			return tls, false, nil
-		case info.Owner.UID == d.owner.UID && tls.SetAccess(d.owner, dirPerms) == nil:
+		case info.Owner.UID == d.Owner.UID && tls.SetAccess(d.Owner, dirPerms) == nil:
 			return tls, true, nil
 		}
 		tls.Close()
@@ -136,11 +132,11 @@ func (d *Dir) openTLS(secrets *taskfs.Dir) (tls *taskfs.Dir, changed bool, err e
 		return nil, false, err
 	}
 	d.beforeStep()
-	if err := secrets.Discard(dirName, d.owner.UID); err != nil {
+	if err := secrets.Discard(dirName, d.Owner.UID); err != nil {
 		return nil, false, err
 	}
 	d.beforeStep()
-	tls, err = secrets.MakeDir(dirName, d.owner, dirPerms)
+	tls, err = secrets.MakeDir(dirName, d.Owner, dirPerms)
 	return tls, true, err
 }
 
@@ -175,12 +171,12 @@ func (d *Dir) holdsFiles(tls *taskfs.Dir, name string) bool {
 		return false
 	}
 	defer dir.Close()
-	if info := dir.Info(); info.Owner != d.owner || info.Perm != dirPerms {
+	if info := dir.Info(); info.Owner != d.Owner || info.Perm != dirPerms {
 		return false
 	}
 	for _, file := range d.files {
 		data, info, err := dir.Read(file.name, int64(len(file.data))+1)
-		if err != nil || info.Owner != d.owner || info.Perm != file.perm || !bytes.Equal(data, file.data) {
+		if err != nil || info.Owner != d.Owner || info.Perm != file.perm || !bytes.Equal(data, file.data) {
 			return false
 		}
 	}
@@ -209,14 +205,14 @@ func (d *Dir) replaceSet(tls *taskfs.Dir, current string) (string, error) {
 
 func (d *Dir) writeSet(tls *taskfs.Dir, name string) error {
 	d.beforeStep()
-	dir, err := tls.MakeDir(name, d.owner, dirPerms)
+	dir, err := tls.MakeDir(name, d.Owner, dirPerms)
 	if err != nil {
 		return err
 	}
 	defer dir.Close()
 	for _, file := range d.files {
 		d.beforeStep()
-		if err := dir.Create(file.name, file.data, d.owner, file.perm); err != nil {
+		if err := dir.Create(file.name, file.data, d.Owner, file.perm); err != nil {
 			return err
 		}
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -29,9 +30,9 @@ type task struct {
 
 func newTask(t testing.TB) task {
 	t.Helper()
-	k := task{allocDir: t.TempDir(), options: Options{UID: os.Geteuid(), GID: os.Getegid()}}
+	k := task{allocDir: t.TempDir(), options: Options{Owner: taskfs.Owner{UID: os.Geteuid(), GID: os.Getegid()}}}
 	if os.Geteuid() == 0 {
-		k.options.UID, k.options.GID = 81234, 81235
+		k.options.Owner.UID, k.options.Owner.GID = 81234, 81235
 	}
 	testkit.Must(t, os.MkdirAll(k.path(".."), 0o777))
 	return k
@@ -78,7 +79,7 @@ func TestLayoutOwnersAndModes(t *testing.T) {
 		} {
 			info, err := os.Stat(k.path(name))
 			testkit.Must(t, err)
-			if stat := info.Sys().(*syscall.Stat_t); info.Mode() != mode || int(stat.Uid) != k.options.UID || int(stat.Gid) != k.options.GID {
+			if stat := info.Sys().(*syscall.Stat_t); info.Mode() != mode || int(stat.Uid) != k.options.Owner.UID || int(stat.Gid) != k.options.Owner.GID {
 				t.Errorf("%s is %v %d:%d, want %v and the task's", name, info.Mode(), stat.Uid, stat.Gid, mode)
 			}
 			if target, _ := os.Readlink(k.path(name)); mode.IsRegular() && target != "..data/"+name {

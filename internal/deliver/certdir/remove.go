@@ -21,5 +21,5 @@ func (d *Dir) Remove() error {
 		return err
 	}
 	defer secrets.Close()
-	return secrets.Discard(dirName, d.owner.UID)
+	return secrets.Discard(dirName, d.Owner.UID)
 }

@@ -49,9 +49,9 @@ func (d *Dir) tidy(tls *taskfs.Dir, current string) {
 		return
 	}
 	d.beforeStep()
-	if tls.Discard(reserveFile, d.owner.UID) == nil {
+	if tls.Discard(reserveFile, d.Owner.UID) == nil {
 		// Where it does not all fit, the part that does is worth keeping.
-		_ = tls.Create(reserveFile, make([]byte, size), d.owner, publicPerms)
+		_ = tls.Create(reserveFile, make([]byte, size), d.Owner, publicPerms)
 	}
 }
 
@@ -60,7 +60,7 @@ func (d *Dir) makeRoom(tls *taskfs.Dir, current string) {
 	d.retired = nil
 	d.discardUnused(tls, current)
 	d.beforeStep()
-	_ = tls.Discard(reserveFile, d.owner.UID)
+	_ = tls.Discard(reserveFile, d.Owner.UID)
 }
 
 // discardUnused deletes old sets, and whatever a crash or a failure left.
@@ -70,7 +70,7 @@ func (d *Dir) discardUnused(tls *taskfs.Dir, current string) {
 		inUse := name == current || slices.ContainsFunc(d.retired, func(bundle retiredSet) bool { return bundle.name == name })
 		if !inUse && strings.HasPrefix(name, taskfs.ScratchPrefix) {
 			d.beforeStep()
-			_ = tls.Discard(name, d.owner.UID)
+			_ = tls.Discard(name, d.Owner.UID)
 		}
 	}
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
@@ -34,7 +35,7 @@ type Supplier struct {
 
 	Config config.Task
 
-	Nomad config.Endpoint
+	Nomad endpoint.Endpoint
 	// NomadToken is the task's own token. If set, it replaces the endpoint's.
 	NomadToken string
 	// Event shows a line to the job's owner.

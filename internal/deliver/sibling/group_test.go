@@ -15,6 +15,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs/taskfstest"
@@ -60,7 +61,7 @@ func (a *allocation) wantMounts(t *testing.T, want int) {
 
 // supplier has an agent that nothing listens for, unless the test sets one.
 func (a *allocation) supplier(name string, siblings ...string) Supplier {
-	s := Supplier{Task: nomad.Task{AllocDir: a.dir, AllocID: "id", Namespace: "prod", Name: name}, Nomad: config.Endpoint{Address: "unix://" + a.path("none")}}
+	s := Supplier{Task: nomad.Task{AllocDir: a.dir, AllocID: "id", Namespace: "prod", Name: name}, Nomad: endpoint.Endpoint{Address: "unix://" + a.path("none")}}
 	s.Event = func(message string) {
 		a.mu.Lock()
 		defer a.mu.Unlock()

@@ -60,9 +60,7 @@ func (s *Sibling) open() (firstDelivery bool, err error) {
 	if firstDelivery, err = claim(supplier.AllocDir, s.Name(), supplier.Name); err != nil {
 		return false, err
 	}
-	s.files = certdir.New(supplier.AllocDir, s.Name(), certdir.Options{
-		UID: owner.UID, GID: owner.GID, KeyPerms: supplier.Config.KeyPerms, PKCS12: supplier.Config.PKCS12,
-	})
+	s.files = certdir.New(supplier.AllocDir, s.Name(), certdir.Options{Owner: owner, KeyPerms: supplier.Config.KeyPerms, PKCS12: supplier.Config.PKCS12})
 	return firstDelivery, nil
 }
 

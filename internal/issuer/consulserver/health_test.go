@@ -12,6 +12,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/issuertest"
 )
@@ -42,9 +43,9 @@ func TestListedServersWithoutTLSAreWarnedOf(t *testing.T) {
 	listed := []string{a.AddServer(consultest.ServerOptions{}).RPCAddr}
 	for _, tc := range []struct {
 		servers []string
-		tls     *config.TLS
+		tls     *endpoint.TLS
 		warned  bool
-	}{{listed, nil, true}, {listed, &config.TLS{}, false}, {nil, nil, false}} {
+	}{{listed, nil, true}, {listed, &endpoint.TLS{}, false}, {nil, nil, false}} {
 		var log bytes.Buffer
 		var mu sync.Mutex
 		options := issuertest.OptionsFor(a)
@@ -96,7 +97,7 @@ func TestMissingClientCertificateCarriesItsFix(t *testing.T) {
 	overEachTransport(t, func(t *testing.T, a *consultest.Agent, options issuer.Options) {
 		ca := consultest.NewCA(t)
 		a.AddServer(consultest.ServerOptions{TLS: ca.MutualTLS(issuertest.ServerName)})
-		options.Consul.ServerTLS = &config.TLS{CAFile: ca.TLSFiles().CAFile}
+		options.Consul.ServerTLS = &endpoint.TLS{CAFile: ca.TLSFiles().CAFile}
 		c := run(t, options)
 		_, err := c.Issue(t.Context(), issuertest.Start("web"))
 		issuertest.WantFix(t, err, "cert_file and key_file")

@@ -13,6 +13,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/issuertest"
@@ -173,16 +174,16 @@ func TestTokenGoesOnlyToAVerifiedServer(t *testing.T) {
 		mutual := consultest.ServerOptions{TLS: ca.MutualTLS(issuertest.ServerName)}
 		for name, tc := range map[string]struct {
 			server   consultest.ServerOptions
-			settings *config.TLS
+			settings *endpoint.TLS
 			want     string
 		}{
 			"verified":              {mutual, &files, ""},
 			"another CA":            {consultest.ServerOptions{TLS: consultest.NewCA(t).MutualTLS(issuertest.ServerName)}, &files, "check ca_file"},
 			"a client's name":       {consultest.ServerOptions{TLS: ca.MutualTLS("client.dc1.consul", "127.0.0.1")}, &files, "server_name"},
 			"plain server":          {consultest.ServerOptions{}, &files, "speak TLS"},
-			"no client certificate": {mutual, &config.TLS{CAFile: files.CAFile}, "cert_file and key_file"},
+			"no client certificate": {mutual, &endpoint.TLS{CAFile: files.CAFile}, "cert_file and key_file"},
 			"no server_tls":         {mutual, nil, "in clear text; add a server_tls block"},
-			"missing file":          {mutual, &config.TLS{CAFile: files.CAFile + ".gone"}, "server_tls: read ca_file"},
+			"missing file":          {mutual, &endpoint.TLS{CAFile: files.CAFile + ".gone"}, "server_tls: read ca_file"},
 		} {
 			t.Run(name, func(t *testing.T) {
 				a := consultest.NewAgent(t)

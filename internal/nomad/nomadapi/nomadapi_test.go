@@ -11,7 +11,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -21,9 +21,9 @@ func echo(w http.ResponseWriter, r *http.Request) {
 	_ = json.NewEncoder(w).Encode(r.Header.Get(tokenHeader) + r.Header.Get("Authorization") + r.URL.RawQuery)
 }
 
-func newClient(t *testing.T, endpoint config.Endpoint) *api.Client {
+func newClient(t *testing.T, agent endpoint.Endpoint) *api.Client {
 	t.Helper()
-	client, err := New(endpoint)
+	client, err := New(ep)
 	testkit.Must(t, err)
 	return client
 }
@@ -42,8 +42,8 @@ func TestNothingComesFromTheEnvironment(t *testing.T) {
 	}
 	agent := httptest.NewServer(http.HandlerFunc(echo))
 	defer agent.Close()
-	wantSent(t, newClient(t, config.Endpoint{Address: agent.URL}), nil, "")
-	if _, err := New(config.Endpoint{}); err == nil {
+	wantSent(t, newClient(t, endpoint.Endpoint{Address: agent.URL}), nil, "")
+	if _, err := New(endpoint.Endpoint{}); err == nil {
 		t.Error("an empty address was filled in")
 	}
 }
@@ -52,7 +52,7 @@ func TestTheTokenFileIsReadForEachRequest(t *testing.T) {
 	agent := httptest.NewServer(http.HandlerFunc(echo))
 	defer agent.Close()
 	file := filepath.Join(t.TempDir(), "token")
-	client := newClient(t, config.Endpoint{Address: agent.URL, TokenFile: file})
+	client := newClient(t, endpoint.Endpoint{Address: agent.URL, TokenFile: file})
 	wantSent(t, client, &api.QueryOptions{AuthToken: "own"}, "own")
 	for _, token := range []string{"first", "second"} {
 		testkit.Must(t, os.WriteFile(file, []byte(token+"\r\n"), 0o600))
@@ -65,8 +65,8 @@ func TestTLSAndUnixSockets(t *testing.T) {
 	defer secure.Close()
 	caFile := filepath.Join(t.TempDir(), "ca.pem")
 	testkit.Must(t, os.WriteFile(caFile, identity.EncodeCertificates(secure.Certificate()), 0o600))
-	wantSent(t, newClient(t, config.Endpoint{Address: secure.URL, Token: "t", TLS: config.TLS{CAFile: caFile}}), nil, "t")
-	if _, err := newClient(t, config.Endpoint{Address: secure.URL}).Status().Leader(); err == nil {
+	wantSent(t, newClient(t, endpoint.Endpoint{Address: secure.URL, Token: "t", TLS: endpoint.TLS{CAFile: caFile}}), nil, "t")
+	if _, err := newClient(t, endpoint.Endpoint{Address: secure.URL}).Status().Leader(); err == nil {
 		t.Error("an agent with an unknown CA was trusted")
 	}
 
@@ -76,7 +76,7 @@ func TestTLSAndUnixSockets(t *testing.T) {
 	local := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(echo)}}
 	local.Start()
 	defer local.Close()
-	wantSent(t, newClient(t, config.Endpoint{Address: "unix://" + socket, Token: "t"}), nil, "t")
+	wantSent(t, newClient(t, endpoint.Endpoint{Address: "unix://" + socket, Token: "t"}), nil, "t")
 }
 
 func TestRedirectsAreNotFollowed(t *testing.T) {
@@ -84,7 +84,7 @@ func TestRedirectsAreNotFollowed(t *testing.T) {
 	defer other.Close()
 	agent := httptest.NewServer(http.RedirectHandler(other.URL, http.StatusTemporaryRedirect))
 	defer agent.Close()
-	if _, err := newClient(t, config.Endpoint{Address: agent.URL, Token: "t"}).Status().Leader(); err == nil || Denied(err) {
+	if _, err := newClient(t, endpoint.Endpoint{Address: agent.URL, Token: "t"}).Status().Leader(); err == nil || Denied(err) {
 		t.Errorf("got %v, want an error that is no denial", err)
 	}
 }

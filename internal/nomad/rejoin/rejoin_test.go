@@ -17,6 +17,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
 // client is a Nomad client's API, beside a Consul that lists no server yet.
@@ -35,8 +36,8 @@ func newClient(t *testing.T, held ...string) *client {
 	server := httptest.NewServer(c)
 	t.Cleanup(server.Close)
 	c.rejoiner = &rejoiner{logger: hclog.NewNullLogger(), settings: config.Plugin{
-		Consul: config.Consul{Endpoint: config.Endpoint{Address: "http://" + c.consul.Addr}},
-		Nomad:  config.Nomad{Endpoint: config.Endpoint{Address: server.URL}, ServerServiceName: "nomad"},
+		Consul: config.Consul{Endpoint: endpoint.Endpoint{Address: "http://" + c.consul.Addr}},
+		Nomad:  config.Nomad{Endpoint: endpoint.Endpoint{Address: server.URL}, ServerServiceName: "nomad"},
 	}}
 	return c
 }

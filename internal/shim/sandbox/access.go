@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/syserr"
 )
 
@@ -80,7 +79,7 @@ var errOwn = errors.New("the task has this path already")
 
 // openUnveiled follows links as the operator would expect, except beneath a
 // directory where the task could have made them.
-func (p *plan) openUnveiled(path string, all []config.Unveil, held *places) (place, error) {
+func (p *plan) openUnveiled(path string, all []Unveil, held *places) (place, error) {
 	outermost := path
 	for _, u := range all {
 		if _, ok := within(u.Path, outermost); ok && u.Create {

@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 )
 
 // aliases returns the paths of the task's directory and of the shared one, the
@@ -132,7 +134,7 @@ func (p *plan) shareWithinTask(sharedPaths []string, held *places) ([]string, er
 }
 
 // isOutOfReach reports whether no task can rename path or a directory above it.
-func isOutOfReach(path string, user User) bool {
+func isOutOfReach(path string, user account.User) bool {
 	for path != "/" {
 		path = filepath.Dir(path)
 		var st unix.Stat_t

@@ -6,8 +6,6 @@ import (
 
 	ll "github.com/landlock-lsm/go-landlock/landlock/syscall"
 	"golang.org/x/sys/unix"
-
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 )
 
 // access is a set of Landlock's rights. We use go-landlock's system calls and
@@ -37,7 +35,7 @@ type rule struct {
 	access access
 }
 
-func accessFor(u config.Unveil) access {
+func accessFor(u Unveil) access {
 	var a access
 	if u.Read {
 		a |= accessRead

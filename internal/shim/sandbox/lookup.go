@@ -45,7 +45,7 @@ func (s *Sandbox) inspect(path string) (pathInfo, error) {
 	switch {
 	case err == nil:
 		info.isDir = st.Mode&unix.S_IFMT == unix.S_IFDIR
-		if !s.config.User.mayExecute(&st) {
+		if !mayExecute(s.config.User, &st) {
 			info.barrier = info.resolved
 		}
 		return info, nil

@@ -16,8 +16,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 )
 
 // Config says what a task may reach.
@@ -28,7 +28,7 @@ type Config struct {
 	// MountDir is where the task's variables say that Nomad has mounted its
 	// directory. A job can forge those, so it is only a hint.
 	MountDir string
-	User     User
+	User     account.User
 	// LowPorts leaves the task CAP_NET_BIND_SERVICE.
 	LowPorts bool
 
@@ -41,7 +41,7 @@ type Config struct {
 	// system's and Unveil. Hide then names more files and directories to keep
 	// from the task where they lie within those.
 	Landlock bool
-	Unveil   []config.Unveil
+	Unveil   []Unveil
 	Hide     []string
 
 	Cgroup cgroup.Group
@@ -54,15 +54,6 @@ func (c Config) step(format string, args ...any) {
 	if c.Progress != nil {
 		c.Progress(fmt.Sprintf(format, args...))
 	}
-}
-
-// User is who a task runs as.
-type User struct {
-	Name   string
-	Home   string
-	UID    uint32
-	GID    uint32
-	Groups []uint32
 }
 
 // Sandbox starts confined processes. They are killed if the caller dies.
@@ -198,4 +189,14 @@ func (s *Sandbox) sharePipe(f *os.File) error {
 		return nil
 	}
 	return errors.Join(f.Chown(-1, int(s.config.User.GID)), f.Chmod(0o620))
+}
+
+// Unveil opens one path in the sandbox. Task handles hold it as JSON, so the tags are a
+// stored format.
+type Unveil struct {
+	Path    string `json:"path"`
+	Read    bool   `json:"read,omitempty"`
+	Write   bool   `json:"write,omitempty"`
+	Execute bool   `json:"execute,omitempty"`
+	Create  bool   `json:"create,omitempty"`
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
@@ -146,7 +147,7 @@ func (s *Sandbox) makeExecutable(path string) {
 			return
 		}
 		file, err := held.beneath(dir, relative)
-		if err == nil && file.stat.Mode&unix.S_IFMT == unix.S_IFREG && file.stat.Nlink == 1 && !s.config.User.mayExecute(&file.stat) {
+		if err == nil && file.stat.Mode&unix.S_IFMT == unix.S_IFREG && file.stat.Nlink == 1 && !mayExecute(s.config.User, &file.stat) {
 			_ = unix.Chmod(file.handle(), file.stat.Mode&0o777|0o555)
 		}
 		return
@@ -154,7 +155,7 @@ func (s *Sandbox) makeExecutable(path string) {
 }
 
 // mayExecute reports whether a file's mode lets the user run it, or search it.
-func (u User) mayExecute(st *unix.Stat_t) bool {
+func mayExecute(u account.User, st *unix.Stat_t) bool {
 	switch {
 	case st.Uid == u.UID:
 		return st.Mode&0o100 != 0

@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 )
 
 // buildView rearranges this thread's own mounts, to do what Landlock and file
@@ -89,7 +91,7 @@ func (s *Sandbox) buildView(p *plan, held *places) (dir string, err error) {
 	return dir, err
 }
 
-func (p *plan) restoreOwn(own []place, user User, held *places) error {
+func (p *plan) restoreOwn(own []place, user account.User, held *places) error {
 	for _, dir := range own {
 		if err := p.coverBarrier(dir.path, user); err != nil {
 			return err
@@ -179,7 +181,7 @@ func (p *plan) coverHost(crowded []string) error {
 // coverBarrier covers the outermost directory above path that the user cannot
 // search. Nomad makes its data directory 0700, and before 1.8 offers tasks no
 // path around it. The user could reach nothing in there, so loses nothing.
-func (p *plan) coverBarrier(path string, user User) error {
+func (p *plan) coverBarrier(path string, user account.User) error {
 	dir := "/"
 	for name := range strings.SplitSeq(strings.TrimPrefix(filepath.Dir(path), "/"), "/") {
 		dir = filepath.Join(dir, name)
@@ -187,7 +189,7 @@ func (p *plan) coverBarrier(path string, user User) error {
 		if unix.Stat(dir, &st) != nil {
 			return nil //nolint:nilerr // covered already
 		}
-		if !user.mayExecute(&st) {
+		if !mayExecute(user, &st) {
 			return p.covers.hide(dir)
 		}
 	}

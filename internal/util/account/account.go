@@ -23,7 +23,7 @@ var (
 	ErrUnavailable = errors.New("the host's accounts cannot be read")
 )
 
-// User is an account on this host.
+// User is a user of this host. Home is empty for one that has no account.
 type User struct {
 	Name, Home string
 	UID, GID   uint32

@@ -1,18 +1,19 @@
-// Package textfile reads small text files as people save them: with a byte
-// order mark, as UTF-16, or with the line ends of another system. Its errors
+// Package textfile reads small text files as people save them: as UTF-8 or
+// UTF-16 with a byte order mark, or with the line ends of another system. Its errors
 // never hold a file's content, which may be a token or a key.
 package textfile
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"strings"
 	"syscall"
-	"unicode/utf16"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
@@ -94,39 +95,13 @@ func IsToken(text string) bool {
 }
 
 func decode(raw []byte) ([]byte, error) {
-	text := raw
-	if order := utf16Order(raw); order != nil {
-		if len(raw)%2 != 0 {
-			return nil, errfix.With(errors.New("it is UTF-16 and cut short"), "save it again as UTF-8")
-		}
-		units := make([]uint16, len(raw)/2)
-		for i := range units {
-			units[i] = order.Uint16(raw[2*i:])
-		}
-		text = []byte(string(utf16.Decode(units)))
-	}
-	if bytes.IndexByte(text, 0) >= 0 {
-		return nil, errfix.With(errors.New("it is not text"), "save it as UTF-8")
+	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), raw)
+	if err != nil || bytes.IndexByte(text, 0) >= 0 {
+		return nil, errfix.With(errors.New("it is not text, or is UTF-16 with no byte order mark"), "save it as UTF-8")
 	}
 	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
 	text = bytes.ReplaceAll(text, []byte("\r"), []byte("\n"))
 	// A bundle joined from several files has a mark at the start of each.
 	text = bytes.ReplaceAll(text, []byte("\n\ufeff"), []byte("\n"))
 	return bytes.TrimLeft(text, "\ufeff"), nil
-}
-
-// utf16Order recognises UTF-16 by its mark, or else by a first character that
-// is ASCII. It returns nil for anything else.
-func utf16Order(raw []byte) binary.ByteOrder {
-	if len(raw) < 2 {
-		return nil
-	}
-	first, second := raw[0], raw[1]
-	switch {
-	case first == 0xff && second == 0xfe, first != 0 && second == 0:
-		return binary.LittleEndian
-	case first == 0xfe && second == 0xff, first == 0 && second != 0:
-		return binary.BigEndian
-	}
-	return nil
 }

@@ -30,15 +30,13 @@ func asUTF16(order binary.AppendByteOrder, text string) string {
 func TestReadGivesTheSameTextHoweverItWasSaved(t *testing.T) {
 	const want = "one\ntwo é\n"
 	for name, content := range map[string]string{
-		"plain":               want,
-		"CRLF":                "one\r\ntwo é\r\n",
-		"CR":                  "one\rtwo é\r",
-		"mark":                "\ufeff" + want,
-		"joined files":        "\ufeffone\r\n\ufefftwo é\r\n",
-		"UTF-16LE":            asUTF16(binary.LittleEndian, "\ufeffone\r\ntwo é\r\n"),
-		"UTF-16BE":            asUTF16(binary.BigEndian, "\ufeff"+want),
-		"UTF-16LE, with none": asUTF16(binary.LittleEndian, want),
-		"UTF-16BE, with none": asUTF16(binary.BigEndian, want),
+		"plain":        want,
+		"CRLF":         "one\r\ntwo é\r\n",
+		"CR":           "one\rtwo é\r",
+		"mark":         "\ufeff" + want,
+		"joined files": "\ufeffone\r\n\ufefftwo é\r\n",
+		"UTF-16LE":     asUTF16(binary.LittleEndian, "\ufeffone\r\ntwo é\r\n"),
+		"UTF-16BE":     asUTF16(binary.BigEndian, "\ufeff"+want),
 	} {
 		if got, err := Read(save(t, content), 100); err != nil || string(got) != want {
 			t.Errorf("%s: got %q, %v; want %q", name, got, err, want)
@@ -52,12 +50,13 @@ func TestReadRefuses(t *testing.T) {
 		t.Fatal(err)
 	}
 	for path, want := range map[string]string{
-		save(t, "123456789"):      "limit of 8 bytes",
-		save(t, "ab\x00c"):        "not text",
-		save(t, "\xff\xfea\x00b"): "cut short",
-		t.TempDir():               "is a directory",
-		pipe:                      "not a regular file",
-		pipe + "-absent":          "no such file",
+		save(t, "123456789"):                         "limit of 8 bytes",
+		save(t, "ab\x00c"):                           "not text",
+		save(t, asUTF16(binary.LittleEndian, "one")): "no byte order mark; save it as UTF-8",
+		save(t, asUTF16(binary.BigEndian, "one")):    "no byte order mark; save it as UTF-8",
+		t.TempDir():      "is a directory",
+		pipe:             "not a regular file",
+		pipe + "-absent": "no such file",
 	} {
 		if _, err := Read(path, 8); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), path) {
 			t.Errorf("got %v, want an error with %q and the path", err, want)
@@ -81,6 +80,7 @@ func TestToken(t *testing.T) {
 	for content, want := range map[string]string{
 		"CONSUL_HTTP_TOKEN=":             "is empty",
 		`{"SecretID":"s3cret"}`:          "more than a token",
+		"\xff\xfes\x003":                 "more than a token", // UTF-16 that is cut short
 		`"s3cret`:                        "more than a token",
 		"A_TOKEN=s3cret\nB_TOKEN=s3cret": "more than a token",
 		" \r\n":                          "is empty",

@@ -1,4 +1,4 @@
-package config_test
+package endpoint_test
 
 import (
 	"bytes"
@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 )
 
@@ -43,7 +43,7 @@ func TestRootsAreReadHoweverTheyWereSaved(t *testing.T) {
 		paths[name] = save(t, t.TempDir(), "ca.pem", content)
 	}
 	for name, path := range paths {
-		if got, err := (config.TLS{CAFile: path}).ClientConfig(); err != nil || !got.RootCAs.Equal(want) {
+		if got, err := (endpoint.TLS{CAFile: path}).ClientConfig(); err != nil || !got.RootCAs.Equal(want) {
 			t.Errorf("%s: did not read both roots: %v", name, err)
 		}
 	}
@@ -55,7 +55,7 @@ func TestBadTLSFilesAreNamed(t *testing.T) {
 	cert, key := save(t, dir, "cert", string(set.ChainPEM())), save(t, dir, "key", string(set.KeyPEM()))
 	locked := strings.ReplaceAll(string(set.KeyPEM()), "PRIVATE", "ENCRYPTED PRIVATE")
 	lockedTheOldWay := strings.Replace(string(set.KeyPEM()), "-\n", "-\nProc-Type: 4,ENCRYPTED\n\n", 1)
-	for want, files := range map[string]config.TLS{
+	for want, files := range map[string]endpoint.TLS{
 		"old has a passphrase":          {CertFile: cert, KeyFile: save(t, dir, "old", lockedTheOldWay)},
 		"read ca_file: open":            {CAFile: dir + "/absent"},
 		"holds no certificate":          {CAFile: key},
@@ -73,7 +73,7 @@ func TestBadTLSFilesAreNamed(t *testing.T) {
 func TestClientCertificateFollowsItsFiles(t *testing.T) {
 	ca, dir := consultest.NewCA(t), t.TempDir()
 	old, renewed := ca.Bundle("old"), ca.Bundle("renewed")
-	files := config.TLS{CertFile: save(t, dir, "cert", string(old.ChainPEM())), KeyFile: save(t, dir, "key", string(old.KeyPEM()))}
+	files := endpoint.TLS{CertFile: save(t, dir, "cert", string(old.ChainPEM())), KeyFile: save(t, dir, "key", string(old.KeyPEM()))}
 	settings, err := files.ClientConfig()
 	if err != nil {
 		t.Fatal(err)

@@ -1,10 +1,9 @@
-package config
+package endpoint
 
 import (
 	"bytes"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"os"
@@ -12,6 +11,7 @@ import (
 	"sync/atomic"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/pemtext"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/textfile"
 )
 
@@ -99,30 +99,17 @@ func readRoots(path string) (*x509.CertPool, error) {
 	return roots, nil
 }
 
-// readPEM returns a file's PEM in the strict form that encoding/pem needs. That
-// package would skip an indented or damaged block without a word.
 func readPEM(path string) ([]byte, error) {
 	text, err := textfile.Read(path, maxPEMFile)
 	if err != nil {
 		return nil, err
 	}
-	// Joining files that lack a final newline puts two markers on one line.
-	text = bytes.ReplaceAll(text, []byte("-----BEGIN"), []byte("\n-----BEGIN"))
-	var tidy []byte
-	for line := range bytes.Lines(text) {
-		if line = bytes.Trim(line, " \t\n\u00a0\ufeff"); len(line) > 0 {
-			tidy = append(append(tidy, line...), '\n')
-		}
-	}
-	whole := 0
-	for block, rest := pem.Decode(tidy); block != nil; block, rest = pem.Decode(rest) {
-		whole++
-	}
-	switch {
-	case whole != bytes.Count(tidy, []byte("-----BEGIN")):
+	switch text, blocks, err := pemtext.Normalize(text); {
+	case err != nil:
 		return nil, errfix.With(fmt.Errorf("%s has a PEM block that is damaged or cut short", path), "copy the file again")
-	case whole == 0:
+	case len(blocks) == 0:
 		return nil, fmt.Errorf(`%s is not in PEM form, which starts with "-----BEGIN"`, path)
+	default:
+		return text, nil
 	}
-	return tidy, nil
 }
