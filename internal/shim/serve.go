@@ -166,7 +166,7 @@ func (s *supervisor) exec(c call) error {
 		started.mark = sessionVariable + "=" + strconv.Itoa(s.marks)
 		cmd.Files, cmd.Env = [3]*os.File(c.files), append(slices.Clip(cmd.Env), started.mark)
 		for _, pipe := range c.files {
-			if err := s.sandbox.Give(pipe); err != nil {
+			if err := s.sandbox.ChownToTask(pipe); err != nil {
 				return err
 			}
 		}

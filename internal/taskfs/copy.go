@@ -45,7 +45,7 @@ func (c *copying) entry(from, to *Dir, name string, depth int) error {
 		if len(target) > unix.NAME_MAX { // Readlink has cut it short
 			return errNotCopied
 		}
-		return to.at("link", name, func() error { return unix.Symlinkat(target, to.fd, name) })
+		return to.at("link", name, func() error { return unix.Symlinkat(target, to.held.FD, name) })
 	}
 	data, info, err := from.Read(name, c.maxSize)
 	if err != nil || info.Size > c.maxSize {
@@ -77,12 +77,12 @@ func (d *Dir) MoveSocket(name string, to *Dir, newName string) error {
 	}
 	return d.at("move", name, func() error {
 		var stat unix.Stat_t
-		if err := unix.Fstatat(d.fd, name, &stat, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+		if err := unix.Fstatat(d.held.FD, name, &stat, unix.AT_SYMLINK_NOFOLLOW); err != nil {
 			return err
 		}
 		if stat.Mode&unix.S_IFMT != unix.S_IFSOCK {
 			return ErrWrongType
 		}
-		return unix.Renameat(d.fd, name, to.fd, newName)
+		return unix.Renameat(d.held.FD, name, to.held.FD, newName)
 	})
 }

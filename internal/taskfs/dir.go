@@ -1,4 +1,4 @@
-// Package taskfs is how the plugin, which is root, touches paths that a task
+// Package taskfs is how the plugin and the shim, which are root, touch paths that a task
 // can write. Every operation names one entry of an open directory, so no link
 // is followed and no rename redirects it. Owners and modes are set only through
 // the descriptor of something just created or just examined, so a hard link
@@ -12,7 +12,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -50,15 +49,14 @@ func infoOf(stat *unix.Stat_t) Info {
 
 // Dir is an open directory. It stays the same one whatever is renamed.
 type Dir struct {
-	fd   int
-	path string
+	held PathFD
 	info Info
 }
 
 // OpenDir opens base, then each name in turn. Links are followed in base alone,
 // which must be a path that no task can change, such as an allocation's root.
 func OpenDir(base string, names ...string) (*Dir, error) {
-	dir, err := openDir(unix.AT_FDCWD, base, base, 0)
+	dir, err := asDir(openPath(unix.AT_FDCWD, base, base, unix.O_DIRECTORY))
 	for _, name := range names {
 		if err != nil {
 			break
@@ -71,42 +69,19 @@ func OpenDir(base string, names ...string) (*Dir, error) {
 }
 
 // Dir opens the directory with this name.
-func (d *Dir) Dir(name string) (*Dir, error) {
-	if err := CheckName(name); err != nil {
+func (d *Dir) Dir(name string) (*Dir, error) { return asDir(d.held.entry(name, unix.O_DIRECTORY)) }
+
+func asDir(held PathFD, err error) (*Dir, error) {
+	if failed, ok := errors.AsType[*fs.PathError](err); ok {
+		if failed.Op = "open directory"; errors.Is(err, unix.ENOTDIR) {
+			failed.Err = ErrWrongType
+		}
+	}
+	if err != nil {
 		return nil, err
 	}
-	return openDir(d.fd, name, d.join(name), unix.O_NOFOLLOW)
+	return &Dir{held: held, info: infoOf(&held.Stat)}, nil
 }
-
-// openDir uses O_PATH, which needs no right to list the directory.
-func openDir(parent int, name, path string, flags int) (*Dir, error) {
-	fd, stat, err := pin(parent, name, flags|unix.O_DIRECTORY)
-	if errors.Is(err, unix.ENOTDIR) {
-		err = ErrWrongType
-	}
-	if err != nil {
-		return nil, &fs.PathError{Op: "open directory", Path: path, Err: err}
-	}
-	return &Dir{fd: fd, path: path, info: infoOf(stat)}, nil
-}
-
-// pin takes hold of an entry without opening it, so that what is examined is
-// what is used afterwards.
-func pin(parent int, name string, flags int) (int, *unix.Stat_t, error) {
-	fd, err := unix.Openat(parent, name, flags|unix.O_PATH|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return 0, nil, err
-	}
-	var stat unix.Stat_t
-	if err := unix.Fstat(fd, &stat); err != nil {
-		_ = unix.Close(fd)
-		return 0, nil, err
-	}
-	return fd, &stat, nil
-}
-
-// pinnedPath leads to the file behind a descriptor, wherever it now is.
-func pinnedPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // CheckName refuses anything but the name of one directory entry.
 func CheckName(name string) error {
@@ -118,12 +93,9 @@ func CheckName(name string) error {
 
 // Close releases the directory.
 func (d *Dir) Close() {
-	_ = unix.Close(d.fd) // an O_PATH descriptor has nothing to flush
-	d.fd = -1
+	d.held.close()
+	d.held.FD = -1
 }
-
-// Fd returns an O_PATH descriptor that is valid until Close.
-func (d *Dir) Fd() int { return d.fd }
 
 // Info describes the directory as it was when it was opened.
 func (d *Dir) Info() Info { return d.info }
@@ -131,13 +103,13 @@ func (d *Dir) Info() Info { return d.info }
 // Stat describes the entry with this name.
 func (d *Dir) Stat(name string) (Info, error) {
 	var stat unix.Stat_t
-	err := d.at("stat", name, func() error { return unix.Fstatat(d.fd, name, &stat, unix.AT_SYMLINK_NOFOLLOW) })
+	err := d.at("stat", name, func() error { return unix.Fstatat(d.held.FD, name, &stat, unix.AT_SYMLINK_NOFOLLOW) })
 	return infoOf(&stat), err
 }
 
 // MakeDir creates a directory and opens it. The name must be free.
 func (d *Dir) MakeDir(name string, owner Owner, perm fs.FileMode) (*Dir, error) {
-	if err := d.at("create directory", name, func() error { return unix.Mkdirat(d.fd, name, 0o700) }); err != nil {
+	if err := d.at("create directory", name, func() error { return unix.Mkdirat(d.held.FD, name, 0o700) }); err != nil {
 		return nil, err
 	}
 	dir, err := d.Dir(name)
@@ -163,12 +135,12 @@ func (d *Dir) MakeDir(name string, owner Owner, perm fs.FileMode) (*Dir, error) 
 // SetAccess sets the directory's owner and mode. The caller must know from Info
 // that the directory is the task's to have.
 func (d *Dir) SetAccess(owner Owner, perm fs.FileMode) error {
-	err := unix.Fchownat(d.fd, "", owner.UID, owner.GID, unix.AT_EMPTY_PATH)
+	err := unix.Fchownat(d.held.FD, "", owner.UID, owner.GID, unix.AT_EMPTY_PATH)
 	if err == nil {
-		err = unix.Chmod(pinnedPath(d.fd), uint32(perm))
+		err = unix.Chmod(d.held.ProcPath(), uint32(perm))
 	}
 	if err != nil {
-		return &fs.PathError{Op: "set the owner and mode of", Path: d.path, Err: err}
+		return &fs.PathError{Op: "set the owner and mode of", Path: d.held.Path, Err: err}
 	}
 	d.info.Owner, d.info.Perm = owner, perm
 	return nil
@@ -179,11 +151,11 @@ const maxNames = 1024
 
 // Names lists the directory's first 1024 entries.
 func (d *Dir) Names() ([]string, error) {
-	fd, err := unix.Openat(d.fd, ".", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	fd, err := unix.Openat(d.held.FD, ".", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return nil, &fs.PathError{Op: "list", Path: d.path, Err: err}
+		return nil, &fs.PathError{Op: "list", Path: d.held.Path, Err: err}
 	}
-	file := os.NewFile(uintptr(fd), d.path)
+	file := os.NewFile(uintptr(fd), d.held.Path)
 	defer func() { _ = file.Close() }()
 	names, err := file.Readdirnames(maxNames)
 	if errors.Is(err, io.EOF) {
@@ -207,4 +179,4 @@ func (d *Dir) fail(op, name string, err error) error {
 	return &fs.PathError{Op: op, Path: d.join(name), Err: err}
 }
 
-func (d *Dir) join(name string) string { return filepath.Join(d.path, name) }
+func (d *Dir) join(name string) string { return filepath.Join(d.held.Path, name) }

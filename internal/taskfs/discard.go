@@ -20,7 +20,7 @@ func (d *Dir) Discard(name string, uid int) error {
 		if err == nil || strings.HasPrefix(name, ScratchPrefix) {
 			return err
 		}
-		return unix.Renameat(d.fd, name, d.fd, ScratchName())
+		return unix.Renameat(d.held.FD, name, d.held.FD, ScratchName())
 	})
 }
 
@@ -31,12 +31,12 @@ type removal struct {
 
 func (r *removal) remove(parent *Dir, name string, depth int) error {
 	r.budget--
-	err := unix.Unlinkat(parent.fd, name, 0)
+	err := unix.Unlinkat(parent.held.FD, name, 0)
 	if errors.Is(err, unix.EISDIR) {
 		if depth > 0 {
 			r.empty(parent, name, depth-1)
 		}
-		err = unix.Unlinkat(parent.fd, name, unix.AT_REMOVEDIR)
+		err = unix.Unlinkat(parent.held.FD, name, unix.AT_REMOVEDIR)
 	}
 	if errors.Is(err, unix.ENOENT) {
 		return nil

@@ -17,7 +17,7 @@ var errHardLink = errors.New("it is a hard link to another file")
 func (d *Dir) Create(name string, data []byte, owner Owner, perm fs.FileMode) error {
 	var fd int
 	err := d.at("create", name, func() (err error) {
-		fd, err = unix.Openat(d.fd, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0)
+		fd, err = unix.Openat(d.held.FD, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0)
 		return err
 	})
 	if err != nil {
@@ -52,23 +52,23 @@ func (d *Dir) Read(name string, limit int64) ([]byte, Info, error) {
 // open examines an entry before opening it, since merely opening a device or a
 // pipe has effects. The descriptor is non-blocking, which also defeats leases.
 func (d *Dir) open(name string, fileType uint32, flags int) (fd int, info Info, err error) {
-	err = d.at("open", name, func() error {
-		pinned, stat, err := pin(d.fd, name, unix.O_NOFOLLOW)
-		if err != nil {
-			return err
-		}
-		defer func() { _ = unix.Close(pinned) }()
-		if stat.Mode&unix.S_IFMT != fileType {
-			return ErrWrongType
-		}
-		if stat.Nlink > 1 {
-			return errHardLink
-		}
-		info = infoOf(stat)
-		fd, err = unix.Open(pinnedPath(pinned), flags|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
-		return err
-	})
-	return fd, info, err
+	held, err := d.held.entry(name, 0)
+	if err != nil {
+		return 0, Info{}, err
+	}
+	defer held.close()
+	switch {
+	case held.Stat.Mode&unix.S_IFMT != fileType:
+		err = ErrWrongType
+	case held.Stat.Nlink > 1:
+		err = errHardLink
+	default:
+		fd, err = unix.Open(held.ProcPath(), flags|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	}
+	if err != nil {
+		return 0, Info{}, d.fail("open", name, err)
+	}
+	return fd, infoOf(&held.Stat), nil
 }
 
 // Readlink returns the text of a symbolic link.
@@ -76,7 +76,7 @@ func (d *Dir) Readlink(name string) (string, error) {
 	var target string
 	err := d.at("read link", name, func() error {
 		var text [unix.NAME_MAX + 1]byte
-		n, err := unix.Readlinkat(d.fd, name, text[:])
+		n, err := unix.Readlinkat(d.held.FD, name, text[:])
 		if err == nil {
 			target = string(text[:n])
 		}
@@ -89,19 +89,19 @@ func (d *Dir) Readlink(name string) (string, error) {
 // A directory that had it, or a crash, leaves an entry with a ScratchName.
 func (d *Dir) Link(name, target string) error {
 	return d.at("link", name, func() error {
-		err := unix.Symlinkat(target, d.fd, name)
+		err := unix.Symlinkat(target, d.held.FD, name)
 		if !errors.Is(err, unix.EEXIST) {
 			return err
 		}
 		scratch := ScratchName()
-		if err := unix.Symlinkat(target, d.fd, scratch); err != nil {
+		if err := unix.Symlinkat(target, d.held.FD, scratch); err != nil {
 			return err
 		}
-		err = unix.Renameat(d.fd, scratch, d.fd, name)
+		err = unix.Renameat(d.held.FD, scratch, d.held.FD, name)
 		if errors.Is(err, unix.EISDIR) {
-			err = unix.Renameat2(d.fd, scratch, d.fd, name, unix.RENAME_EXCHANGE)
+			err = unix.Renameat2(d.held.FD, scratch, d.held.FD, name, unix.RENAME_EXCHANGE)
 		} else if err != nil {
-			_ = unix.Unlinkat(d.fd, scratch, 0)
+			_ = unix.Unlinkat(d.held.FD, scratch, 0)
 		}
 		return err
 	})

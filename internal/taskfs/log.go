@@ -13,8 +13,8 @@ import (
 // Nomad's log collector opens its end of a pipe in the background, so it can
 // be a moment behind the start of the task.
 const (
-	collectorPatience = 5 * time.Second
-	collectorPoll     = 2 * time.Millisecond
+	collectorTimeout = 5 * time.Second
+	collectorPoll    = 2 * time.Millisecond
 )
 
 // OpenLog opens, for writing, the null device or a pipe that Nomad made in
@@ -32,7 +32,7 @@ func OpenLog(path string) (*os.File, error) {
 	}
 	defer dir.Close()
 
-	deadline := time.Now().Add(collectorPatience)
+	deadline := time.Now().Add(collectorTimeout)
 	for {
 		fd, _, err := dir.open(filepath.Base(path), unix.S_IFIFO, unix.O_WRONLY)
 		switch {

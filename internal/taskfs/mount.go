@@ -13,28 +13,28 @@ const tmpfsFlags = unix.MS_NOEXEC | unix.MS_NOSUID | unix.MS_NODEV
 // IsTmpfsOn reports whether d is the root of a tmpfs mounted in parent.
 func (d *Dir) IsTmpfsOn(parent *Dir) bool {
 	var stat unix.Statfs_t
-	return d.info.Device != parent.info.Device && unix.Fstatfs(d.fd, &stat) == nil && stat.Type == unix.TMPFS_MAGIC
+	return d.info.Device != parent.info.Device && unix.Fstatfs(d.held.FD, &stat) == nil && stat.Type == unix.TMPFS_MAGIC
 }
 
 // MountTmpfs covers the directory with an empty tmpfs that anyone may write
 // to, and that holds no program or device. d still is the directory beneath.
 func (d *Dir) MountTmpfs(sizeMiB int) error {
 	options := fmt.Sprintf("size=%dm,mode=0777", sizeMiB)
-	err := unix.Mount("tmpfs", pinnedPath(d.fd), "tmpfs", tmpfsFlags, options+",noswap")
+	err := unix.Mount("tmpfs", d.held.ProcPath(), "tmpfs", tmpfsFlags, options+",noswap")
 	if errors.Is(err, unix.EINVAL) { // noswap came with Linux 6.4
-		err = unix.Mount("tmpfs", pinnedPath(d.fd), "tmpfs", tmpfsFlags, options)
+		err = unix.Mount("tmpfs", d.held.ProcPath(), "tmpfs", tmpfsFlags, options)
 	}
 	if err != nil {
-		return &fs.PathError{Op: "mount a tmpfs on", Path: d.path, Err: err}
+		return &fs.PathError{Op: "mount a tmpfs on", Path: d.held.Path, Err: err}
 	}
 	return nil
 }
 
 // ResizeTmpfs sets the size of the tmpfs whose root this directory is.
 func (d *Dir) ResizeTmpfs(sizeMiB int) error {
-	err := unix.Mount("", pinnedPath(d.fd), "", unix.MS_REMOUNT|tmpfsFlags, fmt.Sprintf("size=%dm", sizeMiB))
+	err := unix.Mount("", d.held.ProcPath(), "", unix.MS_REMOUNT|tmpfsFlags, fmt.Sprintf("size=%dm", sizeMiB))
 	if err != nil {
-		return &fs.PathError{Op: "resize the tmpfs on", Path: d.path, Err: err}
+		return &fs.PathError{Op: "resize the tmpfs on", Path: d.held.Path, Err: err}
 	}
 	return nil
 }
@@ -43,7 +43,7 @@ func (d *Dir) ResizeTmpfs(sizeMiB int) error {
 func (d *Dir) Unmount(name string) error {
 	return d.at("unmount", name, func() error {
 		for {
-			err := unix.Unmount(pinnedPath(d.fd)+"/"+name, unix.UMOUNT_NOFOLLOW|unix.MNT_DETACH)
+			err := unix.Unmount(d.held.ProcPath()+"/"+name, unix.UMOUNT_NOFOLLOW|unix.MNT_DETACH)
 			if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
 				return nil
 			}

@@ -38,7 +38,7 @@ func TestNoLeftoverIsFollowedOrOpened(t *testing.T) {
 			dir := tempDir(t)
 			testkit.Must(t, leave(dir.join("x")))
 
-			if _, err := OpenDir(dir.path, "x"); !errors.Is(err, ErrWrongType) {
+			if _, err := OpenDir(dir.held.Path, "x"); !errors.Is(err, ErrWrongType) {
 				t.Errorf("OpenDir: %v, want ErrWrongType", err)
 			}
 			if data, _, err := dir.Read("x", 100); err == nil {
@@ -133,7 +133,7 @@ func TestMakeDirGivesAwayNoDirectorySwappedIn(t *testing.T) {
 			case <-stop:
 				return
 			default:
-				_ = unix.Renameat2(dir.fd, "private", dir.fd, "new", unix.RENAME_EXCHANGE)
+				_ = unix.Renameat2(dir.held.FD, "private", dir.held.FD, "new", unix.RENAME_EXCHANGE)
 			}
 		}
 	})
@@ -141,7 +141,7 @@ func TestMakeDirGivesAwayNoDirectorySwappedIn(t *testing.T) {
 		if made, err := dir.MakeDir("new", someoneElse(), 0o755); err == nil {
 			made.Close()
 		}
-		_ = unix.Unlinkat(dir.fd, "new", unix.AT_REMOVEDIR)
+		_ = unix.Unlinkat(dir.held.FD, "new", unix.AT_REMOVEDIR)
 	}
 	close(stop)
 	task.Wait()

@@ -18,7 +18,7 @@ import (
 
 func newClient(t *testing.T, agent endpoint.Endpoint) *api.Client {
 	t.Helper()
-	client, err := New(ep)
+	client, err := New(agent)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -23,7 +23,7 @@ func echo(w http.ResponseWriter, r *http.Request) {
 
 func newClient(t *testing.T, agent endpoint.Endpoint) *api.Client {
 	t.Helper()
-	client, err := New(ep)
+	client, err := New(agent)
 	testkit.Must(t, err)
 	return client
 }

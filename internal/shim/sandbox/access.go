@@ -11,40 +11,39 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/syserr"
 )
 
-var errLink = errors.New("is a symbolic link, in a place that the task can write")
-
-// plan is what a task gets beyond the system's directories, and what it is kept from.
-type plan struct {
+// accessPlan is what a task gets beyond the system's directories, and what it is kept from.
+type accessPlan struct {
 	allocDir string
-	task     place
-	shared   place
-	logs     place
+	task     taskfs.PathFD
+	shared   taskfs.PathFD
+	logs     taskfs.PathFD
 	unveiled []rule
 	hidden   []string
 	// privateTmp is whether the task gets a /tmp of its own.
 	privateTmp bool
-	covers     covers
+	masks      masks
 }
 
 // planAccess opens what the task will be given. Of its own directories these are
 // only the two that it cannot rename, so no link that it left adds anything.
-func planAccess(c Config, held *places) (*plan, error) {
-	p := &plan{allocDir: filepath.Clean(c.AllocDir)}
+func planAccess(c Config, fds *taskfs.PathFDs) (*accessPlan, error) {
+	p := &accessPlan{allocDir: filepath.Clean(c.AllocDir)}
 	c.step("open the allocation's directory %s", p.allocDir)
-	allocDir, err := held.open(p.allocDir, unix.O_DIRECTORY)
+	allocDir, err := fds.Open(p.allocDir, unix.O_DIRECTORY)
 	if err != nil {
 		return nil, err
 	}
-	if p.task, err = held.beneath(allocDir, c.Task); err != nil {
+	if p.task, err = fds.OpenBeneath(allocDir, c.Task); err != nil {
 		return nil, err
 	}
-	if p.shared, err = held.beneath(allocDir, "alloc"); err != nil {
+	if p.shared, err = fds.OpenBeneath(allocDir, "alloc"); err != nil {
 		return nil, err
 	}
-	if p.logs, err = held.beneath(p.shared, "logs"); err != nil {
+	if p.logs, err = fds.OpenBeneath(p.shared, "logs"); err != nil {
 		return nil, err
 	}
 	if !c.Landlock {
@@ -53,22 +52,22 @@ func planAccess(c Config, held *places) (*plan, error) {
 	p.privateTmp = true
 	for _, u := range c.Unveil {
 		c.step("open the unveiled path %s", u.Path)
-		target, err := p.openUnveiled(filepath.Clean(u.Path), c.Unveil, held)
+		target, err := p.openUnveiled(filepath.Clean(u.Path), c.Unveil, fds)
 		switch {
 		case errors.Is(err, errOwn), errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR):
 			// unveil_paths serves many tasks and nodes, and not all have every path.
 			continue
-		case errors.Is(err, errLink), isBadPath(err), errors.Is(err, unix.EINVAL):
+		case errors.Is(err, taskfs.ErrLink), isBadPath(err), errors.Is(err, unix.EINVAL):
 			return nil, jobErrorf("unveil %s: %w", u.Path, err)
 		case err != nil:
 			return nil, fmt.Errorf("unveil %s: %w", u.Path, err)
 		}
 		// The view may cover the link or its target, so keep both names.
-		if resolved, err := os.Readlink(target.handle()); err == nil && resolved != target.path {
-			p.unveiled = append(p.unveiled, rule{place{resolved, target.fd, target.stat}, accessFor(u)})
+		if resolved, err := os.Readlink(target.ProcPath()); err == nil && resolved != target.Path {
+			p.unveiled = append(p.unveiled, rule{taskfs.PathFD{Path: resolved, FD: target.FD, Stat: target.Stat}, accessFor(u)})
 		}
 		p.unveiled = append(p.unveiled, rule{target, accessFor(u)})
-		p.privateTmp = p.privateTmp && target.path != "/tmp"
+		p.privateTmp = p.privateTmp && target.Path != "/tmp"
 	}
 	c.step("find the paths to hide from the task")
 	p.hidden, err = hiddenPaths(c)
@@ -79,7 +78,7 @@ var errOwn = errors.New("the task has this path already")
 
 // openUnveiled follows links as the operator would expect, except beneath a
 // directory where the task could have made them.
-func (p *plan) openUnveiled(path string, all []Unveil, held *places) (place, error) {
+func (p *accessPlan) openUnveiled(path string, all []Unveil, fds *taskfs.PathFDs) (taskfs.PathFD, error) {
 	outermost := path
 	for _, u := range all {
 		if _, ok := within(u.Path, outermost); ok && u.Create {
@@ -87,16 +86,16 @@ func (p *plan) openUnveiled(path string, all []Unveil, held *places) (place, err
 		}
 	}
 	for dir := path; dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
-		if p.task.isAt(dir) || p.shared.isAt(dir) {
-			return place{}, errOwn
+		if p.task.IsAt(dir) || p.shared.IsAt(dir) {
+			return taskfs.PathFD{}, errOwn
 		}
 	}
-	base, err := held.open(outermost, 0)
+	base, err := fds.Open(outermost, 0)
 	if err != nil || outermost == path {
 		return base, err
 	}
 	relative, _ := within(outermost, path)
-	return held.beneath(base, relative)
+	return fds.OpenBeneath(base, relative)
 }
 
 // hiddenPaths lists what exists of the agents' configuration, which is often
@@ -170,7 +169,7 @@ func systemPaths() map[string]access {
 
 // rules turns the plan into Landlock's terms. With mounts, the view has done
 // the subtracting that Landlock cannot.
-func (p *plan) rules(mounts bool, logs []*os.File, held *places) []rule {
+func (p *accessPlan) rules(mounts bool, logs []*os.File, fds *taskfs.PathFDs) []rule {
 	var rules []rule
 	paths := systemPaths()
 	hidden := p.hidden
@@ -187,24 +186,24 @@ func (p *plan) rules(mounts bool, logs []*os.File, held *places) []rule {
 	} else {
 		hidden = append(slices.Clone(hidden), filepath.Dir(p.allocDir))
 		rules = append(rules, rule{p.shared, accessAll &^ accessLinks})
-		for _, name := range entryNames(p.shared.path) {
-			if dir, err := held.beneath(p.shared, name); err == nil && dir.isDir() && name != "logs" {
+		for _, name := range entryNames(p.shared.Path) {
+			if dir, err := fds.OpenBeneath(p.shared, name); err == nil && dir.IsDir() && name != "logs" {
 				rules = append(rules, rule{dir, accessAll})
 			}
 		}
 	}
 	rules = append(rules, rule{p.task, accessAll})
 	for path, allowed := range paths {
-		if target, err := held.open(path, 0); err == nil {
-			rules = append(rules, except(rule{target, allowed}, hidden, held)...)
+		if target, err := fds.Open(path, 0); err == nil {
+			rules = append(rules, except(rule{target, allowed}, hidden, fds)...)
 		}
 	}
 	for _, r := range p.unveiled {
-		rules = append(rules, except(r, hidden, held)...)
+		rules = append(rules, except(r, hidden, fds)...)
 	}
 	for _, log := range logs {
-		pipe := place{fd: int(log.Fd())}
-		if unix.Fstat(pipe.fd, &pipe.stat) == nil && pipe.stat.Mode&unix.S_IFMT == unix.S_IFIFO {
+		pipe := taskfs.PathFD{FD: int(log.Fd())}
+		if unix.Fstat(pipe.FD, &pipe.Stat) == nil && pipe.Stat.Mode&unix.S_IFMT == unix.S_IFIFO {
 			rules = append(rules, rule{pipe, accessWrite})
 		}
 	}
@@ -212,18 +211,18 @@ func (p *plan) rules(mounts bool, logs []*os.File, held *places) []rule {
 }
 
 // except splits a rule into rules for what lies beside the hidden paths within it.
-func except(r rule, hidden []string, held *places) []rule {
+func except(r rule, hidden []string, fds *taskfs.PathFDs) []rule {
 	holdsHidden := func(path string) bool {
-		relative, ok := within(r.path, path)
+		relative, ok := within(r.Path, path)
 		return ok && relative != "."
 	}
 	if !slices.ContainsFunc(hidden, holdsHidden) {
 		return []rule{r}
 	}
-	rules := []rule{{r.place, r.access & accessList}}
-	for _, name := range entryNames(r.path) {
-		if entry, err := held.beneath(r.place, name); err == nil && !slices.Contains(hidden, entry.path) {
-			rules = append(rules, except(rule{entry, r.access}, hidden, held)...)
+	rules := []rule{{r.PathFD, r.access & accessList}}
+	for _, name := range entryNames(r.Path) {
+		if entry, err := fds.OpenBeneath(r.PathFD, name); err == nil && !slices.Contains(hidden, entry.Path) {
+			rules = append(rules, except(rule{entry, r.access}, hidden, fds)...)
 		}
 	}
 	return rules

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 )
 
@@ -20,17 +21,17 @@ import (
 // real one first. From 1.8 on Nomad mounts both elsewhere too. It names those
 // places in variables, but a job can overwrite variables, and on a host with
 // bind mounts each place can have several paths.
-func (p *plan) aliases() (task, shared []string, err error) {
+func (p *accessPlan) aliases() (task, shared []string, err error) {
 	mounts, err := mountPointsFrom(filepath.Base(p.allocDir))
 	if err != nil {
 		return nil, nil, err
 	}
-	task, shared = []string{p.task.path}, []string{p.shared.path}
+	task, shared = []string{p.task.Path}, []string{p.shared.Path}
 	for _, path := range mounts {
 		switch {
-		case p.task.isAt(path) && !slices.Contains(task, path):
+		case p.task.IsAt(path) && !slices.Contains(task, path):
 			task = append(task, path)
-		case p.shared.isAt(path) && !slices.Contains(shared, path):
+		case p.shared.IsAt(path) && !slices.Contains(shared, path):
 			shared = append(shared, path)
 		}
 	}
@@ -63,36 +64,36 @@ func mountPointsFrom(parent string) ([]string, error) {
 
 // mountAgain stands in for Nomad's mounts of the task's directories. After a
 // reboot Nomad starts the task without them, yet points its variables there.
-func (p *plan) mountAgain(c Config, held *places) error {
-	if !p.isNamedAsByNomad(c) || p.task.isAt(c.MountDir) {
+func (p *accessPlan) mountAgain(c Config, fds *taskfs.PathFDs) error {
+	if !p.isNamedAsByNomad(c) || p.task.IsAt(c.MountDir) {
 		return nil
 	}
 	path, err := filepath.EvalSymlinks(c.MountDir)
-	if err != nil || filepath.Base(path) != filepath.Base(c.MountDir) || !isOutOfReach(path, c.User) {
+	if err != nil || filepath.Base(path) != filepath.Base(c.MountDir) || !isSafeFromRename(path, c.User) {
 		return nil //nolint:nilerr // not a mount point that Nomad made
 	}
-	point, err := held.open(path, unix.O_DIRECTORY|unix.O_NOFOLLOW)
+	point, err := fds.Open(path, unix.O_DIRECTORY|unix.O_NOFOLLOW)
 	if err != nil {
 		return err
 	}
-	if err := bind(p.task, point.handle(), unix.MS_REC); err != nil {
+	if err := bind(p.task, point.ProcPath(), unix.MS_REC); err != nil {
 		return err
 	}
-	if point, err = held.open(path, unix.O_DIRECTORY|unix.O_NOFOLLOW); err != nil {
+	if point, err = fds.Open(path, unix.O_DIRECTORY|unix.O_NOFOLLOW); err != nil {
 		return err
 	}
-	if point, err = held.beneath(point, "alloc"); err != nil {
+	if point, err = fds.OpenBeneath(point, "alloc"); err != nil {
 		return err
 	}
-	return bind(p.shared, point.handle(), 0)
+	return bind(p.shared, point.ProcPath(), 0)
 }
 
-func (p *plan) isNamedAsByNomad(c Config) bool {
+func (p *accessPlan) isNamedAsByNomad(c Config) bool {
 	return filepath.IsAbs(c.MountDir) && filepath.Base(c.MountDir) == filepath.Base(p.allocDir)+"-"+c.Task
 }
 
 // hasLostMountPoint is true after a reboot has emptied alloc_mounts_dir.
-func (p *plan) hasLostMountPoint(c Config) bool {
+func (p *accessPlan) hasLostMountPoint(c Config) bool {
 	var st unix.Stat_t
 	return p.isNamedAsByNomad(c) && unix.Lstat(c.MountDir, &st) != nil
 }
@@ -100,41 +101,41 @@ func (p *plan) hasLostMountPoint(c Config) bool {
 // remakeMountPoint mounts the task's directory where its variables say that it
 // is. A job can forge those, so the mount point is made on a cover, never on the
 // host, and after all else, so that no path is restored past a closed directory.
-func (s *Sandbox) remakeMountPoint(p *plan, held *places) error {
+func (s *Sandbox) remakeMountPoint(p *accessPlan, fds *taskfs.PathFDs) error {
 	parent, err := s.inspect(filepath.Dir(s.config.MountDir))
 	if err != nil {
 		return err
 	}
 	// Without either, the parent is beneath a cover already, or the job made it up.
-	if dir := cmp.Or(parent.barrier, parent.resolved); dir != "" && !parent.isFile() {
-		if err := p.covers.hide(dir); err != nil {
+	if dir := cmp.Or(parent.blocker, parent.resolved); dir != "" && !parent.isFile() {
+		if err := p.masks.hide(dir); err != nil {
 			return err
 		}
 	}
-	point, err := p.covers.mountPoint(s.config.MountDir, true, held)
+	point, err := p.masks.mountPoint(s.config.MountDir, true, fds)
 	if err != nil {
 		return err
 	}
-	return bind(p.task, point.handle(), unix.MS_REC)
+	return bind(p.task, point.ProcPath(), unix.MS_REC)
 }
 
 // shareWithinTask mounts the shared directory in the task's real one, as Nomad
 // does in its alias, and adds that path to the given ones.
-func (p *plan) shareWithinTask(sharedPaths []string, held *places) ([]string, error) {
-	point, err := held.beneath(p.task, "alloc")
+func (p *accessPlan) shareWithinTask(sharedPaths []string, fds *taskfs.PathFDs) ([]string, error) {
+	point, err := fds.OpenBeneath(p.task, "alloc")
 	switch {
-	case errors.Is(err, fs.ErrNotExist), errors.Is(err, errLink), err == nil && !point.isDir():
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, taskfs.ErrLink), err == nil && !point.IsDir():
 		return sharedPaths, nil
 	case err != nil:
 		return nil, err
-	case p.shared.isAt(point.handle()): // the host's mounts are shared, and it is listed
+	case p.shared.IsAt(point.ProcPath()): // the host's mounts are shared, and it is listed
 		return sharedPaths, nil
 	}
-	return append(sharedPaths, point.path), bind(p.shared, point.handle(), 0)
+	return append(sharedPaths, point.Path), bind(p.shared, point.ProcPath(), 0)
 }
 
-// isOutOfReach reports whether no task can rename path or a directory above it.
-func isOutOfReach(path string, user account.User) bool {
+// isSafeFromRename reports whether no task can rename path or a directory above it.
+func isSafeFromRename(path string, user account.User) bool {
 	for path != "/" {
 		path = filepath.Dir(path)
 		var st unix.Stat_t

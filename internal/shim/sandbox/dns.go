@@ -11,6 +11,8 @@ import (
 	"unicode"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 const resolvConf = "/etc/resolv.conf"
@@ -87,14 +89,14 @@ func orElse(list, fallback []string) []string {
 
 // replaceResolvConf mounts on the name itself, even where that is a link.
 // Resolvers replace the link's target by rename, which would undo a mount there.
-func replaceResolvConf(path string, held *places) error {
-	source, err := held.open(path, 0)
+func replaceResolvConf(path string, fds *taskfs.PathFDs) error {
+	source, err := fds.Open(path, 0)
 	if err != nil {
 		return err
 	}
-	target, err := held.open(resolvConf, unix.O_NOFOLLOW)
+	target, err := fds.Open(resolvConf, unix.O_NOFOLLOW)
 	if err != nil {
 		return fmt.Errorf("the dns block needs a file to stand in for: %w", err)
 	}
-	return bind(source, target.handle(), 0)
+	return bind(source, target.ProcPath(), 0)
 }

@@ -26,8 +26,8 @@ func (s *Sandbox) explainMissing(name string) error {
 func (s *Sandbox) explainDir(dir pathInfo) error {
 	const fix = "create it, or correct work_dir"
 	switch {
-	case dir.barrier != "" && !dir.isFile():
-		return s.barred("work_dir", dir)
+	case dir.blocker != "" && !dir.isFile():
+		return s.blocked("work_dir", dir)
 	case !dir.isFile() && s.mayBeHidden(dir.path):
 		return jobErrorf("work_dir %q is not a directory: %s. If it is there, the sandbox hides it: %s", dir.path, fix, unveilFix("r", dir.path))
 	default:
@@ -63,8 +63,8 @@ func (s *Sandbox) explainFailure(cmd Command, program pathInfo, cause error) err
 	errno, _ := cause.(syscall.Errno) //nolint:errorlint // a wrapped one is not from exec
 	switch errno {
 	case unix.EACCES:
-		if dir, err := s.inspect(cmd.Dir); err == nil && dir.barrier != "" {
-			return s.barred("work_dir", dir)
+		if dir, err := s.inspect(cmd.Dir); err == nil && dir.blocker != "" {
+			return s.blocked("work_dir", dir)
 		}
 		if err := s.explainDenied("program", program); err != nil {
 			return err
@@ -89,12 +89,12 @@ func (s *Sandbox) explainDenied(what string, file pathInfo) error {
 	if now, err := s.inspect(file.path); err == nil {
 		file = now // its mode may have been changed since the lookup
 	}
-	if file.barrier != "" {
-		return s.barred(what, file)
+	if file.blocker != "" {
+		return s.blocked(what, file)
 	}
 	if name := s.interpreterOf(file); what == "program" && filepath.IsAbs(name) {
 		interpreter, err := s.inspect(name)
-		if err == nil && (interpreter.barrier != "" || interpreter.isFile() && isClosed(interpreter.resolved)) {
+		if err == nil && (interpreter.blocker != "" || interpreter.isFile() && isClosed(interpreter.resolved)) {
 			return s.explainDenied("interpreter", interpreter)
 		}
 	}
@@ -124,9 +124,9 @@ func (s *Sandbox) interpreterOf(file pathInfo) string {
 	return interpreter
 }
 
-func (s *Sandbox) barred(what string, info pathInfo) error {
+func (s *Sandbox) blocked(what string, info pathInfo) error {
 	return jobErrorf("user %q may not use %s %q: give %s execute permission for that user, or set the task's user to another from allow_users",
-		s.config.User.Name, what, info.path, info.barrier)
+		s.config.User.Name, what, info.path, info.blocker)
 }
 
 func unveilFix(rights, dir string) string {

@@ -6,6 +6,8 @@ import (
 
 	ll "github.com/landlock-lsm/go-landlock/landlock/syscall"
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 // access is a set of Landlock's rights. We use go-landlock's system calls and
@@ -31,7 +33,7 @@ const (
 
 // rule grants access to a place and all that is beneath it.
 type rule struct {
-	place
+	taskfs.PathFD
 	access access
 }
 
@@ -89,17 +91,17 @@ func restrict(rules []rule) error {
 	}
 	defer unix.Close(ruleset)
 	for _, r := range rules {
-		if !r.isDir() {
+		if !r.IsDir() {
 			r.access &= accessToFiles
 		}
 		allowed := uint64(r.access) & attr.HandledAccessFS
 		if allowed == 0 {
 			continue
 		}
-		err := ll.LandlockAddPathBeneathRule(ruleset, &ll.PathBeneathAttr{AllowedAccess: allowed, ParentFd: r.fd}, 0)
+		err := ll.LandlockAddPathBeneathRule(ruleset, &ll.PathBeneathAttr{AllowedAccess: allowed, ParentFd: r.FD}, 0)
 		// EBADFD is for what has no path, such as an anonymous pipe. It needs no rule.
 		if err != nil && !errors.Is(err, unix.EBADFD) {
-			return fmt.Errorf("add rule for %s: %w", r.path, err)
+			return fmt.Errorf("add rule for %s: %w", r.Path, err)
 		}
 	}
 	return ll.LandlockRestrictSelf(ruleset, 0)

@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -21,8 +23,8 @@ type pathInfo struct {
 	// resolved is path without links. It is empty if the task finds nothing there.
 	resolved string
 	isDir    bool
-	// barrier is the directory on the way, or the file itself, whose mode stops the user.
-	barrier string
+	// blocker is the directory on the way, or the file itself, whose mode stops the user.
+	blocker string
 }
 
 func (i pathInfo) isFile() bool { return i.resolved != "" && !i.isDir }
@@ -46,11 +48,11 @@ func (s *Sandbox) inspect(path string) (pathInfo, error) {
 	case err == nil:
 		info.isDir = st.Mode&unix.S_IFMT == unix.S_IFDIR
 		if !mayExecute(s.config.User, &st) {
-			info.barrier = info.resolved
+			info.blocker = info.resolved
 		}
 		return info, nil
 	case fromSystem && errors.Is(err, unix.EACCES):
-		return pathInfo{path: path, barrier: filepath.Dir(failed.Path)}, nil
+		return pathInfo{path: path, blocker: filepath.Dir(failed.Path)}, nil
 	case isBadPath(err), !isErrno: // EvalSymlinks has no errno for a loop
 		return pathInfo{path: path}, nil
 	default:
@@ -108,21 +110,21 @@ func (s *Sandbox) lookUp(cmd Command) (pathInfo, error) {
 			own = append(own, filepath.Join(cmd.Dir, name))
 		}
 	}
-	var barred pathInfo
+	var blocked pathInfo
 	for _, path := range own {
 		info, err := s.inspect(path)
 		if err != nil || info.isFile() {
 			return info, err
 		}
-		if barred.barrier == "" && info.resolved == "" {
-			barred = info
+		if blocked.blocker == "" && info.resolved == "" {
+			blocked = info
 		}
 	}
 	switch {
 	case !strings.Contains(name, "/"):
 		return s.searchPath(name, pathVariable(cmd.Env))
-	case barred.barrier != "":
-		return pathInfo{}, s.barred("program", barred)
+	case blocked.blocker != "":
+		return pathInfo{}, s.blocked("program", blocked)
 	default:
 		return pathInfo{}, s.explainMissing(name)
 	}
@@ -130,25 +132,25 @@ func (s *Sandbox) lookUp(cmd Command) (pathInfo, error) {
 
 func (s *Sandbox) searchPath(name, dirs string) (pathInfo, error) {
 	var blocked pathInfo
-	var trouble error
+	var lookupErr error
 	for _, dir := range filepath.SplitList(dirs) {
 		if !filepath.IsAbs(dir) {
 			continue
 		}
 		switch info, err := s.inspect(filepath.Join(dir, name)); {
 		case err != nil:
-			trouble = err
+			lookupErr = err
 		case !info.isFile():
-		case info.barrier == "" && !isClosed(info.resolved):
+		case info.blocker == "" && !isClosed(info.resolved):
 			return info, nil
 		case !blocked.isFile():
 			blocked = info
 		}
 	}
-	if trouble == nil && !blocked.isFile() {
-		trouble = s.explainMissing(name)
+	if lookupErr == nil && !blocked.isFile() {
+		lookupErr = s.explainMissing(name)
 	}
-	return blocked, trouble
+	return blocked, lookupErr
 }
 
 func pathVariable(env []string) string {
@@ -168,16 +170,22 @@ func isClosed(path string) bool {
 
 // readStart returns the first bytes of a regular file, and opens nothing else.
 func readStart(path string) ([]byte, error) {
-	var held places
-	defer held.close()
-	file, err := held.open(path, 0)
-	if err != nil || file.stat.Mode&unix.S_IFMT != unix.S_IFREG {
+	var fds taskfs.PathFDs
+	defer fds.Close()
+	file, err := fds.Open(path, 0)
+	if err != nil || file.Stat.Mode&unix.S_IFMT != unix.S_IFREG {
 		return nil, err
 	}
-	f, err := os.Open(file.handle())
+	f, err := os.Open(file.ProcPath())
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
 	return io.ReadAll(io.LimitReader(f, 256))
+}
+
+// within reports whether path is dir or lies beneath it, and by what relative path.
+func within(dir, path string) (string, bool) {
+	relative, err := filepath.Rel(dir, path)
+	return relative, err == nil && filepath.IsLocal(relative)
 }

@@ -4,20 +4,22 @@ import (
 	"fmt"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
-// ownMounts gives this thread a mount namespace that receives the host's mounts
+// unshareMounts gives this thread a mount namespace that receives the host's mounts
 // and unmounts, and sends none back.
-func ownMounts() error {
+func unshareMounts() error {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return err
 	}
 	return unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
 }
 
-func bind(source place, target string, flags uintptr) error {
-	if err := unix.Mount(source.handle(), target, "", unix.MS_BIND|flags, ""); err != nil {
-		return fmt.Errorf("mount %s: %w", source.path, err)
+func bind(source taskfs.PathFD, target string, flags uintptr) error {
+	if err := unix.Mount(source.ProcPath(), target, "", unix.MS_BIND|flags, ""); err != nil {
+		return fmt.Errorf("mount %s: %w", source.Path, err)
 	}
 	return nil
 }

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 )
 
@@ -138,19 +139,19 @@ func (s *Sandbox) confineThread(logs []*os.File) error {
 		}
 	}
 	if s.privileged {
-		if err := ownMounts(); err != nil {
+		if err := unshareMounts(); err != nil {
 			return fmt.Errorf("make the task's mount namespace (the client needs CAP_SYS_ADMIN): %w", err)
 		}
 	}
-	var held places
-	defer held.close()
-	p, err := planAccess(c, &held)
+	var fds taskfs.PathFDs
+	defer fds.Close()
+	p, err := planAccess(c, &fds)
 	if err != nil {
 		return err
 	}
 	c.step("build the task's view of the file system")
 	if s.privileged {
-		if s.dir, err = s.buildView(p, &held); err != nil {
+		if s.dir, err = s.buildView(p, &fds); err != nil {
 			return fmt.Errorf("build the task's view of the file system: %w", err)
 		}
 		for _, log := range logs {
@@ -163,7 +164,7 @@ func (s *Sandbox) confineThread(logs []*os.File) error {
 		return err
 	}
 	if c.Landlock {
-		if err := restrict(p.rules(s.privileged, logs, &held)); err != nil {
+		if err := restrict(p.rules(s.privileged, logs, &fds)); err != nil {
 			return fmt.Errorf("apply Landlock: %w", err)
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
@@ -135,20 +136,20 @@ func (s *Sandbox) attributes(cmd Command) *syscall.ProcAttr {
 // makeExecutable changes only a regular file that has no name outside the
 // task's directories. If it changes nothing, the start reports why.
 func (s *Sandbox) makeExecutable(path string) {
-	var held places
-	defer held.close()
+	var fds taskfs.PathFDs
+	defer fds.Close()
 	for _, own := range []string{s.dir, filepath.Join(s.config.AllocDir, s.config.Task), filepath.Join(s.config.AllocDir, "alloc")} {
 		relative, ok := within(own, path)
 		if !ok {
 			continue
 		}
-		dir, err := held.open(own, unix.O_NOFOLLOW|unix.O_DIRECTORY)
+		dir, err := fds.Open(own, unix.O_NOFOLLOW|unix.O_DIRECTORY)
 		if err != nil {
 			return
 		}
-		file, err := held.beneath(dir, relative)
-		if err == nil && file.stat.Mode&unix.S_IFMT == unix.S_IFREG && file.stat.Nlink == 1 && !mayExecute(s.config.User, &file.stat) {
-			_ = unix.Chmod(file.handle(), file.stat.Mode&0o777|0o555)
+		file, err := fds.OpenBeneath(dir, relative)
+		if err == nil && file.Stat.Mode&unix.S_IFMT == unix.S_IFREG && file.Stat.Nlink == 1 && !mayExecute(s.config.User, &file.Stat) {
+			_ = unix.Chmod(file.ProcPath(), file.Stat.Mode&0o777|0o555)
 		}
 		return
 	}
@@ -182,15 +183,15 @@ func (s *Sandbox) OpenTerminal(timeout time.Duration) (master, slave *os.File, e
 	if err != nil {
 		return nil, nil, fmt.Errorf("open a terminal: %w", err)
 	}
-	if err := s.Give(slave); err != nil {
+	if err := s.ChownToTask(slave); err != nil {
 		return nil, nil, errors.Join(err, master.Close(), slave.Close())
 	}
 	return master, slave, nil
 }
 
-// Give makes a pipe or terminal the task's own, so that it can reopen it as
+// ChownToTask makes a pipe or terminal the task's own, so that it can reopen it as
 // /dev/stdin, /dev/stdout or /dev/stderr.
-func (s *Sandbox) Give(f *os.File) error {
+func (s *Sandbox) ChownToTask(f *os.File) error {
 	if !s.privileged {
 		return nil
 	}

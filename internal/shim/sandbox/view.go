@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 )
 
@@ -23,10 +24,10 @@ import (
 //  3. What the task should have and step 2 covered is mounted in its old place.
 //  4. A mount point that a reboot took from Nomad is made again.
 //  5. Under Landlock, the mounts that the task cannot use are dropped.
-func (s *Sandbox) buildView(p *plan, held *places) (dir string, err error) {
+func (s *Sandbox) buildView(p *accessPlan, fds *taskfs.PathFDs) (dir string, err error) {
 	c := s.config
 	defer unix.Umask(unix.Umask(0o022)) // this thread's own, like its mounts
-	if err := p.mountAgain(c, held); err != nil {
+	if err := p.mountAgain(c, fds); err != nil {
 		return "", err
 	}
 	taskPaths, sharedPaths, err := p.aliases()
@@ -35,118 +36,118 @@ func (s *Sandbox) buildView(p *plan, held *places) (dir string, err error) {
 	}
 	lost := p.hasLostMountPoint(c)
 	if lost || len(taskPaths) > 1 {
-		if sharedPaths, err = p.shareWithinTask(sharedPaths, held); err != nil {
+		if sharedPaths, err = p.shareWithinTask(sharedPaths, fds); err != nil {
 			return "", err
 		}
 	}
 	for _, path := range sharedPaths {
-		if err := p.protectLogs(path, held); err != nil {
+		if err := p.protectLogs(path, fds); err != nil {
 			return "", err
 		}
 	}
 	if c.Landlock {
-		if err := p.coverPrivate(held); err != nil {
+		if err := p.maskPrivate(fds); err != nil {
 			return "", err
 		}
 	}
-	own, err := openOwn(append(slices.Clone(taskPaths), p.shared.path), held)
+	own, err := openOwn(append(slices.Clone(taskPaths), p.shared.Path), fds)
 	if err != nil {
 		return "", err
 	}
 	if c.ResolvConf != "" {
-		if err := replaceResolvConf(c.ResolvConf, held); err != nil {
+		if err := replaceResolvConf(c.ResolvConf, fds); err != nil {
 			return "", err
 		}
 	}
 	// These hold every task's directories.
-	crowded := []string{filepath.Dir(p.allocDir)}
+	allocParents := []string{filepath.Dir(p.allocDir)}
 	for _, alias := range taskPaths[1:] {
-		crowded = append(crowded, filepath.Dir(alias))
+		allocParents = append(allocParents, filepath.Dir(alias))
 	}
-	concealed := slices.Concat(p.hidden, withTargets(crowded))
+	concealed := slices.Concat(p.hidden, withTargets(allocParents))
 	if c.Landlock {
-		if err := p.coverHost(crowded); err != nil {
+		if err := p.maskHost(allocParents); err != nil {
 			return "", err
 		}
 	}
-	restoreOwn := func() error { return p.restoreOwn(own, c.User, held) }
+	restoreOwn := func() error { return p.restoreOwn(own, c.User, fds) }
 	if err := restoreOwn(); err != nil {
 		return "", err
 	}
-	if err := p.restoreUnveiled(concealed, restoreOwn, held); err != nil {
+	if err := p.restoreUnveiled(concealed, restoreOwn, fds); err != nil {
 		return "", err
 	}
 	dir = taskPaths[len(taskPaths)-1]
 	if lost {
-		switch err := s.remakeMountPoint(p, held); {
+		switch err := s.remakeMountPoint(p, fds); {
 		case err == nil:
-			dir, crowded = c.MountDir, append(crowded, filepath.Dir(c.MountDir))
-		case !errors.Is(err, errNoCover) && !errors.Is(err, fs.ErrExist) && !isBadPath(err): // else the job made the path up
+			dir, allocParents = c.MountDir, append(allocParents, filepath.Dir(c.MountDir))
+		case !errors.Is(err, errNotOnMask) && !errors.Is(err, fs.ErrExist) && !isBadPath(err): // else the job made the path up
 			return "", err
 		}
 	}
 	if c.Landlock {
-		err = p.shedMounts(crowded, held)
+		err = p.pivotToMinimalRoot(allocParents, fds)
 	}
 	return dir, err
 }
 
-func (p *plan) restoreOwn(own []place, user account.User, held *places) error {
+func (p *accessPlan) restoreOwn(own []taskfs.PathFD, user account.User, fds *taskfs.PathFDs) error {
 	for _, dir := range own {
-		if err := p.coverBarrier(dir.path, user); err != nil {
+		if err := p.maskBlocker(dir.Path, user); err != nil {
 			return err
 		}
 	}
 	for _, dir := range own {
-		if err := p.covers.restore(dir, unix.MS_REC, 0, held); err != nil {
+		if err := p.masks.restore(dir, unix.MS_REC, 0, fds); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (p *plan) protectLogs(sharedPath string, held *places) error {
-	shared, err := held.open(sharedPath, unix.O_DIRECTORY|unix.O_NOFOLLOW)
+func (p *accessPlan) protectLogs(sharedPath string, fds *taskfs.PathFDs) error {
+	shared, err := fds.Open(sharedPath, unix.O_DIRECTORY|unix.O_NOFOLLOW)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil // another task's, and gone since we listed it
 	} else if err != nil {
 		return err
 	}
-	logs, err := held.beneath(shared, "logs")
+	logs, err := fds.OpenBeneath(shared, "logs")
 	if err != nil {
 		return err
 	}
-	if err := bind(p.logs, logs.handle(), 0); err != nil {
+	if err := bind(p.logs, logs.ProcPath(), 0); err != nil {
 		return err
 	}
-	if logs, err = held.beneath(shared, "logs"); err != nil {
+	if logs, err = fds.OpenBeneath(shared, "logs"); err != nil {
 		return err
 	}
-	return remount(logs.handle(), unix.MS_RDONLY)
+	return remount(logs.ProcPath(), unix.MS_RDONLY)
 }
 
-// coverPrivate hides the directory in which Nomad keeps a task's tokens from it.
-func (p *plan) coverPrivate(held *places) error {
-	private, err := held.beneath(p.task, "private")
-	if err != nil || !private.isDir() {
+// maskPrivate hides the directory in which Nomad keeps a task's tokens from it.
+func (p *accessPlan) maskPrivate(fds *taskfs.PathFDs) error {
+	private, err := fds.OpenBeneath(p.task, "private")
+	if err != nil || !private.IsDir() {
 		return nil //nolint:nilerr // old releases have none, and a link is not Nomad's
 	}
-	if err := unix.Mount("tmpfs", private.handle(), "tmpfs", unix.MS_RDONLY, "mode=0755"); err != nil {
-		return fmt.Errorf("cover %s: %w", private.path, err)
+	if err := unix.Mount("tmpfs", private.ProcPath(), "tmpfs", unix.MS_RDONLY, "mode=0755"); err != nil {
+		return fmt.Errorf("cover %s: %w", private.Path, err)
 	}
 	return nil
 }
 
 // openOwn opens the task's directories, under their paths with and without links.
-func openOwn(paths []string, held *places) ([]place, error) {
-	var own []place
+func openOwn(paths []string, fds *taskfs.PathFDs) ([]taskfs.PathFD, error) {
+	var own []taskfs.PathFD
 	for _, path := range paths {
-		dir, err := held.open(path, unix.O_DIRECTORY|unix.O_NOFOLLOW)
+		dir, err := fds.Open(path, unix.O_DIRECTORY|unix.O_NOFOLLOW)
 		if err != nil {
 			return nil, err
 		}
 		resolved := dir
-		if resolved.path, err = filepath.EvalSymlinks(path); err != nil {
+		if resolved.Path, err = filepath.EvalSymlinks(path); err != nil {
 			return nil, err
 		}
 		own = append(own, resolved, dir)
@@ -154,11 +155,11 @@ func openOwn(paths []string, held *places) ([]place, error) {
 	return own, nil
 }
 
-// coverHost hides the agents' secrets and other tasks' directories, processes,
+// maskHost hides the agents' secrets and other tasks' directories, processes,
 // terminals and temporary files.
-func (p *plan) coverHost(crowded []string) error {
-	for _, path := range slices.Concat(p.hidden, crowded) {
-		if err := p.covers.hide(path); err != nil {
+func (p *accessPlan) maskHost(allocParents []string) error {
+	for _, path := range slices.Concat(p.hidden, allocParents) {
+		if err := p.masks.hide(path); err != nil {
 			return err
 		}
 	}
@@ -172,16 +173,16 @@ func (p *plan) coverHost(crowded []string) error {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("mount /dev/pts: %w", err)
 	}
-	if err := p.covers.add("/dev/shm", "mode=1777"); err != nil || !p.privateTmp {
+	if err := p.masks.add("/dev/shm", "mode=1777"); err != nil || !p.privateTmp {
 		return err
 	}
-	return p.covers.add("/tmp", "mode=1777")
+	return p.masks.add("/tmp", "mode=1777")
 }
 
-// coverBarrier covers the outermost directory above path that the user cannot
+// maskBlocker covers the outermost directory above path that the user cannot
 // search. Nomad makes its data directory 0700, and before 1.8 offers tasks no
 // path around it. The user could reach nothing in there, so loses nothing.
-func (p *plan) coverBarrier(path string, user account.User) error {
+func (p *accessPlan) maskBlocker(path string, user account.User) error {
 	dir := "/"
 	for name := range strings.SplitSeq(strings.TrimPrefix(filepath.Dir(path), "/"), "/") {
 		dir = filepath.Join(dir, name)
@@ -190,7 +191,7 @@ func (p *plan) coverBarrier(path string, user account.User) error {
 			return nil //nolint:nilerr // covered already
 		}
 		if !mayExecute(user, &st) {
-			return p.covers.hide(dir)
+			return p.masks.hide(dir)
 		}
 	}
 	return nil
@@ -198,16 +199,16 @@ func (p *plan) coverBarrier(path string, user account.User) error {
 
 // restoreUnveiled brings back unveiled paths that lie beneath a cover. They
 // may inherit Landlock's rights from it, so the mount withholds what it can.
-func (p *plan) restoreUnveiled(concealed []string, restoreOwn func() error, held *places) error {
+func (p *accessPlan) restoreUnveiled(concealed []string, restoreOwn func() error, fds *taskfs.PathFDs) error {
 	// Outer paths come before inner ones, and a link's target before the link.
 	depth := func(r rule) int {
-		resolved, _ := os.Readlink(r.handle()) // a descriptor that we hold
+		resolved, _ := os.Readlink(r.ProcPath()) // a descriptor that we hold
 		return len(resolved)
 	}
 	for _, r := range slices.SortedStableFunc(slices.Values(p.unveiled), func(a, b rule) int { return depth(a) - depth(b) }) {
 		var granted access
 		for _, other := range p.unveiled {
-			if _, ok := within(other.path, r.path); ok {
+			if _, ok := within(other.Path, r.Path); ok {
 				granted |= other.access
 			}
 		}
@@ -218,13 +219,13 @@ func (p *plan) restoreUnveiled(concealed []string, restoreOwn func() error, held
 		if granted&accessExecute != accessExecute {
 			flags |= unix.MS_NOEXEC
 		}
-		if r.isInPlace(flags) {
+		if isInPlace(r.PathFD, flags) {
 			continue
 		}
-		if err := p.covers.restore(r.place, 0, flags, held); err != nil {
+		if err := p.masks.restore(r.PathFD, 0, flags, fds); err != nil {
 			return err
 		}
-		covered, err := p.covers.hideWithin(r.place, concealed)
+		covered, err := p.masks.hideWithin(r.PathFD, concealed)
 		if covered {
 			err = restoreOwn()
 		}

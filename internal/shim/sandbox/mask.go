@@ -9,25 +9,27 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
-var errNoCover = errors.New("has been moved, or leads through a link into a hidden directory")
+var errNotOnMask = errors.New("has been moved, or leads through a link into a hidden directory")
 
-// covers are the empty file systems that we mounted. No task can reach those
+// masks are the empty file systems that we mounted. No task can reach those
 // yet, so they are the only places where we make mount points.
-type covers []cover
+type masks []mask
 
-type cover struct {
+type mask struct {
 	path   string
 	device uint64
 }
 
 // has reports whether a place lies on one of them.
-func (c *covers) has(p place) bool {
-	return slices.ContainsFunc(*c, func(mounted cover) bool { return mounted.device == p.stat.Dev })
+func (c *masks) has(p taskfs.PathFD) bool {
+	return slices.ContainsFunc(*c, func(mounted mask) bool { return mounted.device == p.Stat.Dev })
 }
 
-func (c *covers) paths() (paths []string) {
+func (c *masks) paths() (paths []string) {
 	for _, mounted := range *c {
 		paths = append(paths, mounted.path)
 	}
@@ -35,7 +37,7 @@ func (c *covers) paths() (paths []string) {
 }
 
 // add mounts an empty file system on a directory, if there is one.
-func (c *covers) add(path, options string) error {
+func (c *masks) add(path, options string) error {
 	err := unix.Mount("tmpfs", path, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -47,12 +49,12 @@ func (c *covers) add(path, options string) error {
 	if err != nil {
 		return fmt.Errorf("cover %s: %w", path, err)
 	}
-	*c = append(*c, cover{path, st.Dev})
+	*c = append(*c, mask{path, st.Dev})
 	return nil
 }
 
 // hide makes a directory or a file look empty.
-func (c *covers) hide(path string) error {
+func (c *masks) hide(path string) error {
 	info, err := os.Stat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist), path == "/":
@@ -69,36 +71,36 @@ func (c *covers) hide(path string) error {
 }
 
 // restore mounts a place at its path, unless it is still to be had there.
-func (c *covers) restore(p place, bindFlags, restrictions uintptr, held *places) error {
-	if p.isInPlace(restrictions) {
+func (c *masks) restore(p taskfs.PathFD, bindFlags, restrictions uintptr, fds *taskfs.PathFDs) error {
+	if isInPlace(p, restrictions) {
 		return nil
 	}
-	point, err := c.mountPoint(p.path, p.isDir(), held)
+	point, err := c.mountPoint(p.Path, p.IsDir(), fds)
 	if err != nil {
-		return fmt.Errorf("make a mount point for %s: %w", p.path, err)
+		return fmt.Errorf("make a mount point for %s: %w", p.Path, err)
 	}
-	if err := bind(p, point.handle(), bindFlags); err != nil || restrictions == 0 {
+	if err := bind(p, point.ProcPath(), bindFlags); err != nil || restrictions == 0 {
 		return err
 	}
-	return remount(p.path, restrictions)
+	return remount(p.Path, restrictions)
 }
 
 // isInPlace reports whether p's path leads to it with no more than the given
 // restrictions. A parent that was restored may withhold more than p should.
-func (p place) isInPlace(restrictions uintptr) bool {
-	return p.isAt(p.path) && mountFlags(p.path)&^(mountFlags(p.handle())|restrictions) == 0
+func isInPlace(p taskfs.PathFD, restrictions uintptr) bool {
+	return p.IsAt(p.Path) && mountFlags(p.Path)&^(mountFlags(p.ProcPath())|restrictions) == 0
 }
 
 // hideWithin covers those of the paths that lie beneath p, once that has been
 // restored: a bind mount comes without the covers inside it.
-func (c *covers) hideWithin(p place, paths []string) (found bool, err error) {
-	source, err := os.Readlink(p.handle())
+func (c *masks) hideWithin(p taskfs.PathFD, paths []string) (found bool, err error) {
+	source, err := os.Readlink(p.ProcPath())
 	if err != nil {
 		return false, err
 	}
 	for _, path := range paths {
 		if relative, ok := within(source, path); ok && relative != "." {
-			if err := c.hide(filepath.Join(p.path, relative)); err != nil {
+			if err := c.hide(filepath.Join(p.Path, relative)); err != nil {
 				return false, err
 			}
 			found = true
@@ -108,26 +110,26 @@ func (c *covers) hideWithin(p place, paths []string) (found bool, err error) {
 }
 
 // mountPoint opens path, and first makes what is missing of it.
-func (c *covers) mountPoint(path string, isDir bool, held *places) (place, error) {
-	point, err := held.open(path, 0)
+func (c *masks) mountPoint(path string, isDir bool, fds *taskfs.PathFDs) (taskfs.PathFD, error) {
+	point, err := fds.Open(path, 0)
 	if !errors.Is(err, fs.ErrNotExist) {
 		return point, err
 	}
-	parent, err := c.mountPoint(filepath.Dir(path), true, held)
+	parent, err := c.mountPoint(filepath.Dir(path), true, fds)
 	if err != nil {
-		return place{}, err
+		return taskfs.PathFD{}, err
 	}
 	if !c.has(parent) {
-		return place{}, fmt.Errorf("%s %w", path, errNoCover)
+		return taskfs.PathFD{}, fmt.Errorf("%s %w", path, errNotOnMask)
 	}
 	name := filepath.Base(path)
 	if isDir {
-		err = unix.Mkdirat(parent.fd, name, 0o755)
+		err = unix.Mkdirat(parent.FD, name, 0o755)
 	} else {
-		err = unix.Mknodat(parent.fd, name, unix.S_IFREG|0o600, 0)
+		err = unix.Mknodat(parent.FD, name, unix.S_IFREG|0o600, 0)
 	}
 	if err != nil {
-		return place{}, err
+		return taskfs.PathFD{}, err
 	}
-	return held.beneath(parent, name)
+	return fds.OpenBeneath(parent, name)
 }
