@@ -9,6 +9,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 )
 
 // handleVersion changes only when an older release could misread a handle.
@@ -37,7 +38,7 @@ type handleState struct {
 }
 
 func (d *Driver) newHandleState(spec TaskSpec, user policy.User) (handleState, error) {
-	bootID, err := shim.ReadBootID()
+	bootID, err := proc.ReadBootID()
 	spec.Config.Args = nil // they may hold a secret, and only the start needs them
 	return handleState{
 		Task: spec.task(), Config: spec.Config, StderrPath: spec.StderrPath,

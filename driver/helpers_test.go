@@ -20,7 +20,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/supervisor"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -29,8 +29,8 @@ const deadline = 60 * time.Second
 
 // TestMain lets the test binary be a shim.
 func TestMain(m *testing.M) {
-	if shim.IsShim(os.Args) {
-		os.Exit(shim.Main())
+	if supervisor.IsShim(os.Args) {
+		os.Exit(supervisor.Main())
 	}
 	os.Exit(m.Run())
 }

@@ -82,17 +82,13 @@ func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user 
 	secretsDir := cmp.Or(spec.Env["NOMAD_SECRETS_DIR"], filepath.Join(spec.AllocDir, spec.Name, "secrets"))
 	maps.Copy(spec.Env, certdir.Env(secretsDir, bundle, spec.Config.PKCS12 != nil))
 	process, err := shim.Start(ctx, t.slot.RunDir(t.id), shim.Spec{
-		AllocID: spec.AllocID, Task: spec.Name, AllocDir: spec.AllocDir,
-		Command: spec.Config.Command, Args: spec.Config.Args, Env: spec.Env, WorkDir: spec.Config.WorkDir,
-		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath,
-		User:             user.User,
-		LowPorts:         d.config.AllowLowPorts,
-		NetworkNamespace: spec.NetworkNamespace,
-		DNS:              (*sandbox.DNS)(spec.DNS),
-		Resources:        cgroup.Resources(spec.Resources),
-		Landlock:         d.config.Sandbox == config.SandboxLandlock,
-		Unveil:           slices.Concat(d.config.UnveilPaths, spec.Config.Unveil),
-		Hide:             append(d.config.SecretFiles(), d.config.StateDir),
+		AllocID: spec.AllocID, Command: spec.Config.Command, Args: spec.Config.Args, Env: spec.Env, WorkDir: spec.Config.WorkDir,
+		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath, DNS: (*sandbox.DNS)(spec.DNS), Resources: cgroup.Resources(spec.Resources),
+		Config: sandbox.Config{
+			AllocDir: spec.AllocDir, Task: spec.Name, User: user.User, NetworkNamespace: spec.NetworkNamespace,
+			LowPorts: d.config.AllowLowPorts, Landlock: d.config.Sandbox == config.SandboxLandlock,
+			Unveil: slices.Concat(d.config.UnveilPaths, spec.Config.Unveil), Hide: append(d.config.SecretFiles(), d.config.StateDir),
+		},
 	})
 	if err == nil {
 		t.program, t.reloader.process, t.Shim = process, process, new(process.Ref())

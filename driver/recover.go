@@ -11,6 +11,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/syserr"
@@ -25,7 +26,7 @@ func (d *Driver) Recover(handle Handle) error {
 	if err != nil {
 		return errors.Join(err, d.killUnrecoverable(handle.TaskID))
 	}
-	bootID, err := retryShortage(d.ctx, shim.ReadBootID)
+	bootID, err := retryShortage(d.ctx, proc.ReadBootID)
 	if err != nil {
 		return err
 	}

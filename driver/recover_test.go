@@ -15,7 +15,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -85,7 +85,7 @@ func TestHandleOfAnotherBootSignalsNothing(t *testing.T) {
 	before := waitSleepers(t, spec, 2)
 	n.consul.SetFaults(consultest.Faults{Silent: true})
 	n.launch(nil)
-	bootID, err := shim.ReadBootID()
+	bootID, err := proc.ReadBootID()
 	testkit.Must(t, err)
 	handle.State = bytes.ReplaceAll(handle.State, []byte(bootID), []byte("another"))
 	if err := n.Recover(handle); err == nil || !strings.Contains(err.Error(), "rebooted") {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/tail"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
@@ -75,7 +76,7 @@ func (r *reloader) restart(ctx context.Context) error {
 
 func (r *reloader) runChangeScript(ctx context.Context) error {
 	// A script signals or calls the process, which may not be ready for either.
-	if age := time.Since(r.StartedAt); age >= 0 && age < shim.SettleTime {
+	if age := time.Since(r.StartedAt); age >= 0 && age < protocol.SettleTime {
 		return wait.ErrNotReady
 	}
 	script := r.Config.ChangeScript

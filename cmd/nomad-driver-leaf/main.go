@@ -7,14 +7,14 @@ import (
 	"os"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/supervisor"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/plugin"
 )
 
 func main() {
 	switch {
-	case shim.IsShim(os.Args):
-		os.Exit(shim.Main())
+	case supervisor.IsShim(os.Args):
+		os.Exit(supervisor.Main())
 	case len(os.Args) == 1 && plugin.LaunchedByNomad():
 		plugin.Serve()
 	default:

@@ -7,6 +7,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
@@ -74,6 +75,6 @@ func processOf(slot state.Slot) (hasProcess, ended bool) {
 }
 
 func fromEarlierBoot(summary state.Summary) bool {
-	now, err := shim.ReadBootID()
+	now, err := proc.ReadBootID()
 	return err == nil && summary.BootID != "" && summary.BootID != now
 }

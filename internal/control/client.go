@@ -2,13 +2,10 @@ package control
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
-	"net"
-	"syscall"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 )
 
 // ErrNotRunning means that no plugin listens in the state directory.
@@ -27,16 +24,12 @@ func Inspect(ctx context.Context, stateDir string) (Plugin, error) {
 }
 
 // Vacant reports whether no plugin listens in stateDir.
-func Vacant(ctx context.Context, stateDir string) bool {
-	conn, err := dial(ctx, stateDir)
+func Vacant(stateDir string) bool {
+	conn, err := dial(stateDir)
 	if err == nil {
 		_ = conn.Close() // nothing was written
 	}
-	return nobodyListens(err)
-}
-
-func nobodyListens(err error) bool {
-	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED)
+	return jsonsock.NobodyListens(err)
 }
 
 // Renew has the plugin renew one task's certificate, and returns its message.
@@ -46,8 +39,8 @@ func Renew(ctx context.Context, stateDir, allocID, task string) (string, error) 
 }
 
 func call(ctx context.Context, stateDir string, req request) (reply, error) {
-	conn, err := dial(ctx, stateDir)
-	if nobodyListens(err) {
+	conn, err := dial(stateDir)
+	if jsonsock.NobodyListens(err) {
 		return reply{}, ErrNotRunning
 	}
 	if err != nil {
@@ -57,8 +50,8 @@ func call(ctx context.Context, stateDir string, req request) (reply, error) {
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 
 	var answer reply
-	if err = json.NewEncoder(conn).Encode(req); err == nil {
-		err = json.NewDecoder(io.LimitReader(conn, maxReplyBytes)).Decode(&answer)
+	if err = conn.Send(req); err == nil {
+		err = conn.Receive(&answer)
 	}
 	switch {
 	case err != nil && ctx.Err() != nil:
@@ -71,12 +64,6 @@ func call(ctx context.Context, stateDir string, req request) (reply, error) {
 	return answer, nil
 }
 
-func dial(ctx context.Context, stateDir string) (net.Conn, error) {
-	dir, err := openSocketDir(stateDir)
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	var dialer net.Dialer
-	return dialer.DialContext(ctx, "unix", dir.path(socketName))
+func dial(stateDir string) (*jsonsock.Conn, error) {
+	return jsonsock.Dial(stateDir, socketName, maxReplyBytes)
 }

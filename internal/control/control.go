@@ -6,12 +6,6 @@
 // be added freely, and protocolVersion changes only when a meaning does.
 package control
 
-import (
-	"fmt"
-	"os"
-	"syscall"
-)
-
 const (
 	protocolVersion = 1
 	socketName      = "control.sock"
@@ -42,17 +36,4 @@ type reply struct {
 	Message string  `json:"message,omitempty"`
 	Error   string  `json:"error,omitempty"`
 	Report  *Report `json:"report,omitempty"`
-}
-
-// A socketDir names sockets through a descriptor, since a socket's path is
-// limited to 107 bytes and state_dir is not.
-type socketDir struct{ *os.File }
-
-func openSocketDir(path string) (socketDir, error) {
-	dir, err := os.OpenFile(path, os.O_RDONLY|syscall.O_DIRECTORY, 0)
-	return socketDir{dir}, err
-}
-
-func (d socketDir) path(name string) string {
-	return fmt.Sprintf("/proc/self/fd/%d/%s", d.Fd(), name)
 }

@@ -150,7 +150,7 @@ func TestBadRequestsAreAnsweredAndHarmNoOthers(t *testing.T) {
 	dir := t.TempDir()
 	serve(t, dir, answering("ok"))
 	connect := func() net.Conn {
-		conn, err := dial(t.Context(), dir)
+		conn, err := dial(dir)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -180,7 +180,7 @@ func TestBadRequestsAreAnsweredAndHarmNoOthers(t *testing.T) {
 func TestVersion1StaysAsItIs(t *testing.T) {
 	dir := t.TempDir()
 	serve(t, dir, renewFunc(func(_ context.Context, allocID, task string) (string, error) { return allocID + "/" + task, nil }))
-	conn, err := dial(t.Context(), dir)
+	conn, err := dial(dir)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -2,26 +2,19 @@ package control
 
 import (
 	"context"
-	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"os"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
-const (
-	ioTimeout        = 10 * time.Second
-	acceptRetryDelay = 100 * time.Millisecond
-)
+const ioTimeout = 10 * time.Second
 
 // A Renewer renews one task's certificate now. The message, or the error, is
 // shown to the operator. ctx ends if the operator stops waiting.
@@ -35,50 +28,18 @@ type Renewer interface {
 // The socket belongs to the plugin that started last. It is left in place on
 // return, because by then it may be a successor's.
 func Serve(ctx context.Context, stateDir string, r Renewer) error {
-	listener, err := listen(stateDir)
+	listener, err := jsonsock.Listen(stateDir, socketName)
 	if err != nil {
 		return fmt.Errorf("listen for commands in %s: %w", stateDir, err)
 	}
 	var wg sync.WaitGroup
 	defer wg.Wait()
-	wg.Go(func() {
-		<-ctx.Done()
-		_ = listener.Close()
-	})
-	for {
-		conn, err := listener.AcceptUnix()
-		if err == nil {
-			wg.Go(func() { serveConn(ctx, conn, r) })
-		} else if !wait.Sleep(ctx, acceptRetryDelay) { // closed, or out of descriptors for now
-			return nil
-		}
-	}
+	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
+	jsonsock.Accept(listener, maxRequestBytes, func(conn *jsonsock.Conn) { wg.Go(func() { serveConn(ctx, conn, r) }) })
+	return nil
 }
 
-// listen binds a new socket and renames it over whatever was there.
-func listen(stateDir string) (*net.UnixListener, error) {
-	dir, err := openSocketDir(stateDir)
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-
-	fresh := dir.path("." + socketName + "." + rand.Text())
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: fresh, Net: "unix"})
-	if err != nil {
-		return nil, err
-	}
-	listener.SetUnlinkOnClose(false)
-	if err = os.Chmod(fresh, 0o600); err == nil {
-		err = os.Rename(fresh, dir.path(socketName))
-	}
-	if err != nil {
-		return nil, errors.Join(err, os.Remove(fresh), listener.Close())
-	}
-	return listener, nil
-}
-
-func serveConn(ctx context.Context, conn *net.UnixConn, r Renewer) {
+func serveConn(ctx context.Context, conn *jsonsock.Conn, r Renewer) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -92,7 +53,7 @@ func serveConn(ctx context.Context, conn *net.UnixConn, r Renewer) {
 	req, err := readRequest(conn)
 	if err == nil {
 		wg.Go(func() {
-			_, _ = io.Copy(io.Discard, conn) // returns when the command hangs up
+			conn.AwaitClose()
 			cancel()
 		})
 		err = carryOut(ctx, req, r, &answer)
@@ -102,15 +63,17 @@ func serveConn(ctx context.Context, conn *net.UnixConn, r Renewer) {
 	}
 	// A reply that cannot be written has no reader left to tell.
 	_ = conn.SetWriteDeadline(time.Now().Add(ioTimeout))
-	_ = json.NewEncoder(conn).Encode(answer)
+	_ = conn.Send(answer)
 }
 
-func readRequest(conn *net.UnixConn) (request, error) {
+func readRequest(conn *jsonsock.Conn) (request, error) {
 	var req request
 	if err := conn.SetReadDeadline(time.Now().Add(ioTimeout)); err != nil {
 		return req, err
 	}
-	if err := json.NewDecoder(io.LimitReader(conn, maxRequestBytes)).Decode(&req); err != nil {
+	err := conn.Receive(&req)
+	jsonsock.CloseFiles(conn.TakeFiles()...) // no request has any
+	if err != nil {
 		return req, fmt.Errorf("read the request: %w", err)
 	}
 	if err := checkPeer(conn); err != nil {
@@ -120,7 +83,7 @@ func readRequest(conn *net.UnixConn) (request, error) {
 }
 
 // checkPeer still holds if someone loosens the modes of state_dir.
-func checkPeer(conn *net.UnixConn) error {
+func checkPeer(conn *jsonsock.Conn) error {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return err

@@ -50,7 +50,7 @@ func (n *Node) serveWhileReachable(ctx context.Context, tasks control.Renewer) e
 	defer cancel()
 	watch.Go(func() {
 		defer cancel()
-		for wait.Sleep(ctx, n.ticker.Next(checkInterval)) && !control.Vacant(ctx, n.Config.StateDir) {
+		for wait.Sleep(ctx, n.ticker.Next(checkInterval)) && !control.Vacant(n.Config.StateDir) {
 		}
 	})
 	return control.Serve(ctx, n.Config.StateDir, struct {

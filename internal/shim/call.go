@@ -2,6 +2,7 @@ package shim
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -10,49 +11,52 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // exchange is a request that has been sent. Its context's end closes it.
 type exchange struct {
-	*conn
+	*jsonsock.Conn
 	process *Process
 	ctx     context.Context
 	release func()
 }
 
-// command makes a request that the shim should answer within the given time, and then some.
-func (p *Process) command(ctx context.Context, req request, takes time.Duration) error {
-	limited, cancel := context.WithDeadline(ctx, time.Now().Add(takes).Add(patience))
+// command makes a request that the shim should answer within takes plus proc.Timeout.
+func (p *Process) command(ctx context.Context, req protocol.Request, takes time.Duration) error {
+	limited, cancel := context.WithDeadline(ctx, time.Now().Add(takes).Add(proc.Timeout))
 	defer cancel()
 	_, err := p.call(limited, req)
 	if ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
-		return p.silence()
+		return p.timeoutError()
 	}
 	return err
 }
 
-var errSilent = errors.New("the task's shim did not answer in time")
+var errNoAnswer = errors.New("the task's shim did not answer in time")
 
-// silence is the error for a shim that is alive and does not answer.
-func (p *Process) silence() error {
-	if stat, err := readStat(p.ref.PID); err == nil && stat.stopped {
-		return errfix.With(fmt.Errorf("%w, because it is stopped", errSilent), fmt.Sprintf("run kill -CONT %d on the node, or restart the task", p.ref.PID))
+// timeoutError is the error for a shim that is alive and does not answer.
+func (p *Process) timeoutError() error {
+	if stat, err := proc.ReadStat(p.ref.PID); err == nil && stat.Stopped {
+		return errfix.With(fmt.Errorf("%w, because it is stopped", errNoAnswer), fmt.Sprintf("run kill -CONT %d on the node, or restart the task", p.ref.PID))
 	}
-	return errfix.With(errSilent, fmt.Sprintf("check the node for a hung mount, and see what process %d waits for", p.ref.PID))
+	return errfix.With(errNoAnswer, fmt.Sprintf("check the node for a hung mount, and see what process %d waits for", p.ref.PID))
 }
 
-func (p *Process) call(ctx context.Context, req request) (reply, error) {
+func (p *Process) call(ctx context.Context, req protocol.Request) (protocol.Reply, error) {
 	e, err := p.open(ctx, req)
 	if err != nil {
-		return reply{}, err
+		return protocol.Reply{}, err
 	}
 	defer e.close()
 	return e.next()
 }
 
-func (p *Process) open(ctx context.Context, req request, files ...*os.File) (*exchange, error) {
+func (p *Process) open(ctx context.Context, req protocol.Request, files ...*os.File) (*exchange, error) {
 	c, token, err := p.connect(ctx)
 	if err != nil {
 		return nil, err
@@ -62,18 +66,18 @@ func (p *Process) open(ctx context.Context, req request, files ...*os.File) (*ex
 		_ = c.Close()      // wakes whoever is blocked on it
 	}
 	stopCaller, stopDetach := context.AfterFunc(ctx, hangUp), context.AfterFunc(p.attached, hangUp)
-	e := &exchange{conn: c, process: p, ctx: ctx, release: func() {
+	e := &exchange{Conn: c, process: p, ctx: ctx, release: func() {
 		stopCaller()
 		stopDetach()
 		hangUp()
 	}}
-	req.Version, req.Token, req.Env = protocolVersion, token, p.changedEnv()
-	if req.Operation == opExec {
+	req.Version, req.Token, req.Env = protocol.Version, token, p.changedEnv()
+	if req.Operation == protocol.OpExec {
 		// The command may take as long as it likes, but not its start.
-		err = c.SetDeadline(time.Now().Add(patience))
+		err = c.SetDeadline(time.Now().Add(proc.Timeout))
 	}
 	if err == nil {
-		err = c.send(req, files...)
+		err = send(c, req, files...)
 	}
 	if err != nil {
 		e.close()
@@ -84,22 +88,22 @@ func (p *Process) open(ctx context.Context, req request, files ...*os.File) (*ex
 
 // connect reaches the shim, and has it put its files back if they are gone, as
 // when a service manager empties state_dir.
-func (p *Process) connect(ctx context.Context) (c *conn, token string, err error) {
+func (p *Process) connect(ctx context.Context) (c *jsonsock.Conn, token string, err error) {
 	var askedAt time.Time
-	reached := wait.Poll(patience, func() bool {
-		if err = p.obstacle(ctx); err != nil {
+	reached := wait.Poll(proc.Timeout, func() bool {
+		if err = p.whyUnusable(ctx); err != nil {
 			return true
 		}
-		if c, token, err = p.dir.dial(); err == nil {
+		if c, token, err = p.dir.Dial(); err == nil {
 			return true
 		}
-		if p.ref.dead() {
+		if p.ref.Dead() {
 			err = ErrNotRunning
 			return true
 		}
-		if (errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ECONNREFUSED)) && time.Since(askedAt) > time.Second {
+		if jsonsock.NobodyListens(err) && time.Since(askedAt) > time.Second {
 			askedAt = time.Now()
-			signalExactly(p.ref.PID, p.ref.StartTime, signalRepublish)
+			proc.Signal(p.ref.PID, p.ref.StartTime, protocol.SignalRepublish)
 		}
 		return false
 	})
@@ -109,8 +113,8 @@ func (p *Process) connect(ctx context.Context) (c *conn, token string, err error
 	return c, token, err
 }
 
-// obstacle returns the reason, if there is one, that no request can succeed.
-func (p *Process) obstacle(ctx context.Context) error {
+// whyUnusable returns the reason, if there is one, that no request can succeed.
+func (p *Process) whyUnusable(ctx context.Context) error {
 	switch {
 	case ctx.Err() != nil && p.attached.Err() == nil:
 		return ctx.Err()
@@ -123,24 +127,24 @@ func (p *Process) obstacle(ctx context.Context) error {
 	}
 }
 
-func (e *exchange) next() (reply, error) {
-	var r reply
-	if err := e.receive(&r); err != nil {
-		return reply{}, e.explain(err)
+func (e *exchange) next() (protocol.Reply, error) {
+	var r protocol.Reply
+	if err := e.Receive(&r); err != nil {
+		return protocol.Reply{}, e.explain(err)
 	}
-	return r, r.err()
+	return r, r.Err()
 }
 
 func (e *exchange) explain(err error) error {
-	if obstacle := e.process.obstacle(e.ctx); obstacle != nil {
+	if obstacle := e.process.whyUnusable(e.ctx); obstacle != nil {
 		return obstacle
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return e.process.silence()
+		return e.process.timeoutError()
 	}
 	// An exiting shim closes its sockets a moment before it is dead.
 	hungUp := errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
-	if hungUp && wait.Poll(patience, func() bool { return e.process.hasEnded() || e.process.ref.dead() }) {
+	if hungUp && wait.Poll(proc.Timeout, func() bool { return e.process.hasEnded() || e.process.ref.Dead() }) {
 		return ErrNotRunning
 	}
 	return fmt.Errorf("talk to the task's shim: %w", err)
@@ -148,5 +152,17 @@ func (e *exchange) explain(err error) error {
 
 func (e *exchange) close() {
 	e.release()
-	closeAll(e.takeFiles()...)
+	jsonsock.CloseFiles(e.TakeFiles()...)
+}
+
+// send refuses what the shim would not read to its end.
+func send(c *jsonsock.Conn, message any, files ...*os.File) error {
+	line, err := json.Marshal(message)
+	if err == nil && len(line) >= protocol.MaxMessage {
+		err = &JobError{Err: fmt.Errorf("the command and its environment exceed %d MiB", protocol.MaxMessage>>20)}
+	}
+	if err != nil {
+		return err
+	}
+	return c.Send(json.RawMessage(line), files...)
 }

@@ -10,6 +10,9 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 )
 
 // Exec runs a command with the task's user, environment, directory, cgroups,
@@ -25,7 +28,7 @@ func (p *Process) Exec(ctx context.Context, s Session) (Exit, error) {
 		return Exit{}, err
 	}
 	defer e.close()
-	defer closeAll(ends...)
+	defer jsonsock.CloseFiles(ends...)
 
 	go feed(ends[0], s)
 	outputs := ends[1:]
@@ -56,11 +59,11 @@ func (p *Process) Exec(ctx context.Context, s Session) (Exit, error) {
 // execOnPipes returns our ends of the command's input, output and error.
 func (p *Process) execOnPipes(ctx context.Context, s Session) (e *exchange, ours []*os.File, err error) {
 	var theirs []*os.File
-	defer func() { closeAll(theirs...) }()
+	defer func() { jsonsock.CloseFiles(theirs...) }()
 	for i := range 3 {
 		near, far, err := os.Pipe()
 		if err != nil {
-			closeAll(ours...)
+			jsonsock.CloseFiles(ours...)
 			return nil, nil, err
 		}
 		if i == 0 {
@@ -68,8 +71,8 @@ func (p *Process) execOnPipes(ctx context.Context, s Session) (e *exchange, ours
 		}
 		ours, theirs = append(ours, near), append(theirs, far)
 	}
-	if e, err = p.begin(ctx, request{Operation: opExec, Command: s.Command}, theirs...); err != nil {
-		closeAll(ours...)
+	if e, err = p.begin(ctx, protocol.Request{Operation: protocol.OpExec, Command: s.Command}, theirs...); err != nil {
+		jsonsock.CloseFiles(ours...)
 		return nil, nil, err
 	}
 	return e, ours, nil
@@ -77,7 +80,7 @@ func (p *Process) execOnPipes(ctx context.Context, s Session) (e *exchange, ours
 
 // execOnTerminal returns the master end of the command's terminal.
 func (p *Process) execOnTerminal(ctx context.Context, s Session) (*exchange, []*os.File, error) {
-	req := request{Operation: opExec, Command: s.Command, TTY: true}
+	req := protocol.Request{Operation: protocol.OpExec, Command: s.Command, TTY: true}
 	select {
 	case size := <-s.Resize:
 		req.Height, req.Width = size.Height, size.Width
@@ -87,17 +90,17 @@ func (p *Process) execOnTerminal(ctx context.Context, s Session) (*exchange, []*
 	if err != nil {
 		return nil, nil, err
 	}
-	master := e.takeFiles()
+	master := e.TakeFiles()
 	if len(master) != 1 {
 		e.close()
-		closeAll(master...)
+		jsonsock.CloseFiles(master...)
 		return nil, nil, errors.New("the task's shim sent no terminal")
 	}
 	return e, master, nil
 }
 
 // begin sends an exec request and waits until the command has started.
-func (p *Process) begin(ctx context.Context, req request, files ...*os.File) (e *exchange, err error) {
+func (p *Process) begin(ctx context.Context, req protocol.Request, files ...*os.File) (e *exchange, err error) {
 	err = p.untilRunning(ctx, func() (err error) {
 		if e, err = p.open(ctx, req, files...); err != nil {
 			return err

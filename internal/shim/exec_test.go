@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -143,7 +144,7 @@ func TestBadExecLeavesTheTaskRunning(t *testing.T) {
 		"not found":  {"no-such-program"},
 		"NUL":        {"echo", "a\x00b"},
 		"too long":   {"echo", strings.Repeat("x", 1<<20)},
-		"exceed":     {"echo", strings.Repeat("x", maxMessage)},
+		"exceed":     {"echo", strings.Repeat("x", protocol.MaxMessage)},
 	} {
 		for _, tty := range []bool{false, true} {
 			if _, err := p.Exec(bounded(t), Session{Command: command, TTY: tty}); err == nil || !strings.Contains(err.Error(), want) {

@@ -19,6 +19,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
@@ -66,10 +67,12 @@ func newTaskIn(t testing.TB, base, script string) *task {
 	self, err := os.Executable()
 	testkit.Must(t, err)
 	k.spec = Spec{
-		AllocID: id, Task: "web", AllocDir: allocDir, Command: "/bin/sh", Args: []string{"-c", script},
-		Env:      map[string]string{"PATH": "/usr/bin:/bin", "TEST_TASK": id, "SHARED": filepath.Join(allocDir, "alloc"), "SELF": self},
-		User:     account.User{Name: "tester", UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())},
-		Landlock: true, Unveil: []sandbox.Unveil{{Path: self, Read: true, Execute: true}}, Hide: []string{filepath.Join(base, "state")},
+		AllocID: id, Command: "/bin/sh", Args: []string{"-c", script},
+		Env: map[string]string{"PATH": "/usr/bin:/bin", "TEST_TASK": id, "SHARED": filepath.Join(allocDir, "alloc"), "SELF": self},
+		Config: sandbox.Config{
+			Task: "web", AllocDir: allocDir, User: account.User{Name: "tester", UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())},
+			Landlock: true, Unveil: []sandbox.Unveil{{Path: self, Read: true, Execute: true}}, Hide: []string{filepath.Join(base, "state")},
+		},
 	}
 	if os.Geteuid() == 0 {
 		k.spec.User.UID, k.spec.User.GID = 80001, 80001
@@ -187,7 +190,7 @@ func (k *task) awaitSleepers(n int) {
 	k.t.Helper()
 	eventually(k.t, strconv.Itoa(n)+" sleeping processes", func() bool {
 		return n == len(slices.DeleteFunc(k.processes(), func(pid int) bool {
-			arguments, _ := readProc(pid, "cmdline")
+			arguments, _ := proc.Read(pid, "cmdline")
 			return !strings.HasPrefix(arguments, "sleep\x00")
 		}))
 	})

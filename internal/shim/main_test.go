@@ -16,13 +16,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/supervisor"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // TestMain lets the test binary be a shim, and the programs that a shell cannot be.
 func TestMain(m *testing.M) {
-	if IsShim(os.Args) {
-		os.Exit(Main())
+	if supervisor.IsShim(os.Args) {
+		os.Exit(supervisor.Main())
 	}
 	if len(os.Args) > 2 && os.Args[1] == "probe" {
 		if err := probe(os.Args[2], os.Args[3:]); err != nil {
@@ -59,16 +62,16 @@ func probe(action string, args []string) error {
 		if err != nil {
 			return err
 		}
-		token, _ := os.ReadFile(filepath.Join(filepath.Dir(args[0]), tokenFile))
-		c := &conn{UnixConn: socket}
-		var r reply
-		if err := c.send(request{Version: 1, Token: string(token), Operation: opStop}); err != nil {
+		token, _ := os.ReadFile(filepath.Join(filepath.Dir(args[0]), protocol.TokenFile))
+		c := jsonsock.New(socket, protocol.MaxMessage)
+		var r protocol.Reply
+		if err := c.Send(protocol.Request{Version: 1, Token: string(token), Operation: protocol.OpStop}); err != nil {
 			return err
 		}
-		if err := c.receive(&r); err != nil {
+		if err := c.Receive(&r); err != nil {
 			return err
 		}
-		return r.err()
+		return r.Err()
 	case "start-limited":
 		return probeStartLimited(args)
 	case "attach-starved":

@@ -13,12 +13,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 )
 
 // Process is the plugin's hold on one shim. It is safe for concurrent use.
 // Release it with Destroy or Detach.
 type Process struct {
-	dir directory
+	dir protocol.Dir
 	ref Ref
 
 	// attached ends with Detach.
@@ -46,13 +48,13 @@ type Process struct {
 // Attach takes over a shim that an earlier plugin started, and waits for
 // nothing. If the task has ended meanwhile, Wait tells how.
 func Attach(dir string, ref Ref) (*Process, error) {
-	if err := ref.check(); err != nil {
+	if err := ref.Check(); err != nil {
 		return nil, err
 	}
-	return follow(directory(dir), ref), nil
+	return follow(protocol.Dir(dir), ref), nil
 }
 
-func follow(dir directory, ref Ref) *Process {
+func follow(dir protocol.Dir, ref Ref) *Process {
 	p := &Process{dir: dir, ref: ref, ended: make(chan struct{}), watched: make(chan struct{})}
 	p.attached, p.detach = context.WithCancel(context.Background())
 	p.reloads.load(dir)
@@ -68,14 +70,14 @@ func (p *Process) Ref() Ref { return p.ref }
 func (p *Process) watch() {
 	defer close(p.watched)
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
-		r, err := p.call(p.attached, request{Operation: opWait})
+		r, err := p.call(p.attached, protocol.Request{Operation: protocol.OpWait})
 		if err == nil && r.Exit != nil {
 			p.exit = *r.Exit
 			break
 		}
-		if p.ref.dead() {
-			if exit, err := p.dir.readExit(); err == nil {
-				p.exit = p.postMortem(exit)
+		if p.ref.Dead() {
+			if exit, err := p.dir.ReadExit(); err == nil {
+				p.exit = p.resultOfDeadShim(exit)
 				break
 			}
 		}
@@ -86,21 +88,21 @@ func (p *Process) watch() {
 		}
 	}
 	close(p.ended)
-	p.ref.awaitEnd()
+	p.ref.AwaitEnd()
 }
 
-// postMortem gives the result of a dead shim, which may have stored one.
-func (p *Process) postMortem(stored *Exit) Exit {
+// resultOfDeadShim gives the result of a dead shim, which may have stored one.
+func (p *Process) resultOfDeadShim(stored *Exit) Exit {
 	if stored != nil {
 		return *stored
 	}
-	err := p.ref.kill()
+	err := p.ref.Kill()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.forced && err == nil {
 		return Exit{Code: 128 + int(unix.SIGKILL), Signal: int(unix.SIGKILL), At: time.Now()}
 	}
-	exit := failure(fmt.Sprintf("the task's supervisor (pid %d) ended without a result, as when it is killed, so how the task ended is unknown", p.ref.PID))
+	exit := protocol.Failure(fmt.Sprintf("the task's supervisor (pid %d) ended without a result, as when it is killed, so how the task ended is unknown", p.ref.PID))
 	if err != nil {
 		exit.Failure += ": " + err.Error()
 	}
@@ -156,7 +158,7 @@ func (p *Process) changedEnv() map[string]string {
 func (p *Process) Notify(ctx context.Context, sig syscall.Signal) error {
 	p.reloads.remember(p.dir, p.ref)
 	defer p.reloads.signalled.Notify() // even a call that fails may have sent it
-	return p.command(ctx, request{Operation: opNotify, Signal: sig}, 0)
+	return p.command(ctx, protocol.Request{Operation: protocol.OpNotify, Signal: sig}, 0)
 }
 
 // Restart stops the task's processes as Stop does, and starts the main one
@@ -164,16 +166,16 @@ func (p *Process) Notify(ctx context.Context, sig syscall.Signal) error {
 func (p *Process) Restart(ctx context.Context, sig syscall.Signal, timeout time.Duration) error {
 	defer p.restarts.begin()()
 	p.reloads.forget(p.dir)
-	return p.command(ctx, request{Operation: opRestart, Signal: sig, Timeout: timeout}, max(timeout, 0)+2*patience)
+	return p.command(ctx, protocol.Request{Operation: protocol.OpRestart, Signal: sig, Timeout: timeout}, max(timeout, 0)+2*proc.Timeout)
 }
 
 // Stop signals the main process, kills it after timeout, kills all else that
 // the task started, and returns when they are gone. The shim keeps the time,
 // so the stop completes even if the caller gives up or dies.
 func (p *Process) Stop(ctx context.Context, sig syscall.Signal, timeout time.Duration) error {
-	bounded, cancel := context.WithDeadline(ctx, time.Now().Add(max(timeout, 0)).Add(patience))
+	bounded, cancel := context.WithDeadline(ctx, time.Now().Add(max(timeout, 0)).Add(proc.Timeout))
 	defer cancel()
-	_, err := p.call(bounded, request{Operation: opStop, Signal: sig, Timeout: timeout})
+	_, err := p.call(bounded, protocol.Request{Operation: protocol.OpStop, Signal: sig, Timeout: timeout})
 	if err == nil || errors.Is(err, ErrNotRunning) {
 		_, err = p.Wait(bounded)
 	}
@@ -183,7 +185,7 @@ func (p *Process) Stop(ctx context.Context, sig syscall.Signal, timeout time.Dur
 	if err := p.force(); err != nil {
 		return err
 	}
-	afterKill, cancel := context.WithTimeout(ctx, 2*patience)
+	afterKill, cancel := context.WithTimeout(ctx, 2*proc.Timeout)
 	defer cancel()
 	if _, err = p.Wait(afterKill); ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
 		return errors.New("the task was killed, but its result cannot be read yet")
@@ -193,9 +195,9 @@ func (p *Process) Stop(ctx context.Context, sig syscall.Signal, timeout time.Dur
 
 func (p *Process) force() error {
 	p.mu.Lock()
-	p.forced = p.forced || !p.ref.dead()
+	p.forced = p.forced || !p.ref.Dead()
 	p.mu.Unlock()
-	return p.ref.kill()
+	return p.ref.Kill()
 }
 
 // Destroy kills the task if it runs, and removes the shim's directory and the
@@ -239,22 +241,22 @@ func (p *Process) Usage() (cgroup.Usage, error) {
 	if hasCPU && hasMemory {
 		return u, nil
 	}
-	if p.ref.dead() {
+	if p.ref.Dead() {
 		return cgroup.Usage{}, ErrNotRunning
 	}
-	shim, err := readStat(p.ref.PID)
+	shim, err := proc.ReadStat(p.ref.PID)
 	if err != nil {
 		return cgroup.Usage{}, err
 	}
-	processes, err := p.ref.processes()
+	processes, err := p.ref.Processes()
 	if err != nil {
 		return cgroup.Usage{}, err
 	}
-	user, system, rss := shim.reapedUser, shim.reapedSystem, uint64(0)
+	user, system, rss := shim.ReapedUser, shim.ReapedSystem, uint64(0)
 	for _, process := range processes {
-		user += process.user + process.reapedUser
-		system += process.system + process.reapedSystem
-		rss += process.rss
+		user += process.User + process.ReapedUser
+		system += process.System + process.ReapedSystem
+		rss += process.RSS
 	}
 	if !hasCPU {
 		u.User, u.System = user, system

@@ -15,6 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
@@ -35,7 +37,7 @@ func fixture(t *testing.T, name string) []string {
 // sendRaw sends a line that is not made by the code under test.
 func sendRaw(t *testing.T, k *task, line string, fds ...int) *bufio.Scanner {
 	t.Helper()
-	c, token, err := directory(k.dir).dial()
+	c, token, err := protocol.Dir(k.dir).Dial()
 	testkit.Must(t, err)
 	t.Cleanup(func() { _ = c.Close() })
 	testkit.Must(t, c.SetDeadline(time.Now().Add(deadline)))
@@ -45,21 +47,8 @@ func sendRaw(t *testing.T, k *task, line string, fds ...int) *bufio.Scanner {
 	}
 	_, _, err = c.WriteMsgUnix([]byte(strings.Replace(line, "TOKEN", token, 1)+"\n"), rights, nil)
 	testkit.Must(t, err)
-	t.Cleanup(func() { closeAll(c.takeFiles()...) })
-	return bufio.NewScanner(keepingFiles{c})
-}
-
-// keepingFiles reads without dropping a terminal that arrives, which would hang it up.
-type keepingFiles struct{ *conn }
-
-func (c keepingFiles) Read(data []byte) (int, error) {
-	control := make([]byte, unix.CmsgSpace(4))
-	n, controlLen, _, _, err := c.ReadMsgUnix(data, control)
-	if err != nil {
-		return 0, err
-	}
-	c.keepFiles(control[:controlLen])
-	return n, nil
+	t.Cleanup(func() { jsonsock.CloseFiles(c.TakeFiles()...) })
+	return bufio.NewScanner(c)
 }
 
 func TestShimAnswersAVersion1Plugin(t *testing.T) {
@@ -76,7 +65,7 @@ func TestShimAnswersAVersion1Plugin(t *testing.T) {
 			r, w, err := os.Pipe()
 			testkit.Must(t, err)
 			answers = sendRaw(t, k, line, int(r.Fd()), int(w.Fd()), int(w.Fd()))
-			closeAll(r, w)
+			jsonsock.CloseFiles(r, w)
 		}
 		var got []string
 		for range 1 + strings.Count(replies[i], "} {") {
@@ -89,9 +78,9 @@ func TestShimAnswersAVersion1Plugin(t *testing.T) {
 
 func TestPluginDrivesAVersion1Shim(t *testing.T) {
 	t.Parallel()
-	dir := directory(t.TempDir())
+	dir := protocol.Dir(t.TempDir())
 	writeFile(t, string(dir)+"/token", "TOKEN", 0o600)
-	listener, err := dir.listen()
+	listener, err := dir.Listen()
 	testkit.Must(t, err)
 	defer listener.Close()
 	_, err = os.Stat(string(dir) + "/shim.sock")
@@ -150,11 +139,11 @@ func TestPluginDrivesAVersion1Shim(t *testing.T) {
 
 func TestStoredFormatsOfVersion1(t *testing.T) {
 	for name, want := range map[string]any{
-		refFile: &Ref{
+		protocol.RefFile: &Ref{
 			Protocol: 1, BootID: "6f1c0a52-7d0e-4b1c-9a55-0c3d1f2e4a6b", PID: 4242, StartTime: 987654,
 			Cgroup: cgroup.Group{Unified: "/u", Freezer: "/f", Memory: "/m", CPU: "/c", CPUSet: "/s", Ours: []string{"/u"}},
 		},
-		exitFile: &storedExit{1, &Exit{137, 9, true, time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC), "why"}},
+		protocol.ExitFile: &protocol.StoredExit{1, &Exit{137, 9, true, time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC), "why"}},
 	} {
 		written, err := json.Marshal(want)
 		testkit.Must(t, err)
@@ -162,7 +151,7 @@ func TestStoredFormatsOfVersion1(t *testing.T) {
 			t.Errorf("%s (-version 1 +now):\n%s", name, diff)
 		}
 	}
-	equal(t, "a not_running reply", errors.Is(reply{Code: "not_running"}.err(), ErrNotRunning), true)
+	equal(t, "a not_running reply", errors.Is(protocol.Reply{Code: "not_running"}.Err(), ErrNotRunning), true)
 }
 
 func TestShimSurvivesRequestsThatItCannotServe(t *testing.T) {

@@ -13,6 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -57,7 +59,7 @@ func TestLostResultIsAFailure(t *testing.T) {
 	p := k.startReady()
 	endBehindOurBack(t, k, p)
 	for _, damaged := range []string{"", "{}", `{"version":1,"exit":{}}`, `{"version":1,"exit":{"code":0`} {
-		writeFile(t, filepath.Join(k.dir, exitFile), damaged, 0o600)
+		writeFile(t, filepath.Join(k.dir, protocol.ExitFile), damaged, 0o600)
 		if exit := waitExit(t, k.attach(p.Ref())); exit.Code == 0 || exit.Failure == "" {
 			t.Errorf("result %q gave %+v, want a failure", damaged, exit)
 		}
@@ -139,7 +141,7 @@ func TestReusedNumberIsNeverSignalled(t *testing.T) {
 	}
 	testkit.Must(t, p.Destroy())
 	for _, ref := range []Ref{otherBoot, otherStart} {
-		testkit.Must(t, directory(k.dir).writeJSON(refFile, ref))
+		testkit.Must(t, protocol.Dir(k.dir).WriteJSON(protocol.RefFile, ref))
 		testkit.Must(t, Reap(k.dir))
 	}
 
@@ -148,7 +150,7 @@ func TestReusedNumberIsNeverSignalled(t *testing.T) {
 }
 
 func TestDamagedRefIsRefused(t *testing.T) {
-	boot, err := ReadBootID()
+	boot, err := proc.ReadBootID()
 	testkit.Must(t, err)
 	for _, ref := range []Ref{{}, {BootID: boot}, {BootID: boot, PID: -1}, {BootID: boot, PID: 1}} {
 		if _, err := Attach(t.TempDir(), ref); err == nil {

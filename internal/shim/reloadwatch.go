@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -31,13 +33,16 @@ type reloadNote struct {
 	Died      bool   `json:"died,omitempty"`
 }
 
-const reloadNoteVersion = 1
+const (
+	reloadFile        = "reload.json"
+	reloadNoteVersion = 1
+)
 
 // load takes over from an earlier plugin, which may have just sent a signal.
-func (w *reloadWatch) load(dir directory) {
+func (w *reloadWatch) load(dir protocol.Dir) {
 	w.signalled = wait.NewSignal()
 	var note reloadNote
-	if dir.readJSON(reloadFile, &note) == nil && note.Version == reloadNoteVersion && note.PID > 1 {
+	if dir.ReadJSON(reloadFile, &note) == nil && note.Version == reloadNoteVersion && note.PID > 1 {
 		w.note = note
 		w.signalled.Notify()
 	}
@@ -51,44 +56,44 @@ func (w *reloadWatch) current() reloadNote {
 
 // remember notes the main process. If that fails, a death goes unnoticed until
 // the next signal, which is better than no reload.
-func (w *reloadWatch) remember(dir directory, ref Ref) {
+func (w *reloadWatch) remember(dir protocol.Dir, ref Ref) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.note.PID != 0 {
 		return
 	}
-	processes, _ := ref.processes()
-	processes = slices.DeleteFunc(processes, func(p procStat) bool { return p.parent != ref.PID })
+	processes, _ := ref.Processes()
+	processes = slices.DeleteFunc(processes, func(p proc.Stat) bool { return p.Parent != ref.PID })
 	if len(processes) == 0 {
 		return
 	}
 	// The shim ends all else before it starts the main process, so that is the oldest.
-	main := slices.MinFunc(processes, func(a, b procStat) int {
-		return cmp.Or(cmp.Compare(a.startTime, b.startTime), cmp.Compare(a.pid, b.pid))
+	main := slices.MinFunc(processes, func(a, b proc.Stat) int {
+		return cmp.Or(cmp.Compare(a.StartTime, b.StartTime), cmp.Compare(a.PID, b.PID))
 	})
-	w.note = reloadNote{Version: reloadNoteVersion, PID: main.pid, StartTime: main.startTime}
-	_ = dir.writeJSON(reloadFile, w.note) // only a later plugin would miss it
+	w.note = reloadNote{Version: reloadNoteVersion, PID: main.PID, StartTime: main.StartTime}
+	_ = dir.WriteJSON(reloadFile, w.note) // only a later plugin would miss it
 }
 
 // forget keeps a restart that was asked for from passing as a death.
-func (w *reloadWatch) forget(dir directory) {
+func (w *reloadWatch) forget(dir protocol.Dir) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.note.PID != 0 && !w.note.Died {
 		w.note = reloadNote{}
-		_ = os.Remove(dir.path(reloadFile)) // gone already if state_dir was emptied
+		_ = os.Remove(dir.Path(reloadFile)) // gone already if state_dir was emptied
 	}
 }
 
 // confirm records the death of the noted process, unless that is known or forgotten.
-func (w *reloadWatch) confirm(dir directory, note reloadNote) bool {
+func (w *reloadWatch) confirm(dir protocol.Dir, note reloadNote) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.note != note {
 		return false
 	}
 	w.note.Died = true
-	_ = dir.writeJSON(reloadFile, w.note) // only a later plugin would miss it
+	_ = dir.WriteJSON(reloadFile, w.note) // only a later plugin would miss it
 	return true
 }
 
@@ -112,7 +117,7 @@ func (p *Process) AwaitReloadDeath(ctx context.Context) bool {
 		case <-p.attached.Done():
 			return false
 		case <-p.reloads.signalled:
-			until = time.Now().Add(blameTime + interval)
+			until = time.Now().Add(protocol.SignalKillWindow + interval)
 		case <-tick:
 		}
 		tick = time.After(interval)
@@ -121,10 +126,10 @@ func (p *Process) AwaitReloadDeath(ctx context.Context) bool {
 			tick = nil
 			continue
 		}
-		switch state := stateOf(note.PID, note.StartTime); {
-		case state == stateAlive && time.Now().After(until):
+		switch state := proc.StateOf(note.PID, note.StartTime); {
+		case state == proc.Alive && time.Now().After(until):
 			tick = nil
-		case state == stateGone && p.ping(ctx) == nil && p.reloads.confirm(p.dir, note):
+		case state == proc.Gone && p.ping(ctx) == nil && p.reloads.confirm(p.dir, note):
 			p.restarts.begin()()
 			return true
 		}
@@ -133,5 +138,5 @@ func (p *Process) AwaitReloadDeath(ctx context.Context) bool {
 
 // ping succeeds if the shim answers and has a main process.
 func (p *Process) ping(ctx context.Context) error {
-	return p.command(ctx, request{Operation: opSignal}, 0)
+	return p.command(ctx, protocol.Request{Operation: protocol.OpSignal}, 0)
 }

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -84,7 +85,7 @@ func TestStoppedShimIsNamedAndRunsNoAbandonedCommand(t *testing.T) {
 	k := newTask(t, idle)
 	p := k.start()
 	testkit.Must(t, unix.Kill(p.Ref().PID, unix.SIGSTOP))
-	eventually(t, "the shim to stop", func() bool { stat, _ := readStat(p.Ref().PID); return stat.stopped })
+	eventually(t, "the shim to stop", func() bool { stat, _ := proc.ReadStat(p.Ref().PID); return stat.Stopped })
 	results := make(chan error)
 	go func() { results <- p.Signal(bounded(t), unix.SIGWINCH) }()
 	for _, tty := range []bool{false, true} {

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
@@ -92,7 +93,7 @@ func TestStopEndsEveryDescendantAndNoOther(t *testing.T) {
 		equal(t, "a process that outlived Stop", pid, p.Ref().PID)
 	}
 	neighbour.awaitSleepers(3)
-	if stat, err := readStat(bystander.Process.Pid); err != nil || stat.zombie {
+	if stat, err := proc.ReadStat(bystander.Process.Pid); err != nil || stat.Zombie {
 		t.Error("Stop killed a process that was not the task's")
 	}
 }
@@ -195,27 +196,6 @@ func TestProcessThatExitsAsJavaDoesOnNotifyIsStartedAgain(t *testing.T) {
 	p := k.startReady()
 	eventually(t, "the signal to be sent", func() bool { return p.Notify(bounded(t), unix.SIGHUP) == nil })
 	k.stdout.await(t, "ready", 2)
-}
-
-func TestWhenAReloadSignalMayBeSent(t *testing.T) {
-	for _, c := range []struct {
-		sig      unix.Signal
-		age      time.Duration
-		prepared bool
-		want     string
-	}{
-		{unix.SIGHUP, time.Second, true, "not yet ready"},
-		{unix.SIGHUP, SettleTime, true, ""},
-		{unix.SIGHUP, SettleTime, false, "not yet ready"},
-		{unix.SIGHUP, handlerTime, false, "change_signal"},
-		{unix.SIGWINCH, SettleTime, false, ""},
-		{unix.SIGTERM, SettleTime, false, "not yet ready"},
-		{unix.SIGTERM, handlerTime, false, ""},
-	} {
-		if err := mayNotify(c.sig, c.age, c.prepared); (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
-			t.Errorf("%+v: got %v", c, err)
-		}
-	}
 }
 
 func TestUsageCountsDescendants(t *testing.T) {

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -33,7 +34,7 @@ func TestMistakesInTheJobAreJobErrors(t *testing.T) {
 	for want, change := range map[string]func(*task){
 		"no command": func(k *task) { k.spec.Command = "" },
 		"too long":   func(k *task) { k.spec.Args = []string{strings.Repeat("x", 1<<20)} },
-		"exceed":     func(k *task) { k.spec.Args = []string{strings.Repeat("x", maxMessage)} },
+		"exceed":     func(k *task) { k.spec.Args = []string{strings.Repeat("x", protocol.MaxMessage)} },
 		"NUL":        func(k *task) { k.spec.Env["ODD"] = "a\x00b" },
 		"not found":  func(k *task) { k.spec.Command = "/" + strings.Repeat("x", 5000) },
 		"work_dir":   func(k *task) { k.spec.WorkDir = "/etc/passwd" },
@@ -161,7 +162,7 @@ func probeAttachStarved(dir string) error {
 	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}); err != nil {
 		return err
 	}
-	p := follow(directory(dir), ref)
+	p := follow(protocol.Dir(dir), ref)
 	ctx, cancel := context.WithTimeout(context.Background(), 300*time.Millisecond)
 	defer cancel()
 	if exit, err := p.Wait(ctx); err == nil {

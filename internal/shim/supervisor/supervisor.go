@@ -1,4 +1,4 @@
-package shim
+package supervisor
 
 import (
 	"errors"
@@ -11,16 +11,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // supervisor is the shim's state. Only run's goroutine changes it, and only
 // that goroutine starts and reaps children, so a pid in here is never stale.
 type supervisor struct {
-	dir      directory
-	ref      Ref
+	dir      protocol.Dir
+	ref      proc.Ref
 	token    string
 	sandbox  *sandbox.Sandbox
 	command  sandbox.Command
@@ -29,13 +33,13 @@ type supervisor struct {
 	childEnded chan os.Signal
 	republish  chan os.Signal
 	calls      chan call
-	hangUps    chan *conn
+	hangUps    chan *jsonsock.Conn
 
 	mainProcess
 	// stopping is final. It overrides a restart that is under way.
 	stopping   bool
-	restarting []*conn
-	waiting    []*conn
+	restarting []*jsonsock.Conn
+	waiting    []*jsonsock.Conn
 	sessions   map[int]session
 	// marks counts the sessions that were given one.
 	marks  int
@@ -46,7 +50,7 @@ type supervisor struct {
 type mainProcess struct {
 	// pid is 0 once the process is reaped, and exit is set then.
 	pid       int
-	exit      Exit
+	exit      protocol.Exit
 	startedAt time.Time
 	oomKills  uint64
 
@@ -72,12 +76,12 @@ func (s *supervisor) run() {
 		for s.pid != 0 {
 			s.step()
 		}
-		s.sweep()
+		s.killLeftovers()
 	}
 	// If state_dir is full, a plugin that is attached still hears the result.
-	_ = s.dir.writeJSON(exitFile, storedExit{Version: protocolVersion, Exit: &s.exit})
+	_ = s.dir.WriteJSON(protocol.ExitFile, protocol.StoredExit{Version: protocol.Version, Exit: &s.exit})
 	for _, c := range s.waiting {
-		answer(c, reply{Exit: &s.exit})
+		answer(c, protocol.Reply{Exit: &s.exit})
 	}
 }
 
@@ -100,7 +104,7 @@ func (s *supervisor) step() {
 
 func (s *supervisor) signal(sig syscall.Signal) error {
 	if s.pid == 0 {
-		return ErrNotRunning
+		return protocol.ErrNotRunning
 	}
 	s.killed = s.killed || sig == unix.SIGKILL
 	if err := unix.Kill(s.pid, sig); err != nil {
@@ -123,7 +127,7 @@ func (s *supervisor) terminate(sig syscall.Signal, timeout time.Duration) {
 
 func (s *supervisor) beginRestart(c call) error {
 	if s.stopping || s.pid == 0 && len(s.restarting) == 0 {
-		return ErrNotRunning
+		return protocol.ErrNotRunning
 	}
 	if len(s.restarting) == 0 {
 		s.terminate(c.Signal, c.Timeout)
@@ -143,18 +147,18 @@ func (s *supervisor) startAgain() bool {
 			pending = false
 		}
 	}
-	err := ErrNotRunning
+	err := protocol.ErrNotRunning
 	if !s.stopping && (len(s.restarting) > 0 || s.diedOfNotify()) {
 		if len(s.restarting) == 0 {
 			// In the background, since the log pipe may be full.
-			go fmt.Fprintf(os.Stderr, "%s: %s killed the process instead of reloading it, so it was started again\n", programName, unix.SignalName(s.notified))
+			go fmt.Fprintf(os.Stderr, "%s: %s killed the process instead of reloading it, so it was started again\n", nomad.PluginName, unix.SignalName(s.notified))
 		}
 		if err = s.startTask(); err != nil {
-			s.exit = failure("restart with the new certificate: " + err.Error())
+			s.exit = protocol.Failure("restart with the new certificate: " + err.Error())
 		}
 	}
 	for _, c := range s.restarting {
-		answer(c, replyFor(err))
+		answer(c, protocol.ReplyFor(err))
 	}
 	s.restarting = nil
 	return err == nil
@@ -171,7 +175,7 @@ func (s *supervisor) reap() (remain bool) {
 		case pid <= 0:
 			return err == nil
 		}
-		exit := Exit{Code: status.ExitStatus(), At: time.Now()}
+		exit := protocol.Exit{Code: status.ExitStatus(), At: time.Now()}
 		if status.Signaled() {
 			exit.Code, exit.Signal = 128+int(status.Signal()), int(status.Signal())
 		}
@@ -181,23 +185,23 @@ func (s *supervisor) reap() (remain bool) {
 			s.pid, s.exit = 0, exit
 		} else if ended, ok := s.sessions[pid]; ok {
 			delete(s.sessions, pid)
-			answer(ended.owner, reply{Exit: &exit})
+			answer(ended.owner, protocol.Reply{Exit: &exit})
 		}
 	}
 }
 
-// sweep ends all that the main process left. As a subreaper we have a child
+// killLeftovers ends all that the main process left. As a subreaper we have a child
 // for as long as we have any descendant, however it detached itself.
-func (s *supervisor) sweep() {
+func (s *supervisor) killLeftovers() {
 	// What outlives SIGKILL is in uninterruptible sleep and will run no further.
 	if errors.Is(s.ref.Cgroup.Kill(), cgroup.ErrSurvivors) {
 		return
 	}
-	wait.Poll(patience, func() bool {
+	wait.Poll(proc.Timeout, func() bool {
 		if !s.reap() {
 			return true
 		}
-		_, _ = killDescendants(s.ref.PID) // only reap says when none is left
+		_, _ = proc.KillDescendants(s.ref.PID) // only reap says when none is left
 		return !s.reap()
 	})
 }

@@ -1,40 +1,43 @@
-package shim
+package supervisor
 
 import (
 	"crypto/subtle"
 	"errors"
 	"fmt"
-	"net"
+	"math"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
+	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 )
 
 // call is an authentic request, with the descriptors that came with it.
 type call struct {
-	request
-	conn  *conn
+	protocol.Request
+	conn  *jsonsock.Conn
 	files []*os.File
 }
 
 // publish puts the shim's socket and token in its directory.
 func (s *supervisor) publish() error {
-	if err := s.dir.write(tokenFile, []byte(s.token)); err != nil {
+	if err := s.dir.Write(protocol.TokenFile, []byte(s.token)); err != nil {
 		return err
 	}
-	if _, err := os.Lstat(s.dir.path(refFile)); err != nil {
-		if err := s.dir.writeJSON(refFile, s.ref); err != nil {
+	if _, err := os.Lstat(s.dir.Path(protocol.RefFile)); err != nil {
+		if err := s.dir.WriteJSON(protocol.RefFile, s.ref); err != nil {
 			return err
 		}
 	}
-	if _, err := os.Lstat(s.dir.path(socketFile)); err == nil && s.listener != nil {
+	if _, err := os.Lstat(s.dir.Path(protocol.SocketFile)); err == nil && s.listener != nil {
 		return nil // closing it would drop the callers in its queue
 	}
-	listener, err := s.dir.listen()
+	listener, err := s.dir.Listen()
 	if err != nil {
 		return err
 	}
@@ -42,78 +45,64 @@ func (s *supervisor) publish() error {
 		_ = s.listener.Close() // nobody can reach it
 	}
 	s.listener = listener
-	go s.accept(listener)
+	go jsonsock.Accept(listener, protocol.MaxMessage, func(c *jsonsock.Conn) { go s.serveConn(c) })
 	return nil
 }
 
-func (s *supervisor) accept(listener *net.UnixListener) {
-	for {
-		c, err := listener.AcceptUnix()
-		switch {
-		case errors.Is(err, net.ErrClosed):
-			return
-		case err != nil:
-			time.Sleep(100 * time.Millisecond) // out of descriptors, for now
-		default:
-			go s.attend(&conn{UnixConn: c})
-		}
-	}
-}
-
-// attend passes a connection's request, and later its end, to the supervisor.
-func (s *supervisor) attend(c *conn) {
+// serveConn passes a connection's request, and later its end, to the supervisor.
+func (s *supervisor) serveConn(c *jsonsock.Conn) {
 	defer c.Close()
-	var req request
-	err := c.receive(&req)
-	files := c.takeFiles()
+	var req protocol.Request
+	err := c.Receive(&req)
+	files := c.TakeFiles()
 	switch {
 	case err != nil:
 	case subtle.ConstantTimeCompare([]byte(req.Token), []byte(s.token)) != 1:
 		err = errors.New("wrong token for this shim")
-	case req.Version < 1 || req.Version > protocolVersion:
-		err = fmt.Errorf("this shim speaks protocol versions up to %d, not %d", protocolVersion, req.Version)
+	case req.Version < 1 || req.Version > protocol.Version:
+		err = fmt.Errorf("this shim speaks protocol versions up to %d, not %d", protocol.Version, req.Version)
 	}
 	if err != nil {
-		closeAll(files...)
-		answer(c, replyFor(err))
+		jsonsock.CloseFiles(files...)
+		answer(c, protocol.ReplyFor(err))
 		return
 	}
 	s.calls <- call{req, c, files}
-	_, _ = c.Read(make([]byte, 1)) // a caller has nothing more to say but goodbye
+	c.AwaitClose()
 	s.hangUps <- c
 }
 
 // answer never blocks, as replies are far smaller than a socket's buffer. If
 // it fails, the caller has gone.
-func answer(c *conn, r reply, files ...*os.File) { _ = c.send(r, files...) }
+func answer(c *jsonsock.Conn, r protocol.Reply, files ...*os.File) { _ = c.Send(r, files...) }
 
 func (s *supervisor) handle(c call) {
-	defer closeAll(c.files...)
+	defer jsonsock.CloseFiles(c.files...)
 	s.setEnv(c.Env)
 	var err error
 	switch c.Operation {
-	case opWait:
+	case protocol.OpWait:
 		s.waiting = append(s.waiting, c.conn)
 		return
-	case opRestart:
+	case protocol.OpRestart:
 		if err = s.beginRestart(c); err == nil {
 			return
 		}
-	case opExec:
+	case protocol.OpExec:
 		if err = s.exec(c); err == nil {
 			return
 		}
-	case opStop:
+	case protocol.OpStop:
 		s.stopping = true
 		s.terminate(c.Signal, c.Timeout)
-	case opSignal:
+	case protocol.OpSignal:
 		err = s.signal(c.Signal)
-	case opNotify:
+	case protocol.OpNotify:
 		err = s.notify(c.Signal)
 	default:
 		err = fmt.Errorf("this shim does not know the operation %q", c.Operation)
 	}
-	answer(c.conn, replyFor(err))
+	answer(c.conn, protocol.ReplyFor(err))
 }
 
 func (s *supervisor) setEnv(changes map[string]string) {
@@ -124,8 +113,8 @@ func (s *supervisor) setEnv(changes map[string]string) {
 	}
 }
 
-func (s *supervisor) hangUp(c *conn) {
-	s.waiting = slices.DeleteFunc(s.waiting, func(other *conn) bool { return other == c })
+func (s *supervisor) hangUp(c *jsonsock.Conn) {
+	s.waiting = slices.DeleteFunc(s.waiting, func(other *jsonsock.Conn) bool { return other == c })
 	for pid, running := range s.sessions {
 		if running.owner == c {
 			s.endSession(pid, running.mark)
@@ -136,9 +125,9 @@ func (s *supervisor) hangUp(c *conn) {
 // exec starts a session, and answers for it unless it returns an error.
 func (s *supervisor) exec(c call) error {
 	if s.pid == 0 {
-		return ErrNotRunning
+		return protocol.ErrNotRunning
 	}
-	if c.conn.hasLeft() {
+	if c.conn.PeerClosed() {
 		return errors.New("the caller has given up")
 	}
 	started := session{owner: c.conn}
@@ -151,12 +140,14 @@ func (s *supervisor) exec(c call) error {
 		if err != nil {
 			return err
 		}
-		defer closeAll(master, slave)
+		defer jsonsock.CloseFiles(master, slave)
 		if master, err = pollable(master); err != nil {
 			return err
 		}
 		defer master.Close()
-		resize(master, TerminalSize{Height: c.Height, Width: c.Width})
+		if c.Height > 0 && c.Width > 0 {
+			_ = pty.Setsize(slave, &pty.Winsize{Rows: uint16(min(c.Height, math.MaxUint16)), Cols: uint16(min(c.Width, math.MaxUint16))}) // it was just opened
+		}
 		cmd.Files, forCaller = [3]*os.File{slave, slave, slave}, []*os.File{master}
 		if !slices.ContainsFunc(cmd.Env, func(v string) bool { return strings.HasPrefix(v, "TERM=") }) {
 			cmd.Env = append(slices.Clone(cmd.Env), "TERM=xterm")
@@ -178,7 +169,7 @@ func (s *supervisor) exec(c call) error {
 		return err
 	}
 	s.sessions[pid] = started
-	answer(c.conn, reply{}, forCaller...)
+	answer(c.conn, protocol.Reply{}, forCaller...)
 	return nil
 }
 

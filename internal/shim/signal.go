@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 )
 
 // restarts tracks the restarts in place. Nomad does not see those, so it sends
@@ -31,24 +33,24 @@ func (r *restarts) begin() (end func()) {
 	}
 }
 
-// holdsBack reports whether a signal would be lost on the old process, or kill
+// delays reports whether a signal would be lost on the old process, or kill
 // the new one before it has its handlers.
-func (r *restarts) holdsBack(sig syscall.Signal) bool {
+func (r *restarts) delays(sig syscall.Signal) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.underWay > 0 || sig != unix.SIGKILL && time.Since(r.lastAt) < SettleTime
+	return r.underWay > 0 || sig != unix.SIGKILL && time.Since(r.lastAt) < protocol.SettleTime
 }
 
 // Signal signals the task's main process. During a restart in place it waits
 // until the new process is SettleTime old, and signals that.
 func (p *Process) Signal(ctx context.Context, sig syscall.Signal) error {
 	for {
-		for p.restarts.holdsBack(sig) {
+		for p.restarts.delays(sig) {
 			if err := p.pause(ctx); err != nil {
 				return err
 			}
 		}
-		err := p.command(ctx, request{Operation: opSignal, Signal: sig}, 0)
+		err := p.command(ctx, protocol.Request{Operation: protocol.OpSignal, Signal: sig}, 0)
 		if !errors.Is(err, ErrNotRunning) {
 			return err
 		}
@@ -66,7 +68,7 @@ func (p *Process) Signal(ctx context.Context, sig syscall.Signal) error {
 // so is about to end, or to start another.
 func (p *Process) untilRunning(ctx context.Context, request func() error) error {
 	for {
-		if err := request(); !errors.Is(err, ErrNotRunning) || p.ref.dead() {
+		if err := request(); !errors.Is(err, ErrNotRunning) || p.ref.Dead() {
 			return err
 		}
 		if err := p.pause(ctx); err != nil {
@@ -82,5 +84,5 @@ func (p *Process) pause(ctx context.Context) error {
 	case <-p.ended:
 	case <-time.After(20 * time.Millisecond):
 	}
-	return p.obstacle(ctx)
+	return p.whyUnusable(ctx)
 }

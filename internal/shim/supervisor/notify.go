@@ -1,4 +1,4 @@
-package shim
+package supervisor
 
 import (
 	"fmt"
@@ -9,30 +9,24 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
-const (
-	// SettleTime is the least age at which a process gets a reload signal. Some
-	// runtimes, Go's and Java's among them, catch every signal from the first
-	// instruction and still die of it until the program asks for it.
-	SettleTime = 3 * time.Second
-	// handlerTime is the age by which a program has the handlers that it will have.
-	handlerTime = time.Minute
-	// blameTime is how soon after our signal a death by that signal is our doing.
-	blameTime = 5 * time.Second
-)
+// handlerTimeout is the age by which a program has installed its signal handlers.
+const handlerTimeout = time.Minute
 
 func (s *supervisor) notify(sig syscall.Signal) error {
 	switch {
 	case s.stopping:
-		return ErrNotRunning
+		return protocol.ErrNotRunning
 	case len(s.restarting) > 0:
 		return wait.ErrNotReady
 	case s.pid == 0:
-		return ErrNotRunning
+		return protocol.ErrNotRunning
 	}
-	if err := mayNotify(sig, time.Since(s.startedAt), isPrepared(s.pid, sig)); err != nil {
+	if err := mayNotify(sig, time.Since(s.startedAt), handlesSignal(s.pid, sig)); err != nil {
 		return err
 	}
 	s.notified, s.notifiedAt = sig, time.Now()
@@ -41,11 +35,11 @@ func (s *supervisor) notify(sig syscall.Signal) error {
 
 func mayNotify(sig syscall.Signal, age time.Duration, prepared bool) error {
 	switch {
-	case age < SettleTime:
+	case age < protocol.SettleTime:
 		return wait.ErrNotReady
 	case prepared || isHarmless(sig) || sig == unix.SIGKILL:
 		return nil
-	case age < handlerTime:
+	case age < handlerTimeout:
 		return wait.ErrNotReady
 	case isMeantToEnd(sig):
 		return nil
@@ -55,9 +49,9 @@ func mayNotify(sig syscall.Signal, age time.Duration, prepared bool) error {
 }
 
 // diedOfNotify reports whether a signal that was to reload the process killed it.
-// Java and shells exit with the code of such a death instead of dying it.
+// Java and shells exit with 128+signal rather than being killed by it.
 func (s *supervisor) diedOfNotify() bool {
-	return s.notified != 0 && !isMeantToEnd(s.notified) && s.exit.Code == 128+int(s.notified) && s.exit.At.Sub(s.notifiedAt) < blameTime
+	return s.notified != 0 && !isMeantToEnd(s.notified) && s.exit.Code == 128+int(s.notified) && s.exit.At.Sub(s.notifiedAt) < protocol.SignalKillWindow
 }
 
 func isHarmless(sig syscall.Signal) bool {
@@ -68,12 +62,12 @@ func isMeantToEnd(sig syscall.Signal) bool {
 	return sig == unix.SIGTERM || sig == unix.SIGINT || sig == unix.SIGQUIT || sig == unix.SIGKILL
 }
 
-// isPrepared reports whether a process catches, ignores, blocks or awaits sig.
+// handlesSignal reports whether a process catches, ignores, blocks or awaits sig.
 // Where /proc hides the process, it takes the job's word for it.
-func isPrepared(pid int, sig syscall.Signal) bool {
-	status, err := readProc(pid, "status")
+func handlesSignal(pid int, sig syscall.Signal) bool {
+	status, err := proc.Read(pid, "status")
 	if err != nil || sig < 1 {
-		return err == nil || isOutOfSight(err)
+		return err == nil || proc.IsGoneOrHidden(err)
 	}
 	for line := range strings.Lines(status) {
 		name, value, _ := strings.Cut(line, ":")
@@ -84,6 +78,6 @@ func isPrepared(pid int, sig syscall.Signal) bool {
 		}
 	}
 	// While a process such as tini is in sigwait, its signals show as unblocked.
-	inCall, _ := readProc(pid, "syscall")
+	inCall, _ := proc.Read(pid, "syscall")
 	return strings.HasPrefix(inCall, strconv.Itoa(unix.SYS_RT_SIGTIMEDWAIT)+" ")
 }

@@ -1,4 +1,7 @@
-package shim
+// Package supervisor is the shim's own process. It holds the log pipes, is the
+// parent or subreaper of everything that the task starts, and ends with the task,
+// leaving the result in its directory.
+package supervisor
 
 import (
 	"crypto/rand"
@@ -8,50 +11,46 @@ import (
 	"math"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"slices"
 	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 )
 
-const (
-	programName  = "nomad-driver-leaf"
-	shimArgument = "shim"
-	// launchFD is the socket on which a new shim learns what to run.
-	launchFD = 3
-	// signalRepublish asks a shim to put its socket and files back.
-	signalRepublish = unix.SIGUSR1
-	// lookupTimeout keeps a command on a hung mount from holding up the
-	// supervision of a running task. It ends before the plugin gives up.
-	lookupTimeout = patience / 2
-)
+// lookupTimeout keeps a command on a hung mount from holding up the supervision
+// of a running task. It ends before the plugin gives up.
+const lookupTimeout = proc.Timeout / 2
 
 // IsShim reports whether a process with these arguments should call Main.
-func IsShim(args []string) bool { return len(args) == 3 && args[1] == shimArgument }
+func IsShim(args []string) bool { return len(args) == 3 && args[1] == protocol.Argument }
 
 // Main is the shim. It returns when its task has ended.
 func Main() int {
-	c, err := connFromFile(os.NewFile(launchFD, "launch"))
+	c, err := jsonsock.FromFile(os.NewFile(protocol.LaunchFD, "launch"), protocol.MaxMessage)
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "the plugin starts a shim for each task; it is not a command")
 		return 2
 	}
-	var l launch
-	if c.receive(&l) != nil {
+	var l protocol.Launch
+	if c.Receive(&l) != nil {
 		return 1 // the plugin died first, so nobody wants this task
 	}
 	// This fails once the start is over, when nobody asks any more.
-	l.Sandbox.Progress = func(step string) { _ = c.send(launchReport{Step: step}) }
+	l.Progress = func(step string) { _ = c.Send(protocol.LaunchReport{Step: step}) }
 	s, err := newSupervisor(l)
 	if err == nil {
 		err = s.startTask()
 	}
 	// If the plugin has died by now, the next one finds us by our directory.
-	_ = c.send(replyFor(err))
+	_ = c.Send(protocol.ReplyFor(err))
 	_ = c.Close()
 	if err != nil {
 		return 1
@@ -61,14 +60,14 @@ func Main() int {
 	return 0
 }
 
-func newSupervisor(l launch) (*supervisor, error) {
+func newSupervisor(l protocol.Launch) (*supervisor, error) {
 	s := &supervisor{
 		dir: l.Dir, ref: l.Ref, token: rand.Text(),
 		childEnded: make(chan os.Signal, 1), republish: make(chan os.Signal, 1),
-		calls: make(chan call), hangUps: make(chan *conn), sessions: map[int]session{},
+		calls: make(chan call), hangUps: make(chan *jsonsock.Conn), sessions: map[int]session{},
 	}
 	signal.Notify(s.childEnded, unix.SIGCHLD)
-	signal.Notify(s.republish, signalRepublish)
+	signal.Notify(s.republish, protocol.SignalRepublish)
 	// At shutdown these go to every process, and we should outlast the task to
 	// record its result. Caught rather than ignored, or the task would ignore them too.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT, unix.SIGPIPE)
@@ -76,21 +75,21 @@ func newSupervisor(l launch) (*supervisor, error) {
 	if err := becomeSupervisor(); err != nil {
 		return nil, err
 	}
-	l.Sandbox.Progress("open the task's log pipes")
-	if err := openLogs(l.Logs); err != nil {
+	l.Progress("open the task's log pipes")
+	if err := openLogs(l.StdoutPath, l.StderrPath); err != nil {
 		return nil, err
 	}
-	l.Sandbox.Progress("write to state_dir")
+	l.Progress("write to state_dir")
 	if err := s.publish(); err != nil {
 		return nil, fmt.Errorf("prepare the shim's directory in state_dir: %w", err)
 	}
 	var err error
-	if s.sandbox, err = sandbox.New(l.Sandbox, os.Stdout, os.Stderr); err != nil {
+	if s.sandbox, err = sandbox.New(l.Config, os.Stdout, os.Stderr); err != nil {
 		return nil, err
 	}
-	l.Sandbox.Progress("find the user's home directory")
+	l.Progress("find the user's home directory")
 	s.command = sandbox.Command{
-		Argv: l.Argv, Env: environment(l, s.sandbox.Dir()), Dir: l.WorkDir,
+		Argv: append([]string{l.Command}, l.Args...), Env: environment(l, s.sandbox.Dir()), Dir: l.WorkDir,
 		Files: [3]*os.File{os.Stdin, os.Stdout, os.Stderr}, MakeExecutable: true,
 	}
 	return s, nil
@@ -122,7 +121,7 @@ func becomeSupervisor() error {
 		}
 	}
 	// Before Linux 5.11 this fails, and we rely on Nomad having leaked nothing to us.
-	_ = unix.CloseRange(launchFD, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
+	_ = unix.CloseRange(protocol.LaunchFD, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
 		return fmt.Errorf("become a subreaper: %w", err)
 	}
@@ -135,7 +134,7 @@ func becomeSupervisor() error {
 
 // openLogs makes the task's logs our own output, so that they stay open between
 // its processes, and a crash of ours shows there.
-func openLogs(paths [2]string) error {
+func openLogs(paths ...string) error {
 	for i, path := range paths {
 		log, err := taskfs.OpenLog(path)
 		if err != nil {
@@ -148,15 +147,28 @@ func openLogs(paths [2]string) error {
 	return nil
 }
 
-func environment(l launch, taskDir string) []string {
-	env := userVariables(l.Sandbox, taskDir)
+func environment(l protocol.Launch, taskDir string) []string {
+	env := userVariables(l.Config, taskDir)
 	maps.Copy(env, l.Env)
 	if !l.Ref.Cgroup.Enabled() {
-		env[markVariable] = l.Ref.mark()
+		env[proc.MarkVariable] = l.Ref.Mark()
 	}
 	var list []string
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		list = append(list, name+"="+env[name])
 	}
 	return list
+}
+
+func userVariables(c sandbox.Config, taskDir string) map[string]string {
+	home := c.User.Home
+	if c.Landlock || !isDir(home) {
+		home = taskDir
+	}
+	return map[string]string{"HOME": home, "USER": c.User.Name, "LOGNAME": c.User.Name, "TMPDIR": filepath.Join(taskDir, "tmp")}
+}
+
+func isDir(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.IsDir()
 }

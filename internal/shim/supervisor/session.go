@@ -1,4 +1,4 @@
-package shim
+package supervisor
 
 import (
 	"runtime/debug"
@@ -7,6 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -16,7 +18,7 @@ const sessionVariable = "_LEAF_SESSION"
 
 // session is a command that runs inside the task.
 type session struct {
-	owner *conn
+	owner *jsonsock.Conn
 	// mark is its sessionVariable, as name=value. It is empty on a terminal,
 	// where what a person detaches is meant to stay.
 	mark string
@@ -31,8 +33,8 @@ func (s *supervisor) endSession(leader int, mark string) {
 		wait.Poll(lookupTimeout, func() bool {
 			before := len(killed)
 			for _, p := range s.startedBy(leader, mark) {
-				killWithGroup(p, s.ref.PID)
-				killed[p.pid] = true
+				proc.KillWithGroup(p, s.ref.PID)
+				killed[p.PID] = true
 			}
 			return len(killed) == before
 		})
@@ -43,31 +45,18 @@ func (s *supervisor) endSession(leader int, mark string) {
 
 // startedBy lists a session's leader, the orphans that carry its mark, and the
 // descendants of both. What it cannot find ends with the task.
-func (s *supervisor) startedBy(leader int, mark string) []procStat {
-	all, _ := s.ref.processes()
-	roots := slices.DeleteFunc(slices.Clone(all), func(p procStat) bool {
-		if p.parent != s.ref.PID || p.pid == s.pid || p.pid == leader {
-			return p.pid != leader
+func (s *supervisor) startedBy(leader int, mark string) []proc.Stat {
+	all, _ := s.ref.Processes()
+	roots := slices.DeleteFunc(slices.Clone(all), func(p proc.Stat) bool {
+		if p.Parent != s.ref.PID || p.PID == s.pid || p.PID == leader {
+			return p.PID != leader
 		}
-		environment, _ := readProc(p.pid, "environ")
+		environment, _ := proc.Read(p.PID, "environ")
 		return !strings.Contains("\x00"+environment, "\x00"+mark+"\x00")
 	})
 	found := slices.Clone(roots)
 	for _, root := range roots {
-		found = append(found, beneath(root.pid, all)...)
+		found = append(found, proc.Beneath(root.PID, all)...)
 	}
 	return found
-}
-
-// hasLeft reports whether the other side has closed the connection.
-func (c *conn) hasLeft() (left bool) {
-	raw, err := c.SyscallConn()
-	if err != nil {
-		return true
-	}
-	err = raw.Control(func(fd uintptr) {
-		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
-		left = n > 0
-	})
-	return left || err != nil
 }
