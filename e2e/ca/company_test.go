@@ -62,7 +62,7 @@ func TestRootThatACompanysCAHasSigned(t *testing.T) {
 	c.ConsulAgent.WaitReady(t)
 	s := addSite(t, c, c.ConsulAgent, "dc1", "servers")
 	demos := runDemos(t, "demo", s)
-	wantOneLoadOfEachSet(t, demos)
+	wantOneLoadOfEachBundle(t, demos)
 	company := authority{}.sign(t, "Company root", x509.Certificate{IsCA: true})
 	outsider := []*x509.Certificate{company.sign(t, "outsider", x509.Certificate{}).cert, company.cert}
 	wantOutsiderTrusted := func(want bool) {
@@ -76,14 +76,14 @@ func TestRootThatACompanysCAHasSigned(t *testing.T) {
 	t.Log("the root alone")
 	company.issueConsulsRoot(t, c, "Mesh 1", x509.Certificate{})
 	followRoot(t, demos)
-	wantOneLoadOfEachSet(t, demos)
+	wantOneLoadOfEachBundle(t, demos)
 	wantAccepted(t, demos)
 	wantOutsiderTrusted(false)
 
 	t.Log("a root that may not sign the automatic names, listed with its issuer")
 	company.issueConsulsRoot(t, c, "Mesh 2", x509.Certificate{ExcludedDNSDomains: []string{"service.consul"}}, company.cert)
 	followRoot(t, demos)
-	wantOneLoadOfEachSet(t, demos)
+	wantOneLoadOfEachBundle(t, demos)
 	wantNames(t, demos[0].server.Task)
 	demos[0].server.WaitEvent(t, namesRefused)
 	wantAccepted(t, demos)

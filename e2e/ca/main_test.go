@@ -125,8 +125,8 @@ func followRoot(t *testing.T, demos []demo) {
 
 var loadLine = regexp.MustCompile(`loaded \S+ \(serial (\w+)\)`)
 
-// wantOneLoadOfEachSet also waits for a call that is answered with the last one.
-func wantOneLoadOfEachSet(t *testing.T, demos []demo) {
+// wantOneLoadOfEachBundle also waits for a call that is answered with the last one.
+func wantOneLoadOfEachBundle(t *testing.T, demos []demo) {
 	t.Helper()
 	for _, d := range demos {
 		for _, p := range d.programs() {

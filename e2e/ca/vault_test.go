@@ -31,7 +31,7 @@ func TestVaultAsTheCA(t *testing.T) {
 		addSite(t, c, secondary, "dc2", "servers"), addSite(t, c, secondary, "dc2", "agent"),
 	}
 	moved := runDemos(t, "moved", sites...)
-	wantOneLoadOfEachSet(t, moved)
+	wantOneLoadOfEachBundle(t, moved)
 	underscored := sites[0].supply(t, "my_api", "")
 	wantNames(t, underscored, "my_api.service.consul", "my_api.service.dc1.consul")
 
@@ -47,7 +47,7 @@ func TestVaultAsTheCA(t *testing.T) {
 	started := runDemos(t, "started", sites...)
 	all := slices.Concat(moved, started)
 	wantUnderVaultsRoot(t, c, all)
-	wantOneLoadOfEachSet(t, all)
+	wantOneLoadOfEachBundle(t, all)
 	wantAccepted(t, all)
 	wantNames(t, started[0].server.Task, "web.service.consul", "web.service.dc1.consul")
 	wantNames(t, started[4].server.Task, "web.service.consul")
@@ -55,7 +55,7 @@ func TestVaultAsTheCA(t *testing.T) {
 	t.Log("a rotation")
 	vault.MoveCA(t)
 	followRoot(t, all)
-	wantOneLoadOfEachSet(t, all)
+	wantOneLoadOfEachBundle(t, all)
 	wantAccepted(t, started)
 
 	t.Log("names that Vault refuses")
@@ -63,7 +63,7 @@ func TestVaultAsTheCA(t *testing.T) {
 	underscored.WaitEvent(t, namesRefused)
 	wantNames(t, sites[0].supply(t, "new_api", ""))
 	bare := supplyWithoutHostNames(t, vault, sites[0])
-	wantOneLoadOfEachSet(t, all) // by now a second reload would have come
+	wantOneLoadOfEachBundle(t, all) // by now a second reload would have come
 
 	t.Log("a restart without Consul or Vault")
 	vault.Kill(t)

@@ -63,7 +63,7 @@ func (h Host) httpClient() *http.Client {
 	return &http.Client{Transport: &http.Transport{
 		DialContext:           h.Dial,
 		MaxIdleConnsPerHost:   8,
-		ResponseHeaderTimeout: Scale(2 * patience),
+		ResponseHeaderTimeout: Scale(2 * defaultTimeout),
 	}}
 }
 

@@ -129,7 +129,7 @@ func keep(dir string) error {
 		}
 	}
 	defer parents.release()
-	return sweep(dir)
+	return cleanUp(dir)
 }
 
 func spawn(dir string, request spawnRequest) (pid int, err error) {

@@ -133,7 +133,7 @@ func (p *Process) logPath() string { return filepath.Join(p.cluster.Dir, p.Name+
 // Command prepares a program to run on p's host, with the variables of
 // Cluster.Env. It is killed after two minutes.
 func (p *Process) Command(t TB, args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(context.Background(), Scale(2*patience))
+	ctx, cancel := context.WithTimeout(context.Background(), Scale(2*defaultTimeout))
 	t.Cleanup(cancel)
 	args = p.wrap(args)
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)

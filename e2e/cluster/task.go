@@ -163,7 +163,7 @@ func (k *Task) Certificate(t TB) tls.Certificate {
 // WaitNewCertificate waits until the task's files hold another leaf than old.
 func (k *Task) WaitNewCertificate(t TB, old tls.Certificate) (current tls.Certificate) {
 	t.Helper()
-	Within(t, 2*patience, "task "+k.Name+" to get a new certificate", func() error {
+	Within(t, 2*defaultTimeout, "task "+k.Name+" to get a new certificate", func() error {
 		if current = k.Certificate(t); current.Leaf.Equal(old.Leaf) {
 			return fmt.Errorf("it still has serial %x", old.Leaf.SerialNumber)
 		}

@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	patience     = 60 * time.Second
-	pollInterval = 50 * time.Millisecond
+	defaultTimeout = 60 * time.Second
+	pollInterval   = 50 * time.Millisecond
 )
 
 // Scale multiplies d by LEAF_E2E_TIME_SCALE: above 1 on a slow machine, below 1
@@ -26,7 +26,7 @@ func Scale(d time.Duration) time.Duration {
 // after a minute.
 func Eventually(t TB, what string, check func() error) {
 	t.Helper()
-	Within(t, patience, what, check)
+	Within(t, defaultTimeout, what, check)
 }
 
 // Within is Eventually with a limit of its own, which it scales.

@@ -131,7 +131,7 @@ func (g *graph) plan(t *testing.T) plan.Plan {
 }
 
 func (g *graph) apply(t *testing.T, steps []plan.Step) error {
-	applier := meshprotocol.Applier{Consul: g.consul, Progress: func(line string) { t.Log(line) }, Patience: cluster.Scale(10 * time.Second)}
+	applier := meshprotocol.Applier{Consul: g.consul, Progress: func(line string) { t.Log(line) }, RollbackTimeout: cluster.Scale(10 * time.Second)}
 	return applier.Apply(t.Context(), steps)
 }
 

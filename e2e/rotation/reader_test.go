@@ -32,7 +32,7 @@ func (r *reader) during(t *testing.T, change func()) {
 	defer cancel()
 	wg.Go(func() {
 		for ; ctx.Err() == nil; r.reads++ {
-			if err := errors.Join(r.readCombined(), r.readSet()); err != nil {
+			if err := errors.Join(r.readCombined(), r.readBundle()); err != nil {
 				t.Errorf("read %d: %v", r.reads, err)
 				return
 			}
@@ -53,8 +53,8 @@ func (r *reader) readCombined() error {
 	return nil
 }
 
-// readSet reads the files of one set, by resolving the link once.
-func (r *reader) readSet() error {
+// readBundle reads the files of one set, by resolving the link once.
+func (r *reader) readBundle() error {
 	link := filepath.Join(r.dir, "..data")
 	set, err := os.Readlink(link)
 	if err != nil {

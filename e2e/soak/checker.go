@@ -17,7 +17,7 @@ type breach string
 
 const (
 	badStart      breach = "starts without a valid set"
-	badSet        breach = "torn or older sets"
+	badBundle     breach = "torn or older sets"
 	taskStopped   breach = "tasks stopped by the driver"
 	reloadOwed    breach = "reloads owed and not delivered"
 	badHandshake  breach = "handshakes that failed while a renewal was possible"
@@ -30,7 +30,7 @@ const (
 )
 
 var breaches = []breach{
-	badStart, badSet, taskStopped, reloadOwed, badHandshake,
+	badStart, badBundle, taskStopped, reloadOwed, badHandshake,
 	leakedProcess, leakedMount, leakedCgroup, leakedRecord, leakedFile, leakedMemory,
 }
 

@@ -22,8 +22,8 @@ const (
 	memoryAllowance = 8 * footprint.MiB
 	// Idle connections to Consul and Nomad are pooled.
 	connectionAllowance = 10
-	// leakPatience outlasts the driver's periodic sweep and a reload in progress.
-	leakPatience = 30 * time.Second
+	// leakTimeout outlasts the driver's periodic sweep and a reload in progress.
+	leakTimeout = 30 * time.Second
 )
 
 // holding is what one of the driver's processes holds.
@@ -102,11 +102,11 @@ func (w *world) checkLeftovers(t cluster.TB) {
 // countLasting counts what find still reports when patience runs out.
 func (w *world) countLasting(kind breach, find func() []string) {
 	leaks := find()
-	for deadline := time.Now().Add(leakPatience); len(leaks) > 0 && time.Now().Before(deadline); leaks = find() {
+	for deadline := time.Now().Add(leakTimeout); len(leaks) > 0 && time.Now().Before(deadline); leaks = find() {
 		time.Sleep(500 * time.Millisecond)
 	}
 	for _, leak := range leaks {
-		w.checker.count(kind, leak, "still there after %s", leakPatience)
+		w.checker.count(kind, leak, "still there after %s", leakTimeout)
 	}
 }
 

@@ -17,7 +17,7 @@ type watch struct {
 	journalPath string
 	journalRead int64
 
-	onDisk set
+	onDisk bundle
 	// damaged is set while the files are not a whole set, so that it counts once.
 	damaged bool
 	starts  int
@@ -69,7 +69,7 @@ func (c *checker) lookAtFiles(w *watch) {
 		err = found.mayFollow(w.onDisk)
 	}
 	if err != nil && !w.damaged {
-		c.countLocked(badSet, w.name, "%v", err)
+		c.countLocked(badBundle, w.name, "%v", err)
 	}
 	if w.damaged = err != nil; w.damaged || found.digest == w.onDisk.digest {
 		return

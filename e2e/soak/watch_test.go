@@ -21,7 +21,7 @@ func TestOnlyAReloadForRootsMayWaitForConsul(t *testing.T) {
 		}
 		w := &watch{
 			peer: &peer{node: here}, loaded: "old", serials: map[string]string{"old": "1"},
-			onDisk: set{digest: "new", serial: c.serialOnDisk},
+			onDisk: bundle{digest: "new", serial: c.serialOnDisk},
 		}
 		now := time.Now()
 		checker.lookAtReload(w, now)

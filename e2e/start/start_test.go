@@ -24,7 +24,7 @@ head -n 1 "$LEAF_KEY_FILE"
 echo "I am $LEAF_SPIFFE_ID."
 `
 
-func TestCoreFirstActFindsAWholeSet(t *testing.T) {
+func TestCoreFirstActFindsAWholeBundle(t *testing.T) {
 	t.Parallel()
 	c := shared.Get(t)
 	task := batchJob{service: "billing", command: shell(firstAct)}.run(t, firstNode(c))

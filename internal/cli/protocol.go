@@ -53,7 +53,7 @@ it. For a gateway it says whether an instance or a Nomad job still uses it.`+bot
 	if explanation.HasGateways() {
 		usage = meshprotocol.NewSurveyor(s.consul, os.Getenv).Survey(ctx)
 	}
-	for _, doubt := range usage.Doubts {
+	for _, doubt := range usage.Incomplete {
 		c.warnf("%s", doubt)
 	}
 	next := protocolCommand("set", nil, []string{operands[0], "PROTOCOL"})

@@ -18,8 +18,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
-// rollbackPatience outlasts the election of a new Consul leader.
-const rollbackPatience = 20 * time.Second
+// rollbackTimeout outlasts the election of a new Consul leader.
+const rollbackTimeout = 20 * time.Second
 
 // A meshSession is one protocol command's view of Consul.
 type meshSession struct {
@@ -111,7 +111,7 @@ func (s *meshSession) run(ctx context.Context, p plan.Plan, o runOptions) error 
 	defer signal.Stop(ignored)
 	say := func(line string) { fmt.Fprintln(s.stdout, printable.Line(line)) }
 
-	err = meshprotocol.Applier{Consul: s.consul, Check: o.check, Progress: say, Patience: rollbackPatience}.Apply(ctx, p.Steps)
+	err = meshprotocol.Applier{Consul: s.consul, Check: o.check, Progress: say, RollbackTimeout: rollbackTimeout}.Apply(ctx, p.Steps)
 	if failure, ok := errors.AsType[*meshprotocol.ApplyError](err); ok && failure.Unfinished != nil {
 		return fmt.Errorf("%w\nTo see what differs from the backup, run this, and add -apply to put it back:\n  %s",
 			err, protocolCommand("restore", nil, []string{path}))

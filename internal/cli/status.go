@@ -68,7 +68,7 @@ func runStatus(ctx context.Context, c *console, args []string) error {
 	if err != nil {
 		return err
 	}
-	nodeTroubled := warnOfNode(c, node, *stateDir)
+	nodeFailed := warnOfNode(c, node, *stateDir)
 	now := time.Now()
 	certs := node.certificates(now)
 	switch {
@@ -79,8 +79,8 @@ func runStatus(ctx context.Context, c *console, args []string) error {
 	default:
 		err = printTable(c.stdout, certs, now)
 	}
-	troubled := slices.ContainsFunc(certs, func(cert certificate) bool { return cert.State.needsAttention() })
-	if err == nil && (troubled || nodeTroubled || !node.complete) {
+	failed := slices.ContainsFunc(certs, func(cert certificate) bool { return cert.State.needsAttention() })
+	if err == nil && (failed || nodeFailed || !node.complete) {
 		return errReported
 	}
 	return err
@@ -89,13 +89,13 @@ func runStatus(ctx context.Context, c *console, args []string) error {
 // warnOfNode says what is wrong beyond any one task, and reports whether that
 // fails the check. A plugin that is down does not, since its client may only be
 // restarting. Its tasks become overdue if it stays away.
-func warnOfNode(c *console, node nodeView, stateDir string) (troubled bool) {
+func warnOfNode(c *console, node nodeView, stateDir string) (failed bool) {
 	switch err := node.pluginErr; {
 	case errors.Is(err, control.ErrNotRunning):
 		c.warnf("the plugin is not running, so nothing renews until the Nomad client starts; this is what it last recorded")
 	case err != nil:
 		c.warnf("%v; this is what it last recorded", err)
-		troubled = true
+		failed = true
 	case node.plugin.Build != version.String():
 		c.warnf("the running plugin is %s and this command is %s: restart the Nomad client to finish an upgrade", node.plugin.Build, version.String())
 	}
@@ -104,7 +104,7 @@ func warnOfNode(c *console, node nodeView, stateDir string) (troubled bool) {
 		// A plugin may be running that could not make its socket there.
 		err := state.CheckRoom(stateDir)
 		if err == nil {
-			return troubled
+			return failed
 		}
 		c.warnf("%v", err)
 	case !report.Health.Ready:
@@ -112,7 +112,7 @@ func warnOfNode(c *console, node nodeView, stateDir string) (troubled bool) {
 	case report.Health.Impaired != "":
 		c.warnf("some tasks cannot start or renew: %s", report.Health.Impaired)
 	default:
-		return troubled
+		return failed
 	}
 	return true
 }

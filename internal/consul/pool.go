@@ -11,7 +11,7 @@ import (
 // HungAfter is how long a request may hold a slot that a start is waiting for.
 const HungAfter = 3 * time.Second
 
-var errGaveWay = errors.New("no answer for several seconds, so the request gave way to a newer one")
+var errPreempted = errors.New("no answer for several seconds, so the request gave way to a newer one")
 
 // Pool bounds the requests in flight. Urgent ones go first, have slots kept for
 // them, and push out a request that seems hung. The oldest half of the urgent
@@ -20,17 +20,17 @@ type Pool struct {
 	size, reserved int
 
 	mu      sync.Mutex
-	running []*turn // oldest first
-	waiting []*turn // in order of arrival
+	running []*ticket // oldest first
+	waiting []*ticket // in order of arrival
 	timer   *time.Timer
 }
 
-type turn struct {
-	urgent  bool
-	granted chan struct{}
-	since   time.Time
-	cancel  context.CancelCauseFunc
-	ousted  bool
+type ticket struct {
+	urgent    bool
+	granted   chan struct{}
+	since     time.Time
+	cancel    context.CancelCauseFunc
+	preempted bool
 }
 
 func newPool(size, reserved int) *Pool { return &Pool{size: size, reserved: reserved} }
@@ -39,10 +39,10 @@ func newPool(size, reserved int) *Pool { return &Pool{size: size, reserved: rese
 func (p *Pool) Do(ctx context.Context, urgent bool, work func(context.Context) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	t := &turn{urgent: urgent, granted: make(chan struct{}), cancel: cancel}
+	t := &ticket{urgent: urgent, granted: make(chan struct{}), cancel: cancel}
 	p.update(func() { p.waiting = append(p.waiting, t) })
 	defer p.update(func() {
-		isT := func(other *turn) bool { return other == t }
+		isT := func(other *ticket) bool { return other == t }
 		p.waiting, p.running = slices.DeleteFunc(p.waiting, isT), slices.DeleteFunc(p.running, isT)
 	})
 
@@ -52,8 +52,8 @@ func (p *Pool) Do(ctx context.Context, urgent bool, work func(context.Context) e
 	case <-t.granted:
 	}
 	err := work(ctx)
-	if err != nil && errors.Is(context.Cause(ctx), errGaveWay) {
-		return errGaveWay
+	if err != nil && errors.Is(context.Cause(ctx), errPreempted) {
+		return errPreempted
 	}
 	return err
 }
@@ -63,10 +63,10 @@ func (p *Pool) update(change func()) {
 	defer p.mu.Unlock()
 	change()
 	p.grant()
-	p.makeRoom()
+	p.preemptHung()
 }
 
-func isUrgent(t *turn) bool { return t.urgent }
+func isUrgent(t *ticket) bool { return t.urgent }
 
 func (p *Pool) grant() {
 	for len(p.running) < p.size && len(p.waiting) > 0 {
@@ -84,13 +84,13 @@ func (p *Pool) grant() {
 	}
 }
 
-// makeRoom ousts one hung request for the urgent ones that wait, or comes back
+// preemptHung ousts one hung request for the urgent ones that wait, or comes back
 // when one may have become hung.
-func (p *Pool) makeRoom() {
+func (p *Pool) preemptHung() {
 	if p.timer != nil {
 		p.timer.Stop()
 	}
-	if !slices.ContainsFunc(p.waiting, isUrgent) || slices.ContainsFunc(p.running, func(t *turn) bool { return t.ousted }) {
+	if !slices.ContainsFunc(p.waiting, isUrgent) || slices.ContainsFunc(p.running, func(t *ticket) bool { return t.preempted }) {
 		return
 	}
 	for i, t := range p.running {
@@ -100,8 +100,8 @@ func (p *Pool) makeRoom() {
 		if left := HungAfter - time.Since(t.since); left > 0 {
 			p.timer = time.AfterFunc(left, func() { p.update(func() {}) })
 		} else {
-			t.ousted = true
-			t.cancel(errGaveWay)
+			t.preempted = true
+			t.cancel(errPreempted)
 		}
 		return
 	}

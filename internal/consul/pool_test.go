@@ -59,11 +59,11 @@ func TestStartsGoAheadOfWaitingRenewals(t *testing.T) {
 func TestHungStartGivesWayToANewOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newPool(SignSlots, StartSlots)
-		var ousted atomic.Int32
+		var preempted atomic.Int32
 		for range SignSlots {
 			issuertest.Background(t, func(ctx context.Context) {
-				if errors.Is(p.Do(ctx, true, workFor(time.Hour)), errGaveWay) {
-					ousted.Add(1)
+				if errors.Is(p.Do(ctx, true, workFor(time.Hour)), errPreempted) {
+					preempted.Add(1)
 				}
 			})
 		}
@@ -71,8 +71,8 @@ func TestHungStartGivesWayToANewOne(t *testing.T) {
 		began := time.Now()
 		err := p.Do(t.Context(), true, workFor(0))
 		synctest.Wait()
-		if err != nil || time.Since(began) != HungAfter || ousted.Load() != 1 {
-			t.Errorf("the start took %s and ousted %d (%v), want %s and one", time.Since(began), ousted.Load(), err, HungAfter)
+		if err != nil || time.Since(began) != HungAfter || preempted.Load() != 1 {
+			t.Errorf("the start took %s and ousted %d (%v), want %s and one", time.Since(began), preempted.Load(), err, HungAfter)
 		}
 	})
 }
@@ -86,8 +86,8 @@ func TestSlowConsulStillServesACrowdOfStarts(t *testing.T) {
 		var wg sync.WaitGroup
 		for range starts {
 			wg.Go(func() {
-				err := errGaveWay
-				for errors.Is(err, errGaveWay) {
+				err := errPreempted
+				for errors.Is(err, errPreempted) {
 					err = p.Do(ctx, true, workFor(slowness))
 				}
 				if err != nil {
@@ -103,8 +103,8 @@ func TestSharedRequestOutlivesItsFirstCallerButNotItsLast(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var g Flights[string, int]
 		var inFlight atomic.Int32
-		ask := func(patience time.Duration) (int, error) {
-			ctx, cancel := context.WithTimeout(t.Context(), patience)
+		ask := func(timeout time.Duration) (int, error) {
+			ctx, cancel := context.WithTimeout(t.Context(), timeout)
 			defer cancel()
 			return g.Share(ctx, "key", time.Hour, func(ctx context.Context, sending func()) (int, error) {
 				sending()

@@ -19,9 +19,9 @@ const (
 	// the 30 s at which some releases cut replies off.
 	watchWait    = 25 * time.Second
 	watchTimeout = watchWait + 10*time.Second
-	// watchFloor bounds the rate of a watch that Consul does not hold.
-	watchFloor      = 250 * time.Millisecond
-	maxWatchBackoff = 5 * time.Second
+	// minWatchInterval bounds the rate of a watch that Consul does not hold.
+	minWatchInterval = 250 * time.Millisecond
+	maxWatchBackoff  = 5 * time.Second
 )
 
 // latestRoots holds the newest roots seen. No index orders two replies across
@@ -106,7 +106,7 @@ func (c *Client) watchRoots(ctx context.Context) {
 		}
 
 		took := time.Since(began)
-		pause := watchFloor - took
+		pause := minWatchInterval - took
 		switch {
 		case err != nil:
 			failures++

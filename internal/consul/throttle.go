@@ -12,18 +12,18 @@ import (
 // A refusal doubles the gap between a node's signings and a success takes three
 // tenths off it, which settles at one refusal for two certificates.
 const (
-	firstGap = 250 * time.Millisecond
+	initialGap = 250 * time.Millisecond
 	// Below shortestGap the throttle lets go.
-	shortestGap = 20 * time.Millisecond
-	longestGap  = 10 * time.Second
-	// longestStartGap lets starts outbid the datacenter's renewals.
-	longestStartGap = time.Second
+	minGap = 20 * time.Millisecond
+	maxGap = 10 * time.Second
+	// maxStartGap lets starts outbid the datacenter's renewals.
+	maxStartGap = time.Second
 	// forgetAfter is the idle time after which a gap says nothing any more.
 	forgetAfter = time.Minute
 	// A few more tries keep an unlucky certificate from its caller's backoff,
 	// but a caller should hear of a limit that lasts.
-	triesUnderLimit = 5
-	retryFor        = time.Minute
+	maxRateLimitedTries = 5
+	retryFor            = time.Minute
 )
 
 // throttle spaces out a node's signings once they meet the limit that the whole
@@ -59,20 +59,20 @@ func (c *Client) Sign(ctx context.Context, urgent bool, work func(context.Contex
 			if refusals++; refusals == 1 {
 				firstRefusal = time.Now()
 			}
-			if refusals == triesUnderLimit || time.Since(firstRefusal) > retryFor {
+			if refusals == maxRateLimitedTries || time.Since(firstRefusal) > retryFor {
 				return err
 			}
 		} else if !errors.Is(err, errThrottled) {
 			return err
 		}
 		if waited = c.throttle.wait(ctx, urgent); !waited {
-			return whyAbandoned(ctx, err)
+			return causeOfCancel(ctx, err)
 		}
 	}
 }
 
-// whyAbandoned keeps a refusal as the cause when the caller's time ran out.
-func whyAbandoned(ctx context.Context, last error) error {
+// causeOfCancel keeps a refusal as the cause when the caller's time ran out.
+func causeOfCancel(ctx context.Context, last error) error {
 	if errors.Is(last, errThrottled) {
 		return context.Cause(ctx)
 	}
@@ -93,9 +93,9 @@ func (t *throttle) observe(err error) {
 	defer t.mu.Unlock()
 	switch {
 	case IsRateLimited(err):
-		t.gap, t.lastSent = min(max(2*t.gap, firstGap), longestGap), time.Now()
+		t.gap, t.lastSent = min(max(2*t.gap, initialGap), maxGap), time.Now()
 	case err == nil:
-		if t.gap = t.gap * 7 / 10; t.gap < shortestGap {
+		if t.gap = t.gap * 7 / 10; t.gap < minGap {
 			t.gap = 0
 		}
 	}
@@ -103,9 +103,9 @@ func (t *throttle) observe(err error) {
 
 // wait returns false if ctx ended first.
 func (t *throttle) wait(ctx context.Context, urgent bool) bool {
-	queue, longest := t.renewals, longestGap
+	queue, longest := t.renewals, maxGap
 	if urgent {
-		queue, longest = t.starts, longestStartGap
+		queue, longest = t.starts, maxStartGap
 	}
 	if !wait.Send(ctx, queue, struct{}{}) {
 		return false

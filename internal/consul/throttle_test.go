@@ -77,11 +77,11 @@ func TestStartDoesNotQueueBehindThrottledRenewals(t *testing.T) {
 			issuertest.Background(t, func(ctx context.Context) { _ = c.Sign(ctx, false, refuse) })
 		}
 		time.Sleep(time.Minute)
-		if gap, _ := c.throttle.state(); gap != longestGap {
+		if gap, _ := c.throttle.state(); gap != maxGap {
 			t.Fatalf("the gap is %s after a minute of refusals", gap)
 		}
 		began := time.Now()
-		if err := c.Sign(t.Context(), true, workFor(0)); err != nil || time.Since(began) > longestStartGap {
+		if err := c.Sign(t.Context(), true, workFor(0)); err != nil || time.Since(began) > maxStartGap {
 			t.Errorf("a start waited %s: %v", time.Since(began), err)
 		}
 	})

@@ -41,9 +41,9 @@ func (c *Client) FindToken(ctx context.Context, token string) error {
 	})
 }
 
-// ShowToken sends a token to the servers, past an agent that has no ACLs of its
+// ProbeToken sends a token to the servers, past an agent that has no ACLs of its
 // own. It fails if they enforce ACLs and do not know the token.
-func (c *Client) ShowToken(ctx context.Context, token string) error {
+func (c *Client) ProbeToken(ctx context.Context, token string) error {
 	return c.Ask(ctx, "acl", func(ctx context.Context, agent *consulapi.Agent) error {
 		options := api.QueryOptions{Token: token, AllowStale: true}
 		_, _, err := agent.Catalog().Service("consul", "", options.WithContext(ctx))
@@ -67,7 +67,7 @@ func (c *Client) checkToken(ctx context.Context) error {
 	err = c.Reads.Do(ctx, false, func(ctx context.Context) error {
 		switch err := c.FindToken(ctx, token); {
 		case errors.Is(err, consulapi.ErrACLsOff):
-			return c.ShowToken(ctx, token)
+			return c.ProbeToken(ctx, token)
 		case err != nil:
 			return err
 		}

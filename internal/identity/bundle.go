@@ -90,8 +90,8 @@ func (e *ChainError) Error() string {
 func (e *ChainError) Unwrap() error { return e.cause }
 
 // ValidAt returns an error unless the dates hold and the chain verifies at now.
-func (s *Bundle) ValidAt(now time.Time) error {
-	cert := s.Certificate()
+func (b *Bundle) ValidAt(now time.Time) error {
+	cert := b.Certificate()
 	if !now.Before(cert.NotAfter) {
 		return fmt.Errorf("the certificate expired at %s", cert.NotAfter.UTC().Format(time.RFC3339))
 	}
@@ -99,15 +99,15 @@ func (s *Bundle) ValidAt(now time.Time) error {
 		return fmt.Errorf("the certificate is not valid until %s; check the clocks of this node and Consul's servers",
 			cert.NotBefore.UTC().Format(time.RFC3339))
 	}
-	return s.verify(s.roots.certs, now)
+	return b.verify(b.roots.certs, now)
 }
 
 // TrustedBy reports whether a peer that holds these roots accepts the chain.
-func (s *Bundle) TrustedBy(roots *Roots, now time.Time) bool {
-	return s.verify(roots.certs, now) == nil
+func (b *Bundle) TrustedBy(roots *Roots, now time.Time) bool {
+	return b.verify(roots.certs, now) == nil
 }
 
-func (s *Bundle) verify(roots []*x509.Certificate, now time.Time) error {
+func (b *Bundle) verify(roots []*x509.Certificate, now time.Time) error {
 	options := x509.VerifyOptions{
 		Roots:         x509.NewCertPool(),
 		Intermediates: x509.NewCertPool(),
@@ -117,55 +117,55 @@ func (s *Bundle) verify(roots []*x509.Certificate, now time.Time) error {
 	for _, root := range roots {
 		options.Roots.AddCert(root)
 	}
-	for _, cert := range s.leaf.Chain[1:] {
+	for _, cert := range b.leaf.Chain[1:] {
 		options.Intermediates.AddCert(cert)
 	}
-	for _, cert := range slices.Concat(roots, s.leaf.Chain[1:]) {
-		if start := cert.NotBefore; start.After(options.CurrentTime) && start.Sub(now) <= ClockSkew && start.Before(s.NotAfter()) {
+	for _, cert := range slices.Concat(roots, b.leaf.Chain[1:]) {
+		if start := cert.NotBefore; start.After(options.CurrentTime) && start.Sub(now) <= ClockSkew && start.Before(b.NotAfter()) {
 			options.CurrentTime = start
 		}
 	}
-	if _, err := s.Certificate().Verify(options); err != nil {
+	if _, err := b.Certificate().Verify(options); err != nil {
 		return &ChainError{err}
 	}
 	return nil
 }
 
 // Lifetime returns the length of the leaf's validity.
-func (s *Bundle) Lifetime() time.Duration { return s.NotAfter().Sub(s.Certificate().NotBefore) }
+func (b *Bundle) Lifetime() time.Duration { return b.NotAfter().Sub(b.Certificate().NotBefore) }
 
 // LifePoint returns the time at which a fraction of that has passed.
-func (s *Bundle) LifePoint(fraction float64) time.Time {
-	return s.Certificate().NotBefore.Add(time.Duration(fraction * float64(s.Lifetime())))
+func (b *Bundle) LifePoint(fraction float64) time.Time {
+	return b.Certificate().NotBefore.Add(time.Duration(fraction * float64(b.Lifetime())))
 }
 
 // Jitter returns a number from 0 to 1 that depends only on the leaf. So it
 // survives restarts, and tasks that share a leaf renew together.
-func (s *Bundle) Jitter() float64 {
+func (b *Bundle) Jitter() float64 {
 	hash := fnv.New32a()
-	_, _ = hash.Write([]byte(s.leaf.Fingerprint()))
+	_, _ = hash.Write([]byte(b.leaf.Fingerprint()))
 	return float64(hash.Sum32()) / math.MaxUint32
 }
 
 // Leaf returns the key and chain.
-func (s *Bundle) Leaf() Leaf { return s.leaf }
+func (b *Bundle) Leaf() Leaf { return b.leaf }
 
 // Roots returns the roots that the chain verifies against.
-func (s *Bundle) Roots() *Roots { return s.roots }
+func (b *Bundle) Roots() *Roots { return b.roots }
 
 // ID returns the identity that the certificate proves.
-func (s *Bundle) ID() ID { return s.id }
+func (b *Bundle) ID() ID { return b.id }
 
 // Certificate returns the leaf certificate.
-func (s *Bundle) Certificate() *x509.Certificate { return s.leaf.Certificate() }
+func (b *Bundle) Certificate() *x509.Certificate { return b.leaf.Certificate() }
 
 // NotAfter returns when the leaf certificate expires.
-func (s *Bundle) NotAfter() time.Time { return s.Certificate().NotAfter }
+func (b *Bundle) NotAfter() time.Time { return b.Certificate().NotAfter }
 
 // IPAddresses returns the addresses that the certificate names.
-func (s *Bundle) IPAddresses() []netip.Addr {
+func (b *Bundle) IPAddresses() []netip.Addr {
 	var addresses []netip.Addr
-	for _, ip := range s.Certificate().IPAddresses {
+	for _, ip := range b.Certificate().IPAddresses {
 		if address, ok := netip.AddrFromSlice(ip); ok {
 			addresses = append(addresses, address.Unmap())
 		}
@@ -174,20 +174,20 @@ func (s *Bundle) IPAddresses() []netip.Addr {
 }
 
 // Serial returns the leaf's serial number as Consul prints it, such as 03:2a.
-func (s *Bundle) Serial() string {
-	return strings.ReplaceAll(fmt.Sprintf("% x", s.Certificate().SerialNumber.Bytes()), " ", ":")
+func (b *Bundle) Serial() string {
+	return strings.ReplaceAll(fmt.Sprintf("% x", b.Certificate().SerialNumber.Bytes()), " ", ":")
 }
 
 // ChainPEM returns the leaf, then its intermediates and cross-signed certificates.
-func (s *Bundle) ChainPEM() []byte { return EncodeCertificates(s.leaf.Chain...) }
+func (b *Bundle) ChainPEM() []byte { return EncodeCertificates(b.leaf.Chain...) }
 
 // KeyPEM returns the key as PKCS#8.
-func (s *Bundle) KeyPEM() []byte { return bytes.Clone(s.keyPEM) }
+func (b *Bundle) KeyPEM() []byte { return bytes.Clone(b.keyPEM) }
 
 // Fingerprint is equal for two sets exactly when their files are.
-func (s *Bundle) Fingerprint() Fingerprint {
-	return fingerprint(slices.Concat(s.leaf.Chain, s.roots.certs)...)
+func (b *Bundle) Fingerprint() Fingerprint {
+	return fingerprint(slices.Concat(b.leaf.Chain, b.roots.certs)...)
 }
 
 // String keeps the key out of anything that formats a set.
-func (s *Bundle) String() string { return fmt.Sprintf("%s (serial %s)", s.id, s.Serial()) }
+func (b *Bundle) String() string { return fmt.Sprintf("%s (serial %s)", b.id, b.Serial()) }

@@ -54,13 +54,13 @@ func (r *Roots) isCrossSigned(cert *x509.Certificate) bool {
 
 // FromActiveKey reports whether the key that signed the leaf is the one that
 // Consul signs with now, by Consul's own test where the roots allow it.
-func (s *Bundle) FromActiveKey() bool {
-	cert := s.Certificate()
-	if s.roots.signingKeyID != nil && len(cert.AuthorityKeyId) > 0 {
-		return bytes.Equal(cert.AuthorityKeyId, s.roots.signingKeyID) || s.fromUnlistedVaultKey()
+func (b *Bundle) FromActiveKey() bool {
+	cert := b.Certificate()
+	if b.roots.signingKeyID != nil && len(cert.AuthorityKeyId) > 0 {
+		return bytes.Equal(cert.AuthorityKeyId, b.roots.signingKeyID) || b.fromUnlistedVaultKey()
 	}
-	return slices.ContainsFunc(s.leaf.Chain, func(cert *x509.Certificate) bool {
-		return cert.CheckSignatureFrom(s.roots.active) == nil
+	return slices.ContainsFunc(b.leaf.Chain, func(cert *x509.Certificate) bool {
+		return cert.CheckSignatureFrom(b.roots.active) == nil
 	})
 }
 
@@ -70,17 +70,17 @@ func (s *Bundle) FromActiveKey() bool {
 //
 // Only the name that Consul gives such an intermediate tells it from a
 // cross-signed root that a snapshot restore has withdrawn.
-func (s *Bundle) fromUnlistedVaultKey() bool {
-	cert, roots := s.Certificate(), s.roots
+func (b *Bundle) fromUnlistedVaultKey() bool {
+	cert, roots := b.Certificate(), b.roots
 	if !strings.Contains(strings.ToLower(cert.Issuer.CommonName), "vault") {
 		return false
 	}
-	i := slices.IndexFunc(s.leaf.Chain, func(issuer *x509.Certificate) bool { return signedBy(cert, issuer) })
-	if i < 0 || !signedBy(s.leaf.Chain[i], roots.active) {
+	i := slices.IndexFunc(b.leaf.Chain, func(issuer *x509.Certificate) bool { return signedBy(cert, issuer) })
+	if i < 0 || !signedBy(b.leaf.Chain[i], roots.active) {
 		return false
 	}
 	return bytes.Equal(roots.signingKeyID, roots.active.SubjectKeyId) ||
 		slices.ContainsFunc(roots.intermediates, func(listed *x509.Certificate) bool {
-			return bytes.Equal(roots.signingKeyID, listed.SubjectKeyId) && listed.NotBefore.Before(s.leaf.Chain[i].NotBefore)
+			return bytes.Equal(roots.signingKeyID, listed.SubjectKeyId) && listed.NotBefore.Before(b.leaf.Chain[i].NotBefore)
 		})
 }

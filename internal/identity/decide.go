@@ -43,34 +43,34 @@ func Decide(current, candidate *Bundle, evidence Evidence, now time.Time) Verdic
 	switch {
 	case sameRoots && sameLeaf:
 		return Keep
-	case sameRoots && candidate.FromActiveKey() && succeeds(candidate, current):
+	case sameRoots && candidate.FromActiveKey() && isNewer(candidate, current):
 		return Replace
 	case !evidence.RootsConfirmed:
 		return Confirm
-	case sameLeaf || outranks(candidate, current.leaf, evidence, now):
+	case sameLeaf || isPreferred(candidate, current.leaf, evidence, now):
 		return Replace
 	default:
 		return Keep
 	}
 }
 
-func succeeds(candidate, current *Bundle) bool {
+func isNewer(candidate, current *Bundle) bool {
 	ours, theirs := candidate.Certificate(), current.Certificate()
 	return ours.NotAfter.After(theirs.NotAfter) && !ours.NotBefore.Before(theirs.NotBefore)
 }
 
-// outranks compares two leaves under the candidate's roots, which are known to
+// isPreferred compares two leaves under the candidate's roots, which are known to
 // be Consul's present ones.
-func outranks(candidate *Bundle, leaf Leaf, evidence Evidence, now time.Time) bool {
-	rival, err := Assemble(leaf, candidate.roots)
-	if err != nil || rival.ValidAt(now) != nil {
+func isPreferred(candidate *Bundle, leaf Leaf, evidence Evidence, now time.Time) bool {
+	other, err := Assemble(leaf, candidate.roots)
+	if err != nil || other.ValidAt(now) != nil {
 		return true
 	}
-	if active := candidate.FromActiveKey(); active != rival.FromActiveKey() {
+	if active := candidate.FromActiveKey(); active != other.FromActiveKey() {
 		return active
 	}
 	// The date of issue comes first, or a shortened LeafCertTTL would let two
 	// leaves each outrank the other.
-	return evidence.JustSigned || candidate.Certificate().NotBefore.After(rival.Certificate().NotBefore) ||
-		succeeds(candidate, rival)
+	return evidence.JustSigned || candidate.Certificate().NotBefore.After(other.Certificate().NotBefore) ||
+		isNewer(candidate, other)
 }

@@ -133,7 +133,7 @@ func brokenProperty(current, candidate *identity.Bundle, now time.Time) string {
 	fromCache := identity.Decide(current, candidate, identity.Evidence{}, now)
 	final := identity.Decide(current, candidate, confirmed, now)
 	sameRoots, valid := current.Roots().Equal(candidate.Roots()), candidate.ValidAt(now) == nil
-	rival, err := identity.Assemble(current.Leaf(), candidate.Roots())
+	other, err := identity.Assemble(current.Leaf(), candidate.Roots())
 	switch {
 	case final == confirm:
 		return "asked to confirm what is confirmed"
@@ -145,7 +145,7 @@ func brokenProperty(current, candidate *identity.Bundle, now time.Time) string {
 		return "changed roots, or went back, on a cache's word"
 	case final == replace && sameRoots && identity.Decide(candidate, current, confirmed, now) == replace:
 		return "each replaces the other"
-	case final == keep && valid && (err != nil || rival.ValidAt(now) != nil):
+	case final == keep && valid && (err != nil || other.ValidAt(now) != nil):
 		return "kept a leaf that no longer works"
 	}
 	return ""

@@ -29,39 +29,39 @@ func sortedSANs(names []string, addresses []netip.Addr) SANs {
 // Fallbacks returns what to ask for, in order, if the CA refuses w. The first to
 // go are optional names such as my_api.service.consul, which Consul's DNS serves
 // but Vault refuses, since they are not host names.
-func (w Spec) Fallbacks() []Spec {
+func (s Spec) Fallbacks() []Spec {
 	var fallbacks []Spec
-	invalid := slices.DeleteFunc(slices.Clone(w.OptionalNames), func(name string) bool { return !strings.Contains(name, "_") })
+	invalid := slices.DeleteFunc(slices.Clone(s.OptionalNames), func(name string) bool { return !strings.Contains(name, "_") })
 	if len(invalid) > 0 {
-		w = w.withoutNames(invalid)
-		fallbacks = append(fallbacks, w)
+		s = s.withoutNames(invalid)
+		fallbacks = append(fallbacks, s)
 	}
-	if len(w.OptionalNames) > 0 {
-		fallbacks = append(fallbacks, w.withoutNames(w.OptionalNames))
+	if len(s.OptionalNames) > 0 {
+		fallbacks = append(fallbacks, s.withoutNames(s.OptionalNames))
 	}
 	return fallbacks
 }
 
-func (w Spec) withoutNames(names []string) Spec {
-	w.DNSNames, w.OptionalNames = without(w.DNSNames, names), without(w.OptionalNames, names)
-	return w
+func (s Spec) withoutNames(names []string) Spec {
+	s.DNSNames, s.OptionalNames = without(s.DNSNames, names), without(s.OptionalNames, names)
+	return s
 }
 
 // Covers returns an error unless the certificate has the wanted service, key
 // type, addresses and required names. It may have more: Vault, for one, adds the
 // common name to the DNS names.
-func (s *Bundle) Covers(want Spec) error {
-	if s.id.Service != want.Service {
-		return fmt.Errorf("the certificate names service %q, not %q", s.id.Service, want.Service)
+func (b *Bundle) Covers(want Spec) error {
+	if b.id.Service != want.Service {
+		return fmt.Errorf("the certificate names service %q, not %q", b.id.Service, want.Service)
 	}
-	got, required := s.sans(), sortedSANs(without(want.DNSNames, want.OptionalNames), want.IPAddresses)
+	got, required := b.sans(), sortedSANs(without(want.DNSNames, want.OptionalNames), want.IPAddresses)
 	if missing := without(required.DNSNames, got.DNSNames); len(missing) > 0 {
 		return fmt.Errorf("the certificate lacks the DNS names %q", missing)
 	}
 	if missing := without(required.IPAddresses, got.IPAddresses); len(missing) > 0 {
 		return fmt.Errorf("the certificate lacks the IP addresses %v", missing)
 	}
-	if got := keyTypeOf(s.Certificate().PublicKey); want.KeyType != "" && got != want.KeyType {
+	if got := keyTypeOf(b.Certificate().PublicKey); want.KeyType != "" && got != want.KeyType {
 		return fmt.Errorf("the key is of type %s, not %s", got, want.KeyType)
 	}
 	return nil
@@ -71,11 +71,11 @@ func (s *Bundle) Covers(want Spec) error {
 // same names and addresses. It compares requests, not certificates, so a name
 // that the CA added or refused does not prevent reuse, while one that the job
 // no longer has does.
-func (s *Bundle) Matches(want Spec) error {
-	if err := s.Covers(want); err != nil {
+func (b *Bundle) Matches(want Spec) error {
+	if err := b.Covers(want); err != nil {
 		return err
 	}
-	requested, wanted := s.requested(), sortedSANs(want.DNSNames, want.IPAddresses)
+	requested, wanted := b.requested(), sortedSANs(want.DNSNames, want.IPAddresses)
 	if !slices.Equal(requested.DNSNames, wanted.DNSNames) {
 		return fmt.Errorf("the certificate was requested with the DNS names %q, not %q", requested.DNSNames, wanted.DNSNames)
 	}
@@ -86,15 +86,15 @@ func (s *Bundle) Matches(want Spec) error {
 }
 
 // MissingNames returns the optional names that the certificate lacks.
-func (s *Bundle) MissingNames() []string { return without(s.requested().DNSNames, s.sans().DNSNames) }
+func (b *Bundle) MissingNames() []string { return without(b.requested().DNSNames, b.sans().DNSNames) }
 
-func (s *Bundle) sans() SANs { return sortedSANs(s.Certificate().DNSNames, s.IPAddresses()) }
+func (b *Bundle) sans() SANs { return sortedSANs(b.Certificate().DNSNames, b.IPAddresses()) }
 
-func (s *Bundle) requested() SANs {
-	if s.leaf.Requested == nil {
-		return s.sans()
+func (b *Bundle) requested() SANs {
+	if b.leaf.Requested == nil {
+		return b.sans()
 	}
-	return *s.leaf.Requested
+	return *b.leaf.Requested
 }
 
 func without[T comparable](items, unwanted []T) []T {

@@ -28,9 +28,9 @@ type Grant struct {
 	task   config.Task
 	issuer issuer.Capabilities
 	consul config.Consul
-	// unruled holds the names that no rule grants. Each must turn out to be one
+	// withoutRule holds the names that no rule grants. Each must turn out to be one
 	// of the service's own, which depends on the datacenter.
-	unruled []string
+	withoutRule []string
 }
 
 // Authorize refuses a task that asks for what this node does not allow or
@@ -43,11 +43,11 @@ func Authorize(p config.Plugin, offered issuer.Capabilities, job nomad.Task, t c
 		return Grant{}, err
 	}
 	rules := rulesFor(p.Rules, job)
-	ruled := rules.grantService(t.Service)
-	grant := Grant{usePluginToken: ruled && p.Consul.HasToken(), job: job, task: t, issuer: offered, consul: p.Consul}
+	hasRule := rules.grantService(t.Service)
+	grant := Grant{usePluginToken: hasRule && p.Consul.HasToken(), job: job, task: t, issuer: offered, consul: p.Consul}
 
 	missing := refusal{job: job}
-	if p.RequireRule && !ruled {
+	if p.RequireRule && !hasRule {
 		missing.service = t.Service
 	}
 	for _, name := range t.DNSNames {
@@ -57,7 +57,7 @@ func Authorize(p config.Plugin, offered issuer.Capabilities, job nomad.Task, t c
 		switch {
 		case rules.grantName(name, t.Service):
 		case mayBeOwnName(name, t.Service, p.Consul.Domain):
-			grant.unruled = append(grant.unruled, name)
+			grant.withoutRule = append(grant.withoutRule, name)
 		default:
 			missing.names = append(missing.names, name)
 		}
@@ -121,7 +121,7 @@ func (g Grant) Spec(datacenter, trustDomain string) (identity.Spec, error) {
 	}
 	names := ownNames(g.task.Service, datacenter, g.consul.Domain)
 	missing := refusal{job: g.job}
-	for _, name := range g.unruled {
+	for _, name := range g.withoutRule {
 		if !slices.Contains(names, name) {
 			missing.names = append(missing.names, name)
 		}

@@ -12,7 +12,7 @@ import (
 
 // A cache gives old, new, repeated and broken answers in any order, while the
 // CA really changes, the confirming read comes and goes, and the plugin crashes.
-func TestAnyOrderOfAnswersLeavesACheckedSetThatNeverGoesBackUnconfirmed(t *testing.T) {
+func TestAnyOrderOfAnswersLeavesACheckedBundleThatNeverGoesBackUnconfirmed(t *testing.T) {
 	for seed := range uint64(12) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			inWorld(t, options{agent: true}, func(t *testing.T, w *world) {

@@ -193,7 +193,7 @@ func TestLostGrantIsToldOnceAndRootsStillFollow(t *testing.T) {
 	})
 }
 
-func TestTaskThatLostItsRecordGetsANewSet(t *testing.T) {
+func TestTaskThatLostItsRecordGetsANewBundle(t *testing.T) {
 	forEachIssuer(t, func(t *testing.T, w *world) {
 		w.set(func() { w.saved, w.outage = state.Contents{}, errDown })
 		w.crash(0, options{})
@@ -235,7 +235,7 @@ func TestRenewOnRequest(t *testing.T) {
 	})
 }
 
-func TestFirstSet(t *testing.T) {
+func TestFirstBundle(t *testing.T) {
 	denied := errors.New("denied")
 	for name, test := range map[string]struct {
 		outage, want error

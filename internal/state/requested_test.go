@@ -9,7 +9,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-func TestStoredSetStillServesItsRequestWhateverTheCASigned(t *testing.T) {
+func TestStoredBundleStillServesItsRequestWhateverTheCASigned(t *testing.T) {
 	ca, own := consultest.NewCA(t), []string{"web.service.consul"}
 	for name, test := range map[string]struct{ want, signed identity.Spec }{
 		"a name added":   {identity.Spec{Service: "web"}, identity.Spec{Service: "web", DNSNames: []string{"cn.consul"}}},

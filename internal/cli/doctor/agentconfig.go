@@ -104,7 +104,7 @@ func readAgentConfig(paths []string) (*agentConfig, Result) {
 		if err != nil {
 			return nil, fail("%s: %v", file, err).fix(correctFile)
 		}
-		if !nomadReadsAlike(file, parsed) {
+		if !readsTheSameToNomad(file, parsed) {
 			misencoded = append(misencoded, file)
 		}
 		agent.merge(parsed, agentFile{file, syntax})
@@ -185,10 +185,10 @@ func parseAgentFile(text []byte) (parsed agentConfig, syntax *ast.ObjectList, er
 	return parsed, syntax, nil
 }
 
-// nomadReadsAlike reports whether a file means the same to Nomad, which takes
+// readsTheSameToNomad reports whether a file means the same to Nomad, which takes
 // its bytes as they are. A byte order mark or UTF-16 stops Nomad, and with bare
 // carriage returns its first comment runs to the end of the file.
-func nomadReadsAlike(file string, parsed agentConfig) bool {
+func readsTheSameToNomad(file string, parsed agentConfig) bool {
 	raw, err := os.ReadFile(file)
 	if err != nil {
 		return false

@@ -28,16 +28,16 @@ const (
 
 // checkClock compares this clock with others that can be read without a token.
 // Consul's servers tell theirs only by signing, which would be a change.
-func (e *exam) checkClock(ctx context.Context) Result {
-	if roots, err := e.roots(); err == nil {
-		if early := roots.Active().NotBefore.Sub(e.host.Now()); early > skewWarning {
+func (c *checker) checkClock(ctx context.Context) Result {
+	if roots, err := c.roots(); err == nil {
+		if early := roots.Active().NotBefore.Sub(c.host.Now()); early > skewWarning {
 			return fail("by this node's clock, Consul's active root is not valid for another %s", early.Round(time.Second)).fix(syncClock)
 		}
 	}
 	var worst time.Duration
 	var worstPeer string
-	for _, peer := range e.clockPeers(ctx) {
-		skew, err := e.skewFrom(ctx, peer)
+	for _, peer := range c.clockPeers(ctx) {
+		skew, err := c.skewFrom(ctx, peer)
 		// A peer on this host counts only when it disagrees.
 		if err == nil && skew.Abs() >= worst.Abs() && (!isLoopback(peer.Address) || skew.Abs() > skewWarning) {
 			worst, worstPeer = skew, peer.Address
@@ -54,24 +54,24 @@ func (e *exam) checkClock(ctx context.Context) Result {
 		return warn("this node is %s %s %s", worst.Abs(), direction, worstPeer).fix(syncClock)
 	case worstPeer != "":
 		return ok("within %s of %s", worst.Abs()+time.Second, worstPeer)
-	case e.host.ClockSynchronised:
+	case c.host.ClockSynchronised:
 		return ok("the kernel reports it synchronised; no other host's could be read")
 	}
 	return warn("the kernel does not report it synchronised, and no other host's could be read").fix(syncClock)
 }
 
 // clockPeers returns Consul's agent and some of Nomad's servers.
-func (e *exam) clockPeers(ctx context.Context) []endpoint.Endpoint {
-	client := e.consulAPI()
+func (c *checker) clockPeers(ctx context.Context) []endpoint.Endpoint {
+	client := c.consulAPI()
 	if client == nil {
 		return nil
 	}
-	peers := []endpoint.Endpoint{e.plugin.Consul.Endpoint}
+	peers := []endpoint.Endpoint{c.plugin.Consul.Endpoint}
 	options := (&api.QueryOptions{AllowStale: true}).WithContext(ctx)
-	entries, _, _ := client.Catalog().Service(e.plugin.Nomad.ServerServiceName, "http", options) // the agent alone will do
-	scheme, _, _ := strings.Cut(e.plugin.Nomad.Address, "://")
-	tls := e.plugin.Nomad.TLS
-	tls.ServerName = "server." + e.agent.Region + ".nomad"
+	entries, _, _ := client.Catalog().Service(c.plugin.Nomad.ServerServiceName, "http", options) // the agent alone will do
+	scheme, _, _ := strings.Cut(c.plugin.Nomad.Address, "://")
+	tls := c.plugin.Nomad.TLS
+	tls.ServerName = "server." + c.agent.Region + ".nomad"
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.ServiceID, "_nomad-server-") && len(peers) < maxClocks {
 			address := net.JoinHostPort(cmp.Or(entry.ServiceAddress, entry.Address), strconv.Itoa(entry.ServicePort))
@@ -82,8 +82,8 @@ func (e *exam) clockPeers(ctx context.Context) []endpoint.Endpoint {
 }
 
 // skewFrom returns how far this clock is ahead of a peer's, at least.
-func (e *exam) skewFrom(ctx context.Context, peer endpoint.Endpoint) (time.Duration, error) {
-	before := e.host.Now()
+func (c *checker) skewFrom(ctx context.Context, peer endpoint.Endpoint) (time.Duration, error) {
+	before := c.host.Now()
 	page, err := get(ctx, peer.Address+"/v1/status/leader", peer.TLS)
 	if err != nil {
 		return 0, err
@@ -91,7 +91,7 @@ func (e *exam) skewFrom(ctx context.Context, peer endpoint.Endpoint) (time.Durat
 	if page.date.IsZero() {
 		return 0, errors.New("the reply has no date")
 	}
-	if behind := e.host.Now().Sub(page.date); behind < 0 {
+	if behind := c.host.Now().Sub(page.date); behind < 0 {
 		return behind.Truncate(time.Second), nil
 	}
 	return max(before.Sub(page.date), 0).Truncate(time.Second), nil

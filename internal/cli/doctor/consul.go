@@ -37,48 +37,48 @@ func reachConsul(ctx context.Context, ep endpoint.Endpoint) *api.Client {
 	return client
 }
 
-func (e *exam) checkConsul(context.Context) Result {
-	address := e.plugin.Consul.Address
-	if e.consulIsElsewhere() {
-		return e.adviseOnDefaultConsul()
+func (c *checker) checkConsul(context.Context) Result {
+	address := c.plugin.Consul.Address
+	if c.consulIsElsewhere() {
+		return c.adviseOnDefaultConsul()
 	}
 	// The plugin's own first request has the best words for what is wrong.
-	_, err := e.roots()
-	if err == nil || e.consulAPI() != nil {
+	_, err := c.roots()
+	if err == nil || c.consulAPI() != nil {
 		return ok("the agent at %s answers, and its servers have a leader", address)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("no answer in time from %s", address)
 	}
 	result := failWith(err, "check the Consul agent's log, and that its servers have a leader")
-	if own, configured := e.agent.ownConsul(); configured && lacksAnyOf(e.plugin.Consul.Endpoint, own) {
+	if own, configured := c.agent.ownConsul(); configured && lacksAnyOf(c.plugin.Consul.Endpoint, own) {
 		return withBlock(result, "consul", settingsOf(own)...)
 	}
 	return result
 }
 
-func (e *exam) adviseOnDefaultConsul() Result {
+func (c *checker) adviseOnDefaultConsul() Result {
 	outcome := fail
-	if report := e.running.Report; report != nil && report.Health.Ready {
+	if report := c.running.Report; report != nil && report.Health.Ready {
 		outcome = warn // an agent may listen at both addresses
 	}
-	own, _ := e.agent.ownConsul()
-	found := outcome("the plugin uses the default %s, but Nomad uses %s", e.plugin.Consul.Address, own.Address)
+	own, _ := c.agent.ownConsul()
+	found := outcome("the plugin uses the default %s, but Nomad uses %s", c.plugin.Consul.Address, own.Address)
 	return withBlock(Result(found), "consul", settingsOf(own)...)
 }
 
-func (e *exam) checkCA(context.Context) Result {
-	if e.consulAPI() == nil {
+func (c *checker) checkCA(context.Context) Result {
+	if c.consulAPI() == nil {
 		return skip(needsConsul)
 	}
-	roots, err := e.roots()
+	roots, err := c.roots()
 	if err != nil {
 		return failWith(err, "see the log of Consul's leader")
 	}
 	const rotate = "rotate the root with consul connect ca set-config"
 	expiry := roots.Active().NotAfter
 	date := expiry.Format(time.DateOnly)
-	switch left := expiry.Sub(e.host.Now()); {
+	switch left := expiry.Sub(c.host.Now()); {
 	case left <= 0:
 		return fail("the active root expired on %s", date).fix(rotate)
 	case left < rootWarning:
@@ -87,33 +87,33 @@ func (e *exam) checkCA(context.Context) Result {
 	return ok("trust domain %s, %s, the active one valid until %s", roots.TrustDomain(), plural(roots.Count(), "root"), date)
 }
 
-func (e *exam) checkConsulServers(ctx context.Context) Result {
-	dialer, dials := e.issuer.(issuer.ServerDialer)
+func (c *checker) checkConsulServers(ctx context.Context) Result {
+	dialer, dials := c.issuer.(issuer.ServerDialer)
 	if !dials {
-		return skip("the " + string(e.plugin.Issuer) + " issuer does not dial them")
+		return skip("the " + string(c.plugin.Issuer) + " issuer does not dial them")
 	}
-	if e.consulAPI() == nil {
+	if c.consulAPI() == nil {
 		return skip(needsConsul)
 	}
-	if e.lacksPluginToken() && len(e.plugin.Consul.Servers) == 0 {
+	if c.lacksPluginToken() && len(c.plugin.Consul.Servers) == 0 {
 		return skip(needsPluginToken)
 	}
 	servers, err := dialer.ProbeServers(ctx)
-	if errors.Is(err, discover.ErrHiddenByACLs) && !e.plugin.Consul.HasToken() {
+	if errors.Is(err, discover.ErrHiddenByACLs) && !c.plugin.Consul.HasToken() {
 		return skip("the plugin has no token, so each task's will find them; to check with one, set CONSUL_HTTP_TOKEN")
 	}
 	if err != nil {
 		return failWith(err, "check the Consul agent and the plugin's token")
 	}
-	result := judgeServers(servers, "open the route from this node to those addresses, or list ones that it can reach as servers in the plugin's consul block")
-	if risk := discover.ClearTextRisk(e.plugin.Consul); risk != nil && result.Outcome == OK {
+	result := checkServerProbes(servers, "open the route from this node to those addresses, or list ones that it can reach as servers in the plugin's consul block")
+	if risk := discover.ClearTextRisk(c.plugin.Consul); risk != nil && result.Outcome == OK {
 		problem, fix := errfix.Split(risk)
 		return warn("%s, but %s", result.Detail, problem).fix("%s", fix)
 	}
 	return result
 }
 
-func judgeServers(servers []discover.Server, fix string) Result {
+func checkServerProbes(servers []discover.Server, fix string) Result {
 	var live []string
 	failed := slices.DeleteFunc(servers, func(server discover.Server) bool {
 		if server.Err == nil {

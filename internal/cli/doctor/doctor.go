@@ -76,9 +76,9 @@ func failWith(err error, fallback string) Result {
 	return Result{Outcome: Fail, Detail: problem, Fix: cmp.Or(fix, fallback)}
 }
 
-// An exam is what the checks share. Its functions ask once, however many
+// An checker is what the checks share. Its functions ask once, however many
 // checks call them.
-type exam struct {
+type checker struct {
 	host    Host
 	agent   agentConfig
 	plugin  config.Plugin
@@ -92,30 +92,30 @@ type exam struct {
 
 type check struct {
 	name string
-	run  func(*exam, context.Context) Result
+	run  func(*checker, context.Context) Result
 }
 
 // checks are those that follow the reading of the configuration.
 func checks() []check {
 	return []check{
-		{"plugin file", (*exam).checkPluginFile},
-		{"nomad", (*exam).checkNomad},
-		{"driver", (*exam).checkDriver},
-		{"settings", (*exam).checkSettings},
-		{"consul", (*exam).checkConsul},
-		{"connect ca", (*exam).checkCA},
-		{"token", (*exam).checkToken},
-		{"environment", (*exam).checkEnvironment},
-		{"secret files", (*exam).checkSecretFiles},
-		{"consul servers", (*exam).checkConsulServers},
-		{"nomad servers", (*exam).checkNomadServers},
-		{"clock", (*exam).checkClock},
-		{"cgroups", (*exam).checkCgroups},
-		{"landlock", (*exam).checkLandlock},
-		{"state_dir", (*exam).checkStateDir},
-		{"users", (*exam).checkUsers},
-		{"task dirs", (*exam).checkTaskDirs},
-		{"metrics", (*exam).checkMetrics},
+		{"plugin file", (*checker).checkPluginFile},
+		{"nomad", (*checker).checkNomad},
+		{"driver", (*checker).checkDriver},
+		{"settings", (*checker).checkSettings},
+		{"consul", (*checker).checkConsul},
+		{"connect ca", (*checker).checkCA},
+		{"token", (*checker).checkToken},
+		{"environment", (*checker).checkEnvironment},
+		{"secret files", (*checker).checkSecretFiles},
+		{"consul servers", (*checker).checkConsulServers},
+		{"nomad servers", (*checker).checkNomadServers},
+		{"clock", (*checker).checkClock},
+		{"cgroups", (*checker).checkCgroups},
+		{"landlock", (*checker).checkLandlock},
+		{"state_dir", (*checker).checkStateDir},
+		{"users", (*checker).checkUsers},
+		{"task dirs", (*checker).checkTaskDirs},
+		{"metrics", (*checker).checkMetrics},
 	}
 }
 
@@ -130,57 +130,57 @@ func Run(ctx context.Context, paths []string, host Host) []Result {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 
-	e := &exam{host: host, agent: *agent}
+	c := &checker{host: host, agent: *agent}
 	plugin, blockResult := decodePluginBlock(*agent, host.Getenv, nil)
 	if plugin != nil {
 		// The running plugin knows the client's variables, which the shell may lack.
-		if e.running = askPlugin(ctx, plugin.StateDir); e.running.environment() != nil {
-			plugin, blockResult = decodePluginBlock(*agent, host.Getenv, e.running.environment())
+		if c.running = askPlugin(ctx, plugin.StateDir); c.running.environment() != nil {
+			plugin, blockResult = decodePluginBlock(*agent, host.Getenv, c.running.environment())
 		}
 	}
 	files := []check{
-		{"config", func(_ *exam, ctx context.Context) Result {
+		{"config", func(_ *checker, ctx context.Context) Result {
 			if configResult.Outcome != OK {
 				return configResult
 			}
 			return checkAgentKeys(ctx, *agent, paths, host, configResult)
 		}},
-		{"plugin block", func(*exam, context.Context) Result { return blockResult }},
+		{"plugin block", func(*checker, context.Context) Result { return blockResult }},
 	}
 	if plugin == nil {
-		return e.runAll(ctx, files) // every other check depends on it
+		return c.runAll(ctx, files) // every other check depends on it
 	}
-	e.plugin = *plugin
-	e.prepareClients(ctx)
-	return e.runAll(ctx, slices.Concat(files, checks()))
+	c.plugin = *plugin
+	c.prepareClients(ctx)
+	return c.runAll(ctx, slices.Concat(files, checks()))
 }
 
-func (e *exam) prepareClients(ctx context.Context) {
-	e.issuer = node.NewIssuer(issuer.Options{Plugin: e.plugin})
-	e.consulAPI = sync.OnceValue(func() *api.Client { return reachConsul(ctx, e.plugin.Consul.Endpoint) })
-	e.roots = sync.OnceValues(func() (*identity.Roots, error) { return e.issuer.ConfirmRoots(ctx) })
-	e.nomad = sync.OnceValues(func() (nomadAgent, error) { return askNomad(ctx, e.plugin.Nomad.Endpoint) })
-	if e.consulIsElsewhere() {
-		e.consulAPI = func() *api.Client { return nil }
-		e.roots = func() (*identity.Roots, error) { return nil, errNotProbed }
+func (c *checker) prepareClients(ctx context.Context) {
+	c.issuer = node.NewIssuer(issuer.Options{Plugin: c.plugin})
+	c.consulAPI = sync.OnceValue(func() *api.Client { return reachConsul(ctx, c.plugin.Consul.Endpoint) })
+	c.roots = sync.OnceValues(func() (*identity.Roots, error) { return c.issuer.ConfirmRoots(ctx) })
+	c.nomad = sync.OnceValues(func() (nomadAgent, error) { return askNomad(ctx, c.plugin.Nomad.Endpoint) })
+	if c.consulIsElsewhere() {
+		c.consulAPI = func() *api.Client { return nil }
+		c.roots = func() (*identity.Roots, error) { return nil, errNotProbed }
 	}
-	if e.nomadIsElsewhere() {
-		e.nomad = func() (nomadAgent, error) { return nomadAgent{}, errNotProbed }
+	if c.nomadIsElsewhere() {
+		c.nomad = func() (nomadAgent, error) { return nomadAgent{}, errNotProbed }
 	}
 }
 
 // runAll runs the checks side by side. One that outlasts ctx, as on a hung file
 // system, is abandoned.
-func (e *exam) runAll(ctx context.Context, all []check) []Result {
+func (c *checker) runAll(ctx context.Context, all []check) []Result {
 	type answer struct {
 		index  int
 		result Result
 	}
 	answers := make(chan answer, len(all))
 	results := make([]Result, len(all))
-	for i, c := range all {
+	for i, each := range all {
 		results[i] = fail("no answer in time").fix("look for a hung agent or file system, then run this again")
-		go func() { answers <- answer{i, c.run(e, ctx)} }()
+		go func() { answers <- answer{i, each.run(c, ctx)} }()
 	}
 	giveUp := make(chan struct{})
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(grace, func() { close(giveUp) }) })()
@@ -191,8 +191,8 @@ func (e *exam) runAll(ctx context.Context, all []check) []Result {
 		case <-giveUp:
 		}
 	}
-	for i, c := range all {
-		results[i].Check = c.name
+	for i, each := range all {
+		results[i].Check = each.name
 	}
 	return results
 }

@@ -123,9 +123,9 @@ func TestHungCheckIsAbandoned(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), timeout)
 		defer cancel()
 		began := time.Now()
-		results := new(exam).runAll(ctx, []check{
-			{"hung", func(*exam, context.Context) Result { <-t.Context().Done(); return ok("late") }},
-			{"quick", func(*exam, context.Context) Result { return ok("fine") }},
+		results := new(checker).runAll(ctx, []check{
+			{"hung", func(*checker, context.Context) Result { <-t.Context().Done(); return ok("late") }},
+			{"quick", func(*checker, context.Context) Result { return ok("fine") }},
 		})
 		if took := time.Since(began); took > 15*time.Second || results[0].Outcome != Fail || results[1].Outcome != OK {
 			t.Errorf("after %v: %+v", took, results)

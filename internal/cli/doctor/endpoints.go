@@ -74,17 +74,17 @@ func (a agentConfig) ownConsul() (own endpoint.Endpoint, configured bool) {
 
 // nomadIsElsewhere reports whether the plugin would use the default address,
 // where this agent does not listen.
-func (e *exam) nomadIsElsewhere() bool {
+func (c *checker) nomadIsElsewhere() bool {
 	// A template may stand for loopback, but the scheme and the port are known.
-	address := strings.Replace(e.agent.ownAPI().Address, unknownHost, loopback, 1)
-	return e.plugin.Nomad.DefaultAddress && !sameAddress(address, e.plugin.Nomad.Address)
+	address := strings.Replace(c.agent.ownAPI().Address, unknownHost, loopback, 1)
+	return c.plugin.Nomad.DefaultAddress && !sameAddress(address, c.plugin.Nomad.Address)
 }
 
 // consulIsElsewhere reports whether the plugin would use the default address,
 // and Nomad uses another.
-func (e *exam) consulIsElsewhere() bool {
-	own, configured := e.agent.ownConsul()
-	return configured && e.plugin.Consul.DefaultAddress && !sameAddress(own.Address, e.plugin.Consul.Address)
+func (c *checker) consulIsElsewhere() bool {
+	own, configured := c.agent.ownConsul()
+	return configured && c.plugin.Consul.DefaultAddress && !sameAddress(own.Address, c.plugin.Consul.Address)
 }
 
 func sameAddress(a, b string) bool {

@@ -49,7 +49,7 @@ func TestBlockToPasteFollowsNomadsOwnSettings(t *testing.T) {
 		`{"consul": [{"name": "default", "address": "unix:///run/consul.sock"}]}`:     `consul { address = "unix:///run/consul.sock" }`,
 		`consul { address = "{{ GetPrivateIP }}:8500" }`:                              `consul { address = "http://ADDRESS-OF-THIS-NODE:8500" }`,
 	} {
-		e := exam{agent: agentOf(t, strings.Split(texts, "|")...), plugin: defaults}
+		e := checker{agent: agentOf(t, strings.Split(texts, "|")...), plugin: defaults}
 		var got string
 		if e.nomadIsElsewhere() {
 			got += advice(e.adviseOnNomad(errNotProbed))
@@ -74,7 +74,7 @@ func TestContradictedDefaultAddressIsNotProbed(t *testing.T) {
 			})
 		n.must(err)
 		plugin.Consul.DefaultAddress, plugin.Nomad.DefaultAddress = true, true
-		e := &exam{host: n.host, plugin: plugin, agent: agentOf(t, `ports { http = 1 } consul { address = "unix:///none" }`)}
+		e := &checker{host: n.host, plugin: plugin, agent: agentOf(t, `ports { http = 1 } consul { address = "unix:///none" }`)}
 		e.running.Report = &control.Report{Health: control.Health{Ready: healthy}}
 		e.prepareClients(t.Context())
 

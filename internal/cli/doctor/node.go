@@ -21,42 +21,42 @@ import (
 
 const onlyFiles = "this node only supplies files"
 
-func (e *exam) checkCgroups(context.Context) Result {
+func (c *checker) checkCgroups(context.Context) Result {
 	switch {
-	case !e.plugin.AllowCommands:
+	case !c.plugin.AllowCommands:
 		return skip(onlyFiles)
-	case e.host.UID != 0:
+	case c.host.UID != 0:
 		return warn("a client that is not root has none, so tasks get no memory or CPU limit").
 			fix("run the client as root; if it is, run this as root too")
-	case e.host.Cgroups == cgroup.Off:
+	case c.host.Cgroups == cgroup.Off:
 		return warn("none are writable at /sys/fs/cgroup, so tasks get no memory or CPU limit").
 			fix("mount them there read-write; a client in a container needs the host's")
 	}
-	return ok("%s", e.host.Cgroups)
+	return ok("%s", c.host.Cgroups)
 }
 
-func (e *exam) checkLandlock(context.Context) Result {
+func (c *checker) checkLandlock(context.Context) Result {
 	switch {
-	case !e.plugin.AllowCommands:
+	case !c.plugin.AllowCommands:
 		return skip(onlyFiles)
-	case e.plugin.Sandbox == config.SandboxNone:
+	case c.plugin.Sandbox == config.SandboxNone:
 		return skip(`sandbox = "none", so tasks see the whole file system`)
-	case e.host.LandlockABI == 0:
+	case c.host.LandlockABI == 0:
 		return fail("this kernel has none, so every task with a command is refused").
 			fix(`boot Linux 5.13 or later with landlock in its lsm= list, or set sandbox = "none"`)
 	}
-	for _, unveil := range e.plugin.UnveilPaths {
+	for _, unveil := range c.plugin.UnveilPaths {
 		if _, err := os.Stat(unveil.Path); errors.Is(err, fs.ErrNotExist) {
 			return warn("unveil_paths names %s, which does not exist", unveil.Path).fix("correct the path, or create it before tasks start")
 		}
 	}
-	return ok("ABI %d", e.host.LandlockABI)
+	return ok("ABI %d", c.host.LandlockABI)
 }
 
-func (e *exam) checkStateDir(context.Context) Result {
-	dir := e.plugin.StateDir
+func (c *checker) checkStateDir(context.Context) Result {
+	dir := c.plugin.StateDir
 	const elsewhere = "set state_dir to a path that the client's user can write"
-	err := state.CheckDir(dir, e.host.UID)
+	err := state.CheckDir(dir, c.host.UID)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return failWith(err, fixForFile(err, elsewhere))
 	}
@@ -92,40 +92,40 @@ func nearestExisting(path string) string {
 	return path
 }
 
-func (e *exam) checkUsers(context.Context) Result {
+func (c *checker) checkUsers(context.Context) Result {
 	choose := policy.RunAs
-	if !e.plugin.AllowCommands {
+	if !c.plugin.AllowCommands {
 		choose = policy.FileOwner
 	}
-	fallback, err := choose(e.plugin, "")
+	fallback, err := choose(c.plugin, "")
 	if err != nil {
 		return failWith(err, "correct allow_users")
 	}
 	if os.Geteuid() != 0 {
 		return ok("every task belongs to %s, the client's own user", fallback.Name)
 	}
-	for _, name := range e.plugin.AllowUsers {
-		user, err := choose(e.plugin, name)
+	for _, name := range c.plugin.AllowUsers {
+		user, err := choose(c.plugin, name)
 		switch {
 		case strings.HasPrefix(name, "nomad-") && strings.Count(name, "-") == 2: // a range of dynamic users
 		case err != nil:
 			return failWith(err, "correct allow_users")
-		case user.UID == 0 && e.plugin.AllowCommands:
+		case user.UID == 0 && c.plugin.AllowCommands:
 			return warn("allow_users lets any job run a program as root").fix("remove %q, unless all who may submit jobs are trusted with this node", name)
 		case strings.Trim(name, "0123456789") == "":
 			return warn("Nomad 1.8 and later refuse a task whose user is a number, such as %q", name).fix("list the account's name")
 		}
 	}
-	if len(e.plugin.AllowUsers) == 0 {
+	if len(c.plugin.AllowUsers) == 0 {
 		return ok("jobs may name none")
 	}
-	return ok("jobs may name %s", strings.Join(e.plugin.AllowUsers, ", "))
+	return ok("jobs may name %s", strings.Join(c.plugin.AllowUsers, ", "))
 }
 
 // checkTaskDirs needs no look at the modes of a root client's directories: the
 // sandbox mounts a way past any that would bar the task's user.
-func (e *exam) checkTaskDirs(context.Context) Result {
-	dir := e.agent.allocDir()
+func (c *checker) checkTaskDirs(context.Context) Result {
+	dir := c.agent.allocDir()
 	if !filepath.IsAbs(dir) {
 		return fail("the configuration gives no absolute data_dir").fix("set data_dir")
 	}
@@ -133,18 +133,18 @@ func (e *exam) checkTaskDirs(context.Context) Result {
 		return fail("cannot reach %s: %v", dir, err).fix("%s, or correct data_dir", runAsClient)
 	}
 	switch {
-	case e.host.UID == 0 && !e.host.CanMount:
+	case c.host.UID == 0 && !c.host.CanMount:
 		return fail("without CAP_SYS_ADMIN the plugin cannot mount a task's way to its directory, or a sibling's secrets").
 			fix("run the Nomad client with that capability; in a container, a privileged one")
-	case e.plugin.AllowCommands && e.host.NoExec(nearestExisting(dir)):
+	case c.plugin.AllowCommands && c.host.NoExec(nearestExisting(dir)):
 		return warn("%s is mounted noexec, so no task can run a program from its own directory", dir).
 			fix("mount it with exec, or set the client's alloc_dir to a place that is")
 	}
 	return ok("task users can reach theirs in %s", dir)
 }
 
-func (e *exam) checkMetrics(ctx context.Context) Result {
-	address := e.plugin.MetricsAddress
+func (c *checker) checkMetrics(ctx context.Context) Result {
+	address := c.plugin.MetricsAddress
 	if address == "" {
 		return skip("metrics_address is not set")
 	}

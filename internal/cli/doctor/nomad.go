@@ -45,29 +45,29 @@ func (a nomadAgent) isClientOf(configured agentConfig) bool {
 	return a.Stats.Client.NodeID != "" && filepath.Clean(a.Config.DataDir) == filepath.Clean(configured.DataDir)
 }
 
-func (e *exam) checkNomad(ctx context.Context) Result {
-	address := e.plugin.Nomad.Address
-	agent, err := e.nomad()
+func (c *checker) checkNomad(ctx context.Context) Result {
+	address := c.plugin.Nomad.Address
+	agent, err := c.nomad()
 	if nomadapi.Denied(err) {
-		return e.checkNomadCommand(ctx, "the agent at "+address+" shows its version only to a token with agent:read")
+		return c.checkNomadCommand(ctx, "the agent at "+address+" shows its version only to a token with agent:read")
 	}
-	if err == nil && !agent.isClientOf(e.agent) {
+	if err == nil && !agent.isClientOf(c.agent) {
 		err = errors.New("the agent there is not the client of this configuration")
 	}
 	if err != nil {
-		return e.adviseOnNomad(err)
+		return c.adviseOnNomad(err)
 	}
-	return e.judgeNomadVersion(agent.Config.Version.Version, "at "+address)
+	return c.checkNomadVersion(agent.Config.Version.Version, "at "+address)
 }
 
 // adviseOnNomad only warns without rejoin, since then only sibling reloads use the API.
-func (e *exam) adviseOnNomad(err error) Result {
+func (c *checker) adviseOnNomad(err error) Result {
 	outcome, user := warn, "sibling reloads need"
-	if e.plugin.Nomad.Rejoin {
+	if c.plugin.Nomad.Rejoin {
 		outcome, user = fail, "rejoin needs"
 	}
-	own := e.agent.ownAPI()
-	found := outcome("the plugin cannot use Nomad's API at %s, which %s: ", e.plugin.Nomad.Address, user)
+	own := c.agent.ownAPI()
+	found := outcome("the plugin cannot use Nomad's API at %s, which %s: ", c.plugin.Nomad.Address, user)
 	if errors.Is(err, errNotProbed) {
 		found.Detail += "that is only the default, and this client listens at " + own.Address
 		return withBlock(Result(found), "nomad", settingsOf(own)...)
@@ -78,22 +78,22 @@ func (e *exam) adviseOnNomad(err error) Result {
 		return found.fix("%s", fixForFile(err, "correct token_file or the TLS files in the plugin's nomad block"))
 	}
 	result := found.fix("%s", cmp.Or(fix, "start the Nomad client, or correct the plugin's nomad block or NOMAD_ADDR"))
-	if lacksAnyOf(e.plugin.Nomad.Endpoint, own) {
+	if lacksAnyOf(c.plugin.Nomad.Endpoint, own) {
 		return withBlock(result, "nomad", settingsOf(own)...)
 	}
 	return result
 }
 
 // checkNomadCommand falls back on the version of the installed binary.
-func (e *exam) checkNomadCommand(ctx context.Context, why string) Result {
-	release, err := e.host.NomadVersion(ctx)
+func (c *checker) checkNomadCommand(ctx context.Context, why string) Result {
+	release, err := c.host.NomadVersion(ctx)
 	if err != nil {
 		return warn("%s", why).fix("set NOMAD_TOKEN to one, or put nomad on PATH")
 	}
-	return e.judgeNomadVersion(release, "on PATH ("+why+")")
+	return c.checkNomadVersion(release, "on PATH ("+why+")")
 }
 
-func (e *exam) judgeNomadVersion(release, where string) Result {
+func (c *checker) checkNomadVersion(release, where string) Result {
 	var major, minor int
 	if _, err := fmt.Sscanf(release, "%d.%d", &major, &minor); err != nil {
 		return warn("Nomad %s reports the version %q", where, release).fix("use Nomad 1.3 or later")
@@ -101,32 +101,32 @@ func (e *exam) judgeNomadVersion(release, where string) Result {
 	switch {
 	case major < 1 || major == 1 && minor < 3:
 		return fail("Nomad %s %s is older than any that the plugin supports", release, where).fix("upgrade to Nomad 1.3 or later")
-	case major == 1 && (minor == 4 || minor == 5) && (len(e.plugin.Rules) > 0 || e.plugin.RequireRule):
+	case major == 1 && (minor == 4 || minor == 5) && (len(c.plugin.Rules) > 0 || c.plugin.RequireRule):
 		return fail("Nomad %s does not tell a driver a task's job, so no allow rule can match", release).
 			fix("upgrade to Nomad 1.6 or later, or give tasks their own tokens and remove the rules")
 	}
 	return ok("Nomad %s %s", release, where)
 }
 
-func (e *exam) checkNomadServers(ctx context.Context) Result {
-	settings := e.plugin.Nomad
+func (c *checker) checkNomadServers(ctx context.Context) Result {
+	settings := c.plugin.Nomad
 	if !settings.Rejoin {
 		return skip("rejoin is off")
 	}
-	client := e.consulAPI()
+	client := c.consulAPI()
 	if client == nil {
 		return skip(needsConsul)
 	}
-	if e.lacksPluginToken() {
+	if c.lacksPluginToken() {
 		return skip(needsPluginToken)
 	}
-	servers, err := discover.Nomad{Consul: client, Service: settings.ServerServiceName, Region: e.agent.Region, TLS: settings.TLS}.Find(ctx)
+	servers, err := discover.Nomad{Consul: client, Service: settings.ServerServiceName, Region: c.agent.Region, TLS: settings.TLS}.Find(ctx)
 	if err != nil {
 		result := failWith(err, "check the Consul agent and the plugin's token")
-		if own := e.agent.consul.ServerServiceName; own != "" && own != settings.ServerServiceName {
+		if own := c.agent.consul.ServerServiceName; own != "" && own != settings.ServerServiceName {
 			return withBlock(result, "nomad", setting{"server_service_name", own})
 		}
 		return result
 	}
-	return judgeServers(servers, "check advertise { rpc } on Nomad's servers, and this node's route to those addresses")
+	return checkServerProbes(servers, "check advertise { rpc } on Nomad's servers, and this node's route to those addresses")
 }

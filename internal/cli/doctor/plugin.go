@@ -14,13 +14,13 @@ const (
 	runAsClient = "run this as the Nomad client's user, usually root"
 )
 
-func (e *exam) checkPluginFile(context.Context) Result {
-	dir := e.agent.pluginDir()
+func (c *checker) checkPluginFile(context.Context) Result {
+	dir := c.agent.pluginDir()
 	if !filepath.IsAbs(dir) {
 		return fail("the configuration gives no absolute plugin_dir or data_dir").fix("set data_dir; plugin_dir is then its subdirectory plugins")
 	}
 	name := nomad.PluginName
-	if block := e.agent.block(); block != nil {
+	if block := c.agent.block(); block != nil {
 		name = block.Name
 	}
 	path := filepath.Join(dir, name)
@@ -34,7 +34,7 @@ func (e *exam) checkPluginFile(context.Context) Result {
 		return fail("%s is not a file", path).fix("put the binary itself, or a link to it, in %s", dir)
 	case info.Mode()&0o111 == 0:
 		return fail("%s is not executable, so Nomad passes over it", path).fix("chmod 0755 %s", path)
-	case e.host.NoExec(path):
+	case c.host.NoExec(path):
 		return fail("%s is on a file system mounted noexec", path).fix("put the binary elsewhere, and a link to it in %s", dir)
 	case info.Mode()&0o002 != 0:
 		return fail("any user can rewrite %s, which the client runs with its own rights", path).fix("chmod 0755 %s", path)

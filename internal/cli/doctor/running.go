@@ -56,12 +56,12 @@ func (r runningPlugin) environment() *config.Environment {
 
 // checkDriver takes the plugin's own word for its health, since ACLs may close
 // Nomad's API. Where that is open, Nomad must agree.
-func (e *exam) checkDriver(ctx context.Context) Result {
-	switch err := e.running.err; {
-	case errors.Is(err, control.ErrNotRunning) && e.host.UID != 0:
-		return fail("no plugin is running in %s", e.plugin.StateDir).fix("%s; then %s", runAsClient, restartClient)
+func (c *checker) checkDriver(ctx context.Context) Result {
+	switch err := c.running.err; {
+	case errors.Is(err, control.ErrNotRunning) && c.host.UID != 0:
+		return fail("no plugin is running in %s", c.plugin.StateDir).fix("%s; then %s", runAsClient, restartClient)
 	case errors.Is(err, control.ErrNotRunning):
-		return fail("no plugin is running in %s", e.plugin.StateDir).fix(restartClient)
+		return fail("no plugin is running in %s", c.plugin.StateDir).fix(restartClient)
 	case errors.Is(err, fs.ErrPermission):
 		return failWith(err, runAsClient)
 	case err != nil:
@@ -71,7 +71,7 @@ func (e *exam) checkDriver(ctx context.Context) Result {
 	failFor := func(what, reason, fix string) Result {
 		return fail("%s: %s", what, strings.TrimSuffix(reason, "; "+fix)).fix("%s", cmp.Or(fix, seeBelow))
 	}
-	report := e.running.Report
+	report := c.running.Report
 	switch {
 	case report == nil:
 	case !report.Health.Ready:
@@ -79,26 +79,26 @@ func (e *exam) checkDriver(ctx context.Context) Result {
 	case report.Health.Impaired != "":
 		return failFor("some tasks cannot start or renew", report.Health.Impaired, report.Health.ImpairedFix)
 	}
-	driver, err := e.driverInfo(ctx)
+	driver, err := c.driverInfo(ctx)
 	switch {
 	case err == nil && driver == nil:
 		return fail("the plugin runs, but Nomad's servers list no leaf driver on this node").fix("wait ten seconds; if that is not enough, %s", restartClient)
 	case err == nil && !driver.Healthy:
 		return fail("Nomad places no task here: %s", driver.HealthDescription).fix(seeBelow)
-	case e.running.Build != version.String():
-		return warn("the running plugin is %s, and this command is %s", e.running.Build, version.String()).fix("restart the Nomad client to finish an upgrade")
+	case c.running.Build != version.String():
+		return warn("the running plugin is %s, and this command is %s", c.running.Build, version.String()).fix("restart the Nomad client to finish an upgrade")
 	case err != nil && report == nil:
 		return warn("the plugin is too old to tell its health, and Nomad could not be asked").fix("restart the Nomad client to finish an upgrade")
 	}
-	return ok("version %s is running and healthy", e.running.Build)
+	return ok("version %s is running and healthy", c.running.Build)
 }
 
-func (e *exam) driverInfo(ctx context.Context) (*api.DriverInfo, error) {
-	agent, err := e.nomad()
+func (c *checker) driverInfo(ctx context.Context) (*api.DriverInfo, error) {
+	agent, err := c.nomad()
 	if err != nil {
 		return nil, err
 	}
-	if !agent.isClientOf(e.agent) {
+	if !agent.isClientOf(c.agent) {
 		return nil, errors.New("another agent")
 	}
 	node, _, err := agent.api.Nodes().Info(agent.Stats.Client.NodeID, new(api.QueryOptions).WithContext(ctx))
@@ -110,15 +110,15 @@ func (e *exam) driverInfo(ctx context.Context) (*api.DriverInfo, error) {
 
 // checkSettings reads the files with the plugin's variables alone, so that any
 // difference is one in the files.
-func (e *exam) checkSettings(context.Context) Result {
+func (c *checker) checkSettings(context.Context) Result {
 	switch {
-	case e.running.err != nil:
+	case c.running.err != nil:
 		return skip("needs the running plugin")
-	case e.running.Report == nil:
+	case c.running.Report == nil:
 		return warn("the running plugin is too old to tell which are in force").fix("restart the Nomad client to finish an upgrade")
 	}
-	inForce := e.running.Report.Settings
-	configured, err := e.agent.block().decode(func(name string) string { return inForce.Environment.Values[name] })
+	inForce := c.running.Report.Settings
+	configured, err := c.agent.block().decode(func(name string) string { return inForce.Environment.Values[name] })
 	if err != nil {
 		return failWith(err, correctFile)
 	}

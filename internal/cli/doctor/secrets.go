@@ -10,9 +10,9 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
-func (e *exam) checkEnvironment(context.Context) Result {
-	client := e.running.environment()
-	env, doubt := e.plugin.Environment, "if it has this shell's variables, "
+func (c *checker) checkEnvironment(context.Context) Result {
+	client := c.running.environment()
+	env, doubt := c.plugin.Environment, "if it has this shell's variables, "
 	if client != nil {
 		env, doubt = *client, ""
 	}
@@ -28,10 +28,10 @@ func (e *exam) checkEnvironment(context.Context) Result {
 
 // checkSecretFiles lets a group read them, since that is how people share one
 // with an agent. A file that is missing fails the check that uses it.
-func (e *exam) checkSecretFiles(context.Context) Result {
-	paths := e.plugin.SecretFiles()
-	if e.plugin.Consul.Token != "" && !e.plugin.Environment.SuppliesConsulToken {
-		paths = append(paths, e.agent.block().file)
+func (c *checker) checkSecretFiles(context.Context) Result {
+	paths := c.plugin.SecretFiles()
+	if c.plugin.Consul.Token != "" && !c.plugin.Environment.SuppliesConsulToken {
+		paths = append(paths, c.agent.block().file)
 	}
 	slices.Sort(paths)
 	var closed, open, modes []string

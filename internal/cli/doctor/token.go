@@ -22,28 +22,28 @@ const (
 )
 
 // lacksPluginToken reports whether the plugin has a token that we cannot see.
-func (e *exam) lacksPluginToken() bool {
-	client := e.running.environment()
-	return client != nil && client.SuppliesConsulToken && !e.plugin.Consul.HasToken()
+func (c *checker) lacksPluginToken() bool {
+	client := c.running.environment()
+	return client != nil && client.SuppliesConsulToken && !c.plugin.Consul.HasToken()
 }
 
-func (e *exam) checkToken(ctx context.Context) Result {
-	if e.lacksPluginToken() {
+func (c *checker) checkToken(ctx context.Context) Result {
+	if c.lacksPluginToken() {
 		return skip(needsPluginToken)
 	}
-	token, err := e.plugin.Consul.CurrentToken()
+	token, err := c.plugin.Consul.CurrentToken()
 	if err != nil {
 		return failWith(err, fixForFile(err, "correct token_file in the plugin's consul block"))
 	}
-	client := e.consulAPI()
+	client := c.consulAPI()
 	if client == nil {
 		return skip(needsConsul)
 	}
 	_, _, err = client.ACL().TokenReadSelf((&api.QueryOptions{Token: cmp.Or(token, consulapi.Anonymous)}).WithContext(ctx))
 	says := func(text string) bool { return err != nil && strings.Contains(err.Error(), text) }
-	services := ruledServices(e.plugin.Rules)
+	services := ruledServices(c.plugin.Rules)
 	switch {
-	case says("ACL support disabled") && e.plugin.RequireRule:
+	case says("ACL support disabled") && c.plugin.RequireRule:
 		return ok("Consul's ACLs are off, so the allow rules alone decide")
 	case says("ACL support disabled"):
 		return ok("Consul's ACLs are off and require_rule is not set, so any job can have any service's certificate")
@@ -57,7 +57,7 @@ func (e *exam) checkToken(ctx context.Context) Result {
 
 	var denied []string
 	if err == nil {
-		denied, err = deniedServices(ctx, e.plugin.Consul.Endpoint, services)
+		denied, err = deniedServices(ctx, c.plugin.Consul.Endpoint, services)
 	}
 	switch {
 	case err != nil:

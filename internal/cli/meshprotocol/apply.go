@@ -23,8 +23,8 @@ type Applier struct {
 	Check func(context.Context, plan.Step) error
 	// Progress is told of each write, and of each trouble.
 	Progress func(line string)
-	// Patience is how long a rollback keeps trying.
-	Patience time.Duration
+	// RollbackTimeout is how long a rollback keeps trying.
+	RollbackTimeout time.Duration
 }
 
 // An ApplyError says why a plan stopped, and how much of it was undone.
@@ -93,7 +93,7 @@ func (a Applier) rollBack(ctx context.Context, tried []plan.Step) error {
 	if len(tried) == 0 {
 		return nil
 	}
-	deadline := time.Now().Add(a.Patience)
+	deadline := time.Now().Add(a.RollbackTimeout)
 	for failures := 1; ; failures++ {
 		mesh, err := a.undo(ctx, &tried)
 		if err == nil {

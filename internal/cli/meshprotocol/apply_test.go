@@ -65,8 +65,8 @@ func (f fixture) toTCP(t testing.TB) []plan.Step {
 	return p.Steps
 }
 
-func (f fixture) applier(t testing.TB, patience time.Duration) Applier {
-	return Applier{Consul: f.consul, Progress: func(line string) { t.Log(line) }, Patience: patience}
+func (f fixture) applier(t testing.TB, timeout time.Duration) Applier {
+	return Applier{Consul: f.consul, Progress: func(line string) { t.Log(line) }, RollbackTimeout: timeout}
 }
 
 // beforeWrite calls do just before the store sees its nth write.

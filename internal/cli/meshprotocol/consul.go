@@ -57,7 +57,7 @@ func Connect(ctx context.Context, ep endpoint.Endpoint) (*Consul, error) {
 		_, err = client.Raw().Query("/v1/acl/replication", &replication, options)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("ask Consul at %s: %w", ep.Address, worded(err))
+		return nil, fmt.Errorf("ask Consul at %s: %w", ep.Address, explain(err))
 	}
 	c.primary = cmp.Or(self.Config.PrimaryDatacenter, self.DebugConfig.PrimaryDatacenter, replication.SourceDatacenter)
 	return c, nil
@@ -84,7 +84,7 @@ func (c *Consul) Read(ctx context.Context) (Snapshot, error) {
 			continue // This Consul is older than the kind.
 		}
 		if err != nil {
-			return Snapshot{}, fmt.Errorf("list %s entries at %s: %w", kind, c.ep.Address, worded(err))
+			return Snapshot{}, fmt.Errorf("list %s entries at %s: %w", kind, c.ep.Address, explain(err))
 		}
 		for _, e := range entries {
 			if e != nil {
@@ -126,7 +126,7 @@ func (c *Consul) TrustDomain(ctx context.Context) (string, error) {
 	var roots struct{ TrustDomain string }
 	_, err := c.api.Raw().Query("/v1/connect/ca/roots", &roots, c.reading(ctx))
 	if err != nil && status(err) == 0 {
-		return "", fmt.Errorf("read the trust domain at %s: %w", c.ep.Address, worded(err))
+		return "", fmt.Errorf("read the trust domain at %s: %w", c.ep.Address, explain(err))
 	}
 	return roots.TrustDomain, nil
 }
@@ -143,7 +143,7 @@ func (c *Consul) services(ctx context.Context, datacenter string) ([]string, err
 	options := &api.QueryOptions{Datacenter: datacenter, RequireConsistent: true}
 	services, _, err := c.api.Catalog().Services(options.WithContext(ctx))
 	if err != nil {
-		return nil, worded(err)
+		return nil, explain(err)
 	}
 	var names []string
 	for name := range services {
@@ -164,9 +164,9 @@ func status(err error) int {
 	return 0
 }
 
-// worded leaves Consul's own words, without the hops that they came through, and
+// explain leaves Consul's own words, without the hops that they came through, and
 // adds the likely fix.
-func worded(err error) error {
+func explain(err error) error {
 	reply, ok := errors.AsType[api.StatusError](err)
 	switch {
 	case errors.Is(err, context.Canceled):

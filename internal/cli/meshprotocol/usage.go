@@ -51,7 +51,7 @@ func (s *Surveyor) Survey(ctx context.Context) plan.Usage {
 	usage := plan.Usage{Datacenters: map[string][]string{}, Jobs: map[string][]plan.Job{}}
 	for _, survey := range []func(context.Context, *plan.Usage) error{s.surveyCatalog, s.surveyNomad} {
 		if err := survey(ctx, &usage); err != nil {
-			usage.Doubts = append(usage.Doubts, err.Error())
+			usage.Incomplete = append(usage.Incomplete, err.Error())
 		}
 	}
 	return usage
@@ -65,8 +65,8 @@ func (s *Surveyor) StillUnused(named bool) func(context.Context, plan.Step) erro
 		if users := usage.Users(step.Entry().Name); len(users) > 0 {
 			return fmt.Errorf("it has just come into use by %s", strings.Join(users, " and "))
 		}
-		if !named && len(usage.Doubts) > 0 {
-			return errors.New(strings.Join(usage.Doubts, "; "))
+		if !named && len(usage.Incomplete) > 0 {
+			return errors.New(strings.Join(usage.Incomplete, "; "))
 		}
 		return nil
 	}
@@ -75,12 +75,12 @@ func (s *Surveyor) StillUnused(named bool) func(context.Context, plan.Step) erro
 func (s *Surveyor) surveyCatalog(ctx context.Context, usage *plan.Usage) error {
 	var datacenters []string
 	if _, err := s.consul.api.Raw().Query("/v1/catalog/datacenters", &datacenters, (&api.QueryOptions{}).WithContext(ctx)); err != nil {
-		return fmt.Errorf("could not list Consul's datacenters: %w", worded(err))
+		return fmt.Errorf("could not list Consul's datacenters: %w", explain(err))
 	}
 	for _, datacenter := range datacenters {
 		services, err := s.consul.services(ctx, datacenter)
 		if err != nil {
-			usage.Doubts = append(usage.Doubts, fmt.Sprintf("could not read the catalog of datacenter %s: %v", datacenter, err))
+			usage.Incomplete = append(usage.Incomplete, fmt.Sprintf("could not read the catalog of datacenter %s: %v", datacenter, err))
 		}
 		for _, name := range services {
 			usage.Datacenters[name] = append(usage.Datacenters[name], datacenter)
@@ -109,11 +109,11 @@ func (s *Surveyor) surveyNomad(ctx context.Context, usage *plan.Usage) error {
 	for _, region := range regions {
 		switch err := s.surveyRegion(ctx, client, region, usage); {
 		case err != nil && !nomadapi.Denied(err):
-			usage.Doubts = append(usage.Doubts, fmt.Sprintf("could not read the jobs of Nomad's region %s: %v", region, err))
+			usage.Incomplete = append(usage.Incomplete, fmt.Sprintf("could not read the jobs of Nomad's region %s: %v", region, err))
 		case err != nil:
-			usage.Doubts = append(usage.Doubts, fmt.Sprintf("Nomad's region %s does not let this token read its jobs; set NOMAD_TOKEN to a management token", region))
+			usage.Incomplete = append(usage.Incomplete, fmt.Sprintf("Nomad's region %s does not let this token read its jobs; set NOMAD_TOKEN to a management token", region))
 		case !seesEveryJob(ctx, client, region):
-			usage.Doubts = append(usage.Doubts, fmt.Sprintf("Nomad's region %s may hide namespaces from this token; set NOMAD_TOKEN to a management token", region))
+			usage.Incomplete = append(usage.Incomplete, fmt.Sprintf("Nomad's region %s may hide namespaces from this token; set NOMAD_TOKEN to a management token", region))
 		}
 	}
 	return nil

@@ -39,7 +39,7 @@ func TestJobUsesItsGatewayUntilItIsStoppedAndDead(t *testing.T) {
 		f.Answer("/v1/jobs?region=west", `[{"ID":"purged","Status":"running"},{"ID":"j",`+stub+`}]`)
 		f.Answer("/v1/job/j?region=west", edgeJob)
 		usage := f.surveyor().Survey(t.Context())
-		if users := usage.Users("edge"); (len(users) > 0) != live || len(usage.Doubts)+len(usage.Users("sidecar")) > 0 {
+		if users := usage.Users("edge"); (len(users) > 0) != live || len(usage.Incomplete)+len(usage.Users("sidecar")) > 0 {
 			t.Errorf("%s: %+v, want live %t", stub, usage, live)
 		}
 	}
@@ -52,11 +52,11 @@ func TestEachPlaceThatCannotBeAskedIsADoubt(t *testing.T) {
 		f.Answer("/v1/regions", `["east","west"]`)
 		f.Answer("/v1/jobs", `[{"ID":"j","Status":"running"}]`)
 		f.Answer("/v1/job/j", `{}`)
-		if doubts := f.surveyor().Survey(t.Context()).Doubts; len(doubts) > 0 {
+		if doubts := f.surveyor().Survey(t.Context()).Incomplete; len(doubts) > 0 {
 			t.Fatalf("doubts %q with nothing failing", doubts)
 		}
 		f.fail(failing)
-		if len(f.surveyor().Survey(t.Context()).Doubts) == 0 {
+		if len(f.surveyor().Survey(t.Context()).Incomplete) == 0 {
 			t.Errorf("no doubt although %s fails", failing)
 		}
 	}

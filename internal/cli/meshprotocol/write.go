@@ -81,7 +81,7 @@ func (c *Consul) get(ctx context.Context, e *plan.Entry) (*plan.Entry, error) {
 
 func refusal(e *plan.Entry, err error) error {
 	if status(err) != http.StatusForbidden {
-		return worded(err)
+		return explain(err)
 	}
 	need := fmt.Sprintf("service:write on %q and service:read on each service that the entry names", e.Name)
 	switch e.Kind {
@@ -90,5 +90,5 @@ func refusal(e *plan.Entry, err error) error {
 	case plan.Intentions:
 		need = fmt.Sprintf("intentions:write on %q", e.Name)
 	}
-	return fmt.Errorf("%w, which for this step needs %s", worded(err), need)
+	return fmt.Errorf("%w, which for this step needs %s", explain(err), need)
 }

@@ -12,13 +12,13 @@ import (
 )
 
 // readLeaf asks as a plain user of consul/api would.
-func readLeaf(t *testing.T, a *Agent, index uint64, patience time.Duration) (*api.LeafCert, error) {
+func readLeaf(t *testing.T, a *Agent, index uint64, timeout time.Duration) (*api.LeafCert, error) {
 	t.Helper()
 	client, err := api.NewClient(&api.Config{Address: a.Addr, Scheme: "http", Token: "test"})
 	if err != nil {
 		t.Fatal(err)
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	defer cancel()
 	options := api.QueryOptions{WaitIndex: index, WaitTime: 500 * time.Millisecond}
 	leaf, _, err := client.Agent().ConnectCALeaf("web", options.WithContext(ctx))

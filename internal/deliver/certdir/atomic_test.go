@@ -37,7 +37,7 @@ func (k task) inMemory(t testing.TB) {
 	t.Cleanup(func() { testkit.Must(t, unix.Unmount(k.path(".."), 0)) }) // fails if a descriptor leaked
 }
 
-func TestAReaderInATightLoopSeesOnlyWholeSets(t *testing.T) {
+func TestAReaderInATightLoopSeesOnlyWholeBundles(t *testing.T) {
 	k, sets := newTask(t), rotations(t, 2)
 	if os.Geteuid() == 0 {
 		k.inMemory(t)
@@ -113,7 +113,7 @@ func publishUntil(dir *Dir, bundle *identity.Bundle, step int) (finished bool, e
 	return finished, err
 }
 
-func TestACrashAtAnyStepLeavesTheOldSetOrTheNew(t *testing.T) {
+func TestACrashAtAnyStepLeavesTheOldBundleOrTheNew(t *testing.T) {
 	sets, k := rotations(t, 4), newTask(t)
 	rapid.Check(t, func(rt *rapid.T) {
 		testkit.Must(t, os.RemoveAll(k.path(".")))
@@ -177,7 +177,7 @@ func TestRenewalsGoOnWhileTheTaskKeepsSecretsFull(t *testing.T) {
 	})
 }
 
-func TestWithNoRoomAtAllTheOldSetStays(t *testing.T) {
+func TestWithNoRoomAtAllTheOldBundleStays(t *testing.T) {
 	testkit.NeedRoot(t, "to mount or to change owners")
 	k, sets := newTask(t), rotations(t, 2)
 	k.inMemory(t)

@@ -46,7 +46,7 @@ type Dir struct {
 	mu       sync.Mutex
 	rendered identity.Fingerprint
 	files    []file
-	retired  []retiredSet
+	retired  []retiredDir
 }
 
 // New returns the directory <allocDir>/<task>/secrets/tls. It touches nothing.
@@ -103,14 +103,14 @@ func (d *Dir) publish(secrets *taskfs.Dir, bundle *identity.Bundle) (written boo
 	if err != nil {
 		return written, err
 	}
-	current := currentSet(tls)
+	current := currentDir(tls)
 	if !d.holdsFiles(tls, current) {
 		var next string
-		if next, err = d.replaceSet(tls, current); err == nil {
+		if next, err = d.replaceFiles(tls, current); err == nil {
 			current, written = next, true
 		}
 	}
-	d.tidy(tls, current)
+	d.cleanUp(tls, current)
 	return written, err
 }
 
@@ -155,9 +155,9 @@ func (d *Dir) linkFiles(tls *taskfs.Dir) (changed bool, err error) {
 	return changed, nil
 }
 
-// currentSet returns the name of the directory behind ..data, or "" if the
+// currentDir returns the name of the directory behind ..data, or "" if the
 // link is not one of ours.
-func currentSet(tls *taskfs.Dir) string {
+func currentDir(tls *taskfs.Dir) string {
 	name, _ := tls.Readlink(dataLink)
 	if !strings.HasPrefix(name, taskfs.ScratchPrefix) {
 		return ""
@@ -183,14 +183,14 @@ func (d *Dir) holdsFiles(tls *taskfs.Dir, name string) bool {
 	return true
 }
 
-// replaceSet writes the files to a new directory and makes that current.
-func (d *Dir) replaceSet(tls *taskfs.Dir, current string) (string, error) {
+// replaceFiles writes the files to a new directory and makes that current.
+func (d *Dir) replaceFiles(tls *taskfs.Dir, current string) (string, error) {
 	next := taskfs.ScratchName()
-	err := d.writeSet(tls, next)
+	err := d.writeFiles(tls, next)
 	if isFull(err) {
 		d.makeRoom(tls, current)
 		next = taskfs.ScratchName()
-		err = d.writeSet(tls, next)
+		err = d.writeFiles(tls, next)
 	}
 	if err != nil {
 		return "", err
@@ -203,7 +203,7 @@ func (d *Dir) replaceSet(tls *taskfs.Dir, current string) (string, error) {
 	return next, nil
 }
 
-func (d *Dir) writeSet(tls *taskfs.Dir, name string) error {
+func (d *Dir) writeFiles(tls *taskfs.Dir, name string) error {
 	d.beforeStep()
 	dir, err := tls.MakeDir(name, d.Owner, dirPerms)
 	if err != nil {

@@ -9,7 +9,7 @@ func Published(allocDir, task string) bool {
 		return false
 	}
 	defer tls.Close()
-	return currentSet(tls) != ""
+	return currentDir(tls) != ""
 }
 
 // Remove undoes Publish.

@@ -14,8 +14,8 @@ import (
 const (
 	// A replaced set stays for readers that resolved ..data just before the
 	// switch. The first Publish after retiredGrace deletes it.
-	retiredGrace = 10 * time.Second
-	maxRetired   = 3
+	retiredGracePeriod = 10 * time.Second
+	maxRetired         = 3
 
 	// reserveFile holds the space for the next set, so that a task which fills
 	// its secrets/ still gets renewals.
@@ -24,7 +24,7 @@ const (
 	growthPages = 2
 )
 
-type retiredSet struct {
+type retiredDir struct {
 	name string
 	at   time.Time
 }
@@ -34,14 +34,14 @@ func isFull(err error) bool {
 }
 
 func (d *Dir) retire(name string) {
-	d.retired = append(d.retired, retiredSet{name: name, at: time.Now()})
+	d.retired = append(d.retired, retiredDir{name: name, at: time.Now()})
 	d.retired = d.retired[max(0, len(d.retired)-maxRetired):]
 }
 
-// tidy is best effort: the task has its files either way, and the next Publish
+// cleanUp is best effort: the task has its files either way, and the next Publish
 // tries again.
-func (d *Dir) tidy(tls *taskfs.Dir, current string) {
-	d.retired = slices.DeleteFunc(d.retired, func(bundle retiredSet) bool { return time.Since(bundle.at) > retiredGrace })
+func (d *Dir) cleanUp(tls *taskfs.Dir, current string) {
+	d.retired = slices.DeleteFunc(d.retired, func(bundle retiredDir) bool { return time.Since(bundle.at) > retiredGracePeriod })
 	d.discardUnused(tls, current)
 
 	size := d.reserveSize()
@@ -67,7 +67,7 @@ func (d *Dir) makeRoom(tls *taskfs.Dir, current string) {
 func (d *Dir) discardUnused(tls *taskfs.Dir, current string) {
 	names, _ := tls.Names()
 	for _, name := range names {
-		inUse := name == current || slices.ContainsFunc(d.retired, func(bundle retiredSet) bool { return bundle.name == name })
+		inUse := name == current || slices.ContainsFunc(d.retired, func(bundle retiredDir) bool { return bundle.name == name })
 		if !inUse && strings.HasPrefix(name, taskfs.ScratchPrefix) {
 			d.beforeStep()
 			_ = tls.Discard(name, d.Owner.UID)

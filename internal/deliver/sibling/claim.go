@@ -17,13 +17,13 @@ const (
 	claimVersion = "v1:"
 )
 
-// claiming serves for a lock on disk, since one plugin runs all of a node's tasks.
-var claiming sync.Mutex
+// claimsMu serves for a lock on disk, since one plugin runs all of a node's tasks.
+var claimsMu sync.Mutex
 
 // claim reports whether the sibling had no supplier until now.
 func claim(allocDir, sibling, supplier string) (isNew bool, err error) {
-	claiming.Lock()
-	defer claiming.Unlock()
+	claimsMu.Lock()
+	defer claimsMu.Unlock()
 
 	holder, err := supplierOf(allocDir, sibling)
 	switch {

@@ -102,9 +102,9 @@ func (g *Group) add(s *Sibling) (err error) {
 		return err
 	}
 	g.siblings = append(g.siblings, s)
-	s.built = s.home.builtByNomad()
-	s.lackedFiles.Store(s.built && !s.firstDelivery && !certdir.Published(s.home.allocDir, s.Name()))
-	return s.home.prepare()
+	s.built = s.taskDir.builtByNomad()
+	s.lackedFiles.Store(s.built && !s.firstDelivery && !certdir.Published(s.taskDir.allocDir, s.Name()))
+	return s.taskDir.prepare()
 }
 
 // Resume is Open for a task that an earlier plugin started. It cannot fail: each
@@ -112,7 +112,7 @@ func (g *Group) add(s *Sibling) (err error) {
 func (g *Group) Resume() {
 	g.opened, g.recovered = time.Now(), true
 	for _, s := range g.siblings {
-		s.withheld = s.unclaimed() && !certdir.Published(g.supplier.AllocDir, s.Name())
+		s.withheld = s.notSeenInJob() && !certdir.Published(g.supplier.AllocDir, s.Name())
 	}
 }
 
@@ -132,15 +132,15 @@ func (g *Group) Close() {
 		return
 	}
 	// A short job can end before Watch has learnt of a poststop sibling.
-	if g.started.Load() && g.hasUnclaimed() {
-		g.learnTasks(context.Background())
+	if g.started.Load() && g.hasUnseen() {
+		g.lookUpTasks(context.Background())
 	}
 	for _, sibling := range g.siblings {
 		sibling.close()
 	}
 }
 
-func (g *Group) hasUnclaimed() bool { return slices.ContainsFunc(g.siblings, (*Sibling).unclaimed) }
+func (g *Group) hasUnseen() bool { return slices.ContainsFunc(g.siblings, (*Sibling).notSeenInJob) }
 
 func (g *Group) warn(format string, args ...any) {
 	g.supplier.Event(fmt.Sprintf(format, args...))

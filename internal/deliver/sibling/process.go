@@ -24,9 +24,9 @@ const (
 	clockTick    = 10 * time.Millisecond // USER_HZ is 100 on every architecture
 )
 
-// run is what this host's processes show of a task's present run. Nomad's client
+// processes is what this host's processes show of a task's present run. Nomad's client
 // has no endpoint for a task's state, and its servers hear of a restart late.
-type run struct {
+type processes struct {
 	// started is when the task's oldest process began, or zero if none was found.
 	started time.Time
 	// certain is set where the processes are in a cgroup that Nomad named after the
@@ -34,23 +34,23 @@ type run struct {
 	certain bool
 }
 
-func (r run) found() bool { return !r.started.IsZero() }
+func (p processes) found() bool { return !p.started.IsZero() }
 
-// findRun looks for a task's processes, whatever its driver.
-func findRun(ctx context.Context, allocID, task string) run {
+// findProcesses looks for a task's processes, whatever its driver.
+func findProcesses(ctx context.Context, allocID, task string) processes {
 	ctx, cancel := context.WithTimeout(ctx, scanTimeout)
 	defer cancel()
-	result := make(chan run)
+	result := make(chan processes)
 	go func() { wait.Send(ctx, result, scanProcesses(allocID, task)) }()
 	select {
 	case found := <-result:
 		return found
 	case <-ctx.Done():
-		return run{}
+		return processes{}
 	}
 }
 
-func scanProcesses(allocID, task string) run {
+func scanProcesses(allocID, task string) processes {
 	var named, claiming []procfs.ProcStat
 	for cgroups, members := range processesByCgroups() {
 		switch {
@@ -62,11 +62,11 @@ func scanProcesses(allocID, task string) run {
 	}
 	switch {
 	case len(named) > 0:
-		return run{started: startTime(slices.MinFunc(named, byAge)), certain: true}
+		return processes{started: startTime(slices.MinFunc(named, byAge)), certain: true}
 	case len(claiming) > 0:
-		return run{started: startTime(slices.MinFunc(claiming, byAge))}
+		return processes{started: startTime(slices.MinFunc(claiming, byAge))}
 	}
-	return run{}
+	return processes{}
 }
 
 // processesByCgroups groups the live processes by the text of their

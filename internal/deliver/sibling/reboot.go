@@ -27,20 +27,20 @@ func Remount(allocDir, task string, deliveries []config.Deliver) error {
 	if os.Geteuid() != 0 {
 		return nil
 	}
-	homes := []home{{allocDir: allocDir, task: task, idle: true}}
+	dirs := []taskDir{{allocDir: allocDir, task: task, idle: true}}
 	for _, deliver := range deliveries {
 		if supplier, _ := supplierOf(allocDir, deliver.Task); supplier == task {
-			homes = append(homes, home{allocDir: allocDir, task: deliver.Task})
+			dirs = append(dirs, taskDir{allocDir: allocDir, task: deliver.Task})
 		}
 	}
 	var errs []error
-	for _, h := range homes {
-		if !h.builtByNomad() {
+	for _, d := range dirs {
+		if !d.builtByNomad() {
 			continue
 		}
-		secrets, err := h.openSecrets()
+		secrets, err := d.openSecrets()
 		if err != nil {
-			errs = append(errs, fmt.Errorf("mount secrets/ of task %q in memory again: %w", h.task, err))
+			errs = append(errs, fmt.Errorf("mount secrets/ of task %q in memory again: %w", d.task, err))
 			continue
 		}
 		secrets.Close()
@@ -51,7 +51,7 @@ func Remount(allocDir, task string, deliveries []config.Deliver) error {
 // restore makes a new mount on a task's secrets/ as Nomad's own was: with the
 // owner and mode of the task's directory, and with what Nomad has written to the
 // disk beneath since the reboot.
-func (h home) restore(task, beneath, mount *taskfs.Dir) error {
+func (d taskDir) restore(task, beneath, mount *taskfs.Dir) error {
 	skipped, err := beneath.CopyTo(mount, remountSizeMiB<<20)
 	if err != nil {
 		return err
@@ -61,7 +61,7 @@ func (h home) restore(task, beneath, mount *taskfs.Dir) error {
 		err = mount.Link(taskAPISocket, "../"+movedSocket)
 	}
 	// A running container still sees the directory beneath, and needs its files.
-	if h.idle {
+	if d.idle {
 		names, _ := beneath.Names()
 		for _, name := range names {
 			if info, statErr := beneath.Stat(name); statErr == nil && !slices.Contains(skipped, name) {

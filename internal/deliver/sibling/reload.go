@@ -14,19 +14,19 @@ import (
 )
 
 const (
-	// handlerGrace is how long a new process gets to install its signal
+	// handlerGracePeriod is how long a new process gets to install its signal
 	// handler. Without one, SIGHUP would kill it.
-	handlerGrace = 5 * time.Second
+	handlerGracePeriod = 5 * time.Second
 	// serverLag is how long Nomad's servers may take to hear of a start.
 	serverLag = 5 * time.Second
 	// startMargin is how long a process may have run before Nomad records its start.
 	startMargin = 2 * time.Second
-	// longestHold limits how long a process that only claims to be the task can
+	// maxHold limits how long a process that only claims to be the task can
 	// delay a reload.
-	longestHold = time.Minute
-	// idleLimit ends the retries for a task that has processes, but that Nomad's
+	maxHold = time.Minute
+	// notRunningTimeout ends the retries for a task that has processes, but that Nomad's
 	// client says is not running.
-	idleLimit = 5 * time.Minute
+	notRunningTimeout = 5 * time.Minute
 )
 
 // observation is what is known of a sibling when a reload is due.
@@ -35,13 +35,15 @@ type observation struct {
 	// written is when the current files were in place, and firstWritten when a new
 	// task's first ones were, or zero.
 	written, firstWritten time.Time
-	run                   run
+	processes             processes
 	// state is from Nomad's servers. It is nil without them, or without read-job.
 	state *api.TaskState
 }
 
 // hasOldProcess reports whether the task was seen to be running before its files changed.
-func (o observation) hasOldProcess() bool { return o.run.found() && !o.run.started.After(o.written) }
+func (o observation) hasOldProcess() bool {
+	return o.processes.found() && !o.processes.started.After(o.written)
+}
 
 func (o observation) within(limit time.Duration, of time.Time) bool {
 	return o.now.Sub(of).Abs() < limit
@@ -51,29 +53,29 @@ func (o observation) within(limit time.Duration, of time.Time) bool {
 // just started or that is still unknown, and ErrNotNeeded if it is not running or
 // started with the new files.
 func (o observation) decide(mode config.ChangeMode) error {
-	mayHold := o.run.certain || o.within(longestHold, o.written)
+	mayHold := o.processes.certain || o.within(maxHold, o.written)
 	if !o.hasOldProcess() {
 		margin := startMargin
-		if o.run.found() {
+		if o.processes.found() {
 			margin = 0
 		}
 		switch {
-		case o.run.certain, o.state != nil && lastStart(o.state).After(o.written.Add(margin)):
+		case o.processes.certain, o.state != nil && lastStart(o.state).After(o.written.Add(margin)):
 			return deliver.ErrNotNeeded
 		case o.state != nil && o.state.State != taskRunning && o.within(serverLag, o.written):
 			return wait.ErrNotReady
 		case o.state != nil && o.state.State != taskRunning:
 			return deliver.ErrNotNeeded
-		case o.within(serverLag, o.run.started) && mayHold:
+		case o.within(serverLag, o.processes.started) && mayHold:
 			return wait.ErrNotReady // until the servers confirm this start
 		}
 	}
 	switch {
 	case mode != config.ChangeSignal:
 		return nil
-	case o.within(handlerGrace, o.run.started) && mayHold,
-		o.state != nil && o.within(handlerGrace, lastStart(o.state)),
-		o.state == nil && !o.run.found() && o.within(handlerGrace, o.firstWritten):
+	case o.within(handlerGracePeriod, o.processes.started) && mayHold,
+		o.state != nil && o.within(handlerGracePeriod, lastStart(o.state)),
+		o.state == nil && !o.processes.found() && o.within(handlerGracePeriod, o.firstWritten):
 		return wait.ErrNotReady
 	}
 	return nil
@@ -106,7 +108,7 @@ func (s *Sibling) Reload(ctx context.Context) error {
 	}
 	seen.state = s.group.agent.taskState(ctx, s.Name())
 	// The processes come last, so that no restart fits between them and the signal.
-	seen.run, seen.now = s.findRun(ctx), time.Now()
+	seen.processes, seen.now = s.findProcesses(ctx), time.Now()
 	if err := seen.decide(s.Mode()); err != nil {
 		return err
 	}
@@ -117,7 +119,7 @@ func (s *Sibling) Reload(ctx context.Context) error {
 // all, which no signal can be relied on to put right.
 func (s *Sibling) restartIfStartedEarly(ctx context.Context, seen observation) error {
 	err := deliver.ErrNotNeeded
-	if seen.run = s.findRun(ctx); seen.hasOldProcess() {
+	if seen.processes = s.findProcesses(ctx); seen.hasOldProcess() {
 		err = s.send(ctx, config.Deliver{Task: s.Name(), ChangeMode: config.ChangeRestart}, seen)
 	}
 	if err == nil {
@@ -132,16 +134,16 @@ func (s *Sibling) restartIfStartedEarly(ctx context.Context, seen observation) e
 func (s *Sibling) send(ctx context.Context, block config.Deliver, seen observation) error {
 	err := s.group.agent.reload(ctx, block)
 	restoring := s.group.recovered || s.lackedFiles.Load()
-	if errors.Is(err, syscall.ECONNREFUSED) && restoring && time.Since(s.group.opened) < recoveryPatience {
+	if errors.Is(err, syscall.ECONNREFUSED) && restoring && time.Since(s.group.opened) < recoveryGracePeriod {
 		return wait.ErrNotReady // the agent opens its API after it has restored its tasks
 	}
 	switch {
-	case errors.Is(err, errNotRunning) && seen.hasOldProcess() && time.Since(seen.written) < idleLimit:
+	case errors.Is(err, errNotRunning) && seen.hasOldProcess() && time.Since(seen.written) < notRunningTimeout:
 		return wait.ErrNotReady // its driver has yet to report the start
 	case errors.Is(err, errNotRunning):
 		return deliver.ErrNotNeeded
 	case errors.Is(err, errNoSuchTask):
-		s.disown()
+		s.stopUnknownTask()
 		return deliver.ErrNotNeeded
 	}
 	return err

@@ -84,19 +84,19 @@ type reloadTest struct {
 	group *Group
 	app   *Sibling
 	// run is what the host's processes show of app.
-	run *run
+	run *processes
 }
 
 func simulate(t *testing.T, mode config.ChangeMode, story func(*testing.T, reloadTest)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		r := reloadTest{allocation: newAllocation(t), agent: &fakeAgent{}, run: &run{}}
+		r := reloadTest{allocation: newAllocation(t), agent: &fakeAgent{}, run: &processes{}}
 		supplier := r.supplier("certs", "app")
 		supplier.NomadToken = "own-token"
 		supplier.Config.Deliver[0].ChangeMode, supplier.Config.Deliver[0].ChangeSignal = mode, syscall.SIGUSR2
 		r.group = supply(t, supplier)
 		r.app = r.group.siblings[0]
-		r.app.findRun = func(context.Context) run { return *r.run }
+		r.app.findProcesses = func(context.Context) processes { return *r.run }
 		client, err := api.NewClient(&api.Config{Address: "http://fake.invalid", HttpClient: &http.Client{Transport: r.agent}})
 		testkit.Must(t, err)
 		r.group.agent.allocations = client.Allocations()
@@ -126,9 +126,9 @@ func TestASignalWaitsUntilTheTaskHasHadTimeForAHandler(t *testing.T) {
 		// The servers still show the start before this one.
 		r.agent.state = &api.TaskState{State: "running", StartedAt: time.Now()}
 		time.Sleep(time.Hour)
-		*r.run = run{started: time.Now(), certain: true}
+		*r.run = processes{started: time.Now(), certain: true}
 		publish(t, r.group)
-		time.Sleep(handlerGrace - time.Millisecond)
+		time.Sleep(handlerGracePeriod - time.Millisecond)
 		r.wantReload(t, wait.ErrNotReady, 0)
 		time.Sleep(time.Millisecond)
 		r.wantReload(t, nil, 1)
@@ -155,7 +155,7 @@ func TestReloadWaitsQuietlyForARestartedAgentToOpenItsAPI(t *testing.T) {
 	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
 		r.group.recovered, r.agent.down = true, true
 		r.wantReload(t, wait.ErrNotReady, 0)
-		time.Sleep(recoveryPatience)
+		time.Sleep(recoveryGracePeriod)
 		r.wantReload(t, syscall.ECONNREFUSED, 0)
 	})
 }
@@ -173,7 +173,7 @@ func TestAFinishedTaskIsNotRestarted(t *testing.T) {
 func TestWithoutReadJobATaskThatIsNotRunningIsOwedNothing(t *testing.T) {
 	simulate(t, config.ChangeSignal, func(t *testing.T, r reloadTest) {
 		r.wantReload(t, wait.ErrNotReady, 0) // it cannot have run for long
-		time.Sleep(handlerGrace)
+		time.Sleep(handlerGracePeriod)
 		r.agent.status, r.agent.text = http.StatusInternalServerError, "Task not running"
 		r.wantReload(t, deliver.ErrNotNeeded, 0)
 	})
@@ -181,10 +181,10 @@ func TestWithoutReadJobATaskThatIsNotRunningIsOwedNothing(t *testing.T) {
 
 func TestRetriesEndForProcessesThatNomadNeverCallsRunning(t *testing.T) {
 	simulate(t, config.ChangeRestart, func(t *testing.T, r reloadTest) {
-		*r.run = run{started: time.Now(), certain: true}
+		*r.run = processes{started: time.Now(), certain: true}
 		r.agent.status, r.agent.text = http.StatusInternalServerError, "Task not running"
 		r.wantReload(t, wait.ErrNotReady, 0)
-		time.Sleep(idleLimit)
+		time.Sleep(notRunningTimeout)
 		r.wantReload(t, deliver.ErrNotNeeded, 0)
 	})
 }
@@ -201,25 +201,25 @@ func TestWhetherToReload(t *testing.T) {
 	// Times are in seconds from the writing of the files.
 	for name, test := range map[string]struct {
 		now             int
-		run             run
+		run             processes
 		state           *api.TaskState
 		signal, restart error
 	}{
-		"long running":                        {0, run{at(-100), true}, running(-100), nil, nil},
-		"just restarted, unknown to servers":  {0, run{at(-1), true}, running(-100), wait.ErrNotReady, nil},
-		"just restarted, known only to them":  {0, run{}, restarted, wait.ErrNotReady, nil},
-		"running, though servers say pending": {0, run{at(-100), true}, &api.TaskState{State: "pending"}, nil, nil},
-		"started with the new files":          {2, run{at(1), true}, running(-100), deliver.ErrNotNeeded, deliver.ErrNotNeeded},
-		"a container that started later":      {2, run{at(1), false}, running(1), deliver.ErrNotNeeded, deliver.ErrNotNeeded},
-		"the same, before servers know":       {2, run{at(1), false}, running(-100), wait.ErrNotReady, wait.ErrNotReady},
-		"a process that imitates the task":    {61, run{at(60), false}, running(-100), nil, nil},
-		"unseen, and perhaps started first":   {10, run{}, running(1), nil, nil},
-		"unseen, and surely started later":    {10, run{}, running(3), deliver.ErrNotNeeded, deliver.ErrNotNeeded},
-		"pending, as far as servers know yet": {1, run{}, &api.TaskState{State: "pending"}, wait.ErrNotReady, wait.ErrNotReady},
-		"still pending":                       {5, run{}, &api.TaskState{State: "pending"}, deliver.ErrNotNeeded, deliver.ErrNotNeeded},
-		"nothing known":                       {0, run{}, nil, nil, nil},
+		"long running":                        {0, processes{at(-100), true}, running(-100), nil, nil},
+		"just restarted, unknown to servers":  {0, processes{at(-1), true}, running(-100), wait.ErrNotReady, nil},
+		"just restarted, known only to them":  {0, processes{}, restarted, wait.ErrNotReady, nil},
+		"running, though servers say pending": {0, processes{at(-100), true}, &api.TaskState{State: "pending"}, nil, nil},
+		"started with the new files":          {2, processes{at(1), true}, running(-100), deliver.ErrNotNeeded, deliver.ErrNotNeeded},
+		"a container that started later":      {2, processes{at(1), false}, running(1), deliver.ErrNotNeeded, deliver.ErrNotNeeded},
+		"the same, before servers know":       {2, processes{at(1), false}, running(-100), wait.ErrNotReady, wait.ErrNotReady},
+		"a process that imitates the task":    {61, processes{at(60), false}, running(-100), nil, nil},
+		"unseen, and perhaps started first":   {10, processes{}, running(1), nil, nil},
+		"unseen, and surely started later":    {10, processes{}, running(3), deliver.ErrNotNeeded, deliver.ErrNotNeeded},
+		"pending, as far as servers know yet": {1, processes{}, &api.TaskState{State: "pending"}, wait.ErrNotReady, wait.ErrNotReady},
+		"still pending":                       {5, processes{}, &api.TaskState{State: "pending"}, deliver.ErrNotNeeded, deliver.ErrNotNeeded},
+		"nothing known":                       {0, processes{}, nil, nil, nil},
 	} {
-		seen := observation{now: at(test.now), written: written, run: test.run, state: test.state}
+		seen := observation{now: at(test.now), written: written, processes: test.run, state: test.state}
 		for mode, want := range map[config.ChangeMode]error{config.ChangeSignal: test.signal, config.ChangeRestart: test.restart} {
 			if got := seen.decide(mode); !errors.Is(got, want) {
 				t.Errorf("%s, %s: got %v, want %v", name, mode, got, want)
@@ -252,7 +252,7 @@ func TestAnAgentOutOfReachIsReportedOnceAndSoIsItsReturn(t *testing.T) {
 		r.wantEvents(t, "cannot be reloaded: no answer from the Nomad agent")
 		time.Sleep(time.Hour)
 		r.agent.set(func() { r.agent.down = false })
-		time.Sleep(longestRetry)
+		time.Sleep(maxRetry)
 		r.wantEvents(t, "cannot be reloaded", "can now be reloaded")
 	})
 }

@@ -15,10 +15,10 @@ import (
 
 // Sibling is one task that a supplier delivers to.
 type Sibling struct {
-	group   *Group
-	block   config.Deliver
-	home    home
-	findRun func(context.Context) run
+	group         *Group
+	block         config.Deliver
+	taskDir       taskDir
+	findProcesses func(context.Context) processes
 
 	// These describe the supplier's start. firstDelivery is set if no start before
 	// it has named this task, and built if Nomad had made the task's directory.
@@ -45,8 +45,8 @@ type Sibling struct {
 }
 
 func (g *Group) newSibling(block config.Deliver) *Sibling {
-	s := &Sibling{group: g, block: block, home: home{allocDir: g.supplier.AllocDir, task: block.Task}}
-	s.findRun = func(ctx context.Context) run { return findRun(ctx, g.supplier.AllocID, block.Task) }
+	s := &Sibling{group: g, block: block, taskDir: taskDir{allocDir: g.supplier.AllocDir, task: block.Task}}
+	s.findProcesses = func(ctx context.Context) processes { return findProcesses(ctx, g.supplier.AllocID, block.Task) }
 	return s
 }
 
@@ -112,7 +112,7 @@ func (s *Sibling) publishLocked(bundle *identity.Bundle) (written bool, err erro
 			return false, err
 		}
 	}
-	secrets, err := s.home.openSecrets()
+	secrets, err := s.taskDir.openSecrets()
 	if err != nil {
 		return false, err
 	}
@@ -129,11 +129,11 @@ func (s *Sibling) publishLocked(bundle *identity.Bundle) (written bool, err erro
 	return written, nil
 }
 
-// unclaimed reports whether nothing so far shows that the name is a task's.
-func (s *Sibling) unclaimed() bool {
+// notSeenInJob reports whether nothing so far shows that the name is a task's.
+func (s *Sibling) notSeenInJob() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return !s.closed && !s.inJob && !s.home.builtByNomad()
+	return !s.closed && !s.inJob && !s.taskDir.builtByNomad()
 }
 
 // withhold removes the files until release is called. Nomad keeps "alloc fs" out
@@ -161,35 +161,35 @@ func (s *Sibling) release() {
 	}
 }
 
-func (s *Sibling) reportUnclaimed() {
+func (s *Sibling) reportUnseen() {
 	s.report.Do(func() {
-		s.group.advise("No task %q has started to use the files delivered to it, so they were removed; check that deliver.task names a task of this group", s.Name())
+		s.group.warnIfNew("No task %q has started to use the files delivered to it, so they were removed; check that deliver.task names a task of this group", s.Name())
 	})
 }
 
-// disown ends delivery to a name that Nomad says is no task's.
-func (s *Sibling) disown() {
+// stopUnknownTask ends delivery to a name that Nomad says is no task's.
+func (s *Sibling) stopUnknownTask() {
 	s.report.Do(func() {
-		s.group.advise("This group has no task %q, so nothing is delivered to it; correct deliver.task", s.Name())
+		s.group.warnIfNew("This group has no task %q, so nothing is delivered to it; correct deliver.task", s.Name())
 	})
 	s.close()
 }
 
 func (s *Sibling) close() {
-	unclaimed := s.unclaimed()
-	if !unclaimed {
+	notSeenInJob := s.notSeenInJob()
+	if !notSeenInJob {
 		s.release()
 	}
 	s.mu.Lock()
 	s.closed = true
 	s.mu.Unlock()
-	if !unclaimed {
+	if !notSeenInJob {
 		return
 	}
 	if s.group.started.Load() {
-		s.reportUnclaimed()
+		s.reportUnseen()
 	}
-	if err := ignoreMissing(s.home.remove()); err != nil {
+	if err := ignoreMissing(s.taskDir.remove()); err != nil {
 		s.group.warn("Cannot remove the files that were meant for task %q: %v", s.Name(), err)
 	}
 }

@@ -15,26 +15,26 @@ import (
 )
 
 const (
-	firstRetry   = 250 * time.Millisecond
-	longestRetry = 5 * time.Minute
+	minRetry = 250 * time.Millisecond
+	maxRetry = 5 * time.Minute
 
 	// How long the agent may be out of reach before the user hears of it.
-	startPatience    = 3 * time.Second
-	recoveryPatience = 2 * time.Minute
+	startGracePeriod    = 3 * time.Second
+	recoveryGracePeriod = 2 * time.Minute
 
-	// claimPatience is how long a sibling may take to appear, where Nomad does
+	// appearTimeout is how long a sibling may take to appear, where Nomad does
 	// not tell us the group's tasks.
-	claimPatience = 30 * time.Second
-	// claimPoll is short, since a task that appears is about to start.
-	claimPoll = 200 * time.Millisecond
+	appearTimeout = 30 * time.Second
+	// appearPollInterval is short, since a task that appears is about to start.
+	appearPollInterval = 200 * time.Millisecond
 )
 
 // Check asks Nomad about the group before the first Publish, so that no key goes
 // to a mistyped name, and so that the user hears of a wrong lifecycle however
 // soon the supplier ends. If Nomad does not answer, Watch asks again.
 func (g *Group) Check(ctx context.Context) {
-	if g.hasUnclaimed() || slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.firstDelivery }) {
-		g.learnTasks(ctx)
+	if g.hasUnseen() || slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.firstDelivery }) {
+		g.lookUpTasks(ctx)
 	}
 }
 
@@ -51,32 +51,32 @@ func (g *Group) Watch(ctx context.Context) {
 	if slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.Mode() != config.ChangeNoop }) {
 		checks.Go(func() { g.checkReloads(ctx) })
 	}
-	checks.Go(func() { g.watchUnclaimed(ctx) })
+	checks.Go(func() { g.watchUnseen(ctx) })
 
 	advised := false
 	retry(ctx, func(waited time.Duration) bool {
-		final := g.learnTasks(ctx)
-		tooLong := waited >= g.patience()
+		final := g.lookUpTasks(ctx)
+		tooLong := waited >= g.gracePeriod()
 		if (final || tooLong) && !advised && !g.jobRead.Load() && ctx.Err() == nil {
 			advised = true
 			g.checkStartOrder()
 		}
-		return final || tooLong && !g.hasUnclaimed()
+		return final || tooLong && !g.hasUnseen()
 	})
 }
 
-func (g *Group) patience() time.Duration {
+func (g *Group) gracePeriod() time.Duration {
 	if g.recovered {
-		return recoveryPatience
+		return recoveryGracePeriod
 	}
-	return startPatience
+	return startGracePeriod
 }
 
 // retry calls done, ever less often, until it returns true or ctx ends.
 func retry(ctx context.Context, done func(waited time.Duration) bool) {
 	start := time.Now()
 	for failures := 1; !done(time.Since(start)); failures++ {
-		if !wait.Sleep(ctx, wait.Backoff(failures, firstRetry, longestRetry)) {
+		if !wait.Sleep(ctx, wait.Backoff(failures, minRetry, maxRetry)) {
 			return
 		}
 	}
@@ -90,7 +90,7 @@ func (g *Group) checkReloads(ctx context.Context) {
 		case ctx.Err() != nil:
 		case err == nil && warned:
 			g.warn("Siblings can now be reloaded")
-		case err != nil && !warned && (errors.Is(err, errDenied) || waited >= g.patience()):
+		case err != nil && !warned && (errors.Is(err, errDenied) || waited >= g.gracePeriod()):
 			warned = true
 			g.warn("Siblings will get renewed files but cannot be reloaded: %v", err)
 		}
@@ -98,9 +98,9 @@ func (g *Group) checkReloads(ctx context.Context) {
 	})
 }
 
-// learnTasks finds out which of the siblings' names are tasks of the group. It
+// lookUpTasks finds out which of the siblings' names are tasks of the group. It
 // reports whether asking again would be of no use.
-func (g *Group) learnTasks(ctx context.Context) (final bool) {
+func (g *Group) lookUpTasks(ctx context.Context) (final bool) {
 	if g.jobRead.Load() {
 		return true
 	}
@@ -112,7 +112,7 @@ func (g *Group) learnTasks(ctx context.Context) (final bool) {
 	}
 	final = err == nil || errors.Is(err, errDenied)
 	for _, sibling := range g.siblings {
-		if !sibling.unclaimed() {
+		if !sibling.notSeenInJob() {
 			continue
 		}
 		switch exists, err := g.agent.hasTask(ctx, sibling.Name()); {
@@ -121,14 +121,14 @@ func (g *Group) learnTasks(ctx context.Context) (final bool) {
 		case exists:
 			sibling.confirm(&api.Task{})
 		default:
-			sibling.disown()
+			sibling.stopUnknownTask()
 		}
 	}
 	return final
 }
 
-// advise is warn for what the user has heard already if the task is not new.
-func (g *Group) advise(format string, args ...any) {
+// warnIfNew is warn for what the user has heard already if the task is not new.
+func (g *Group) warnIfNew(format string, args ...any) {
 	if !g.recovered {
 		g.warn(format, args...)
 	}
@@ -146,15 +146,15 @@ func (g *Group) checkJob(group *api.TaskGroup) {
 	case own == nil:
 		return
 	case !isPrestart(own):
-		g.advise("Siblings may start before their files are in place, since this is not a prestart task; %s", lifecycleFix)
+		g.warnIfNew("Siblings may start before their files are in place, since this is not a prestart task; %s", lifecycleFix)
 	case !own.Lifecycle.Sidecar && g.supplier.Config.Command == "":
-		g.advise("The main tasks will never start, since they wait for this one to end; %s", lifecycleFix)
+		g.warnIfNew("The main tasks will never start, since they wait for this one to end; %s", lifecycleFix)
 	case !own.Lifecycle.Sidecar:
-		g.advise("Siblings' files will not be renewed once this task ends; %s", lifecycleFix)
+		g.warnIfNew("Siblings' files will not be renewed once this task ends; %s", lifecycleFix)
 	}
 	for _, sibling := range g.siblings {
 		if task := tasks[sibling.Name()]; task == nil {
-			sibling.disown()
+			sibling.stopUnknownTask()
 		} else {
 			sibling.confirm(task)
 		}
@@ -179,11 +179,11 @@ func (s *Sibling) confirm(task *api.Task) {
 		s.group.warn("Task %q has a certificate of its own, so nothing is delivered to it; remove the deliver block", s.Name())
 		return
 	case isPrestart(task):
-		s.group.advise("Task %q may start before its files are in place, since Nomad starts all prestart tasks at once; "+
+		s.group.warnIfNew("Task %q may start before its files are in place, since Nomad starts all prestart tasks at once; "+
 			"remove its lifecycle block, or have it wait for secrets/tls/cert.pem", s.Name())
 	}
 	if task.Resources != nil && task.Resources.SecretsMB != nil && *task.Resources.SecretsMB > secretsSizeMiB {
-		if err := s.home.resize(*task.Resources.SecretsMB); err != nil {
+		if err := s.taskDir.resize(*task.Resources.SecretsMB); err != nil {
 			s.group.warn("Cannot give task %q the space of its resources.secrets: %v", s.Name(), err)
 		}
 	}
@@ -193,27 +193,27 @@ func (s *Sibling) confirm(task *api.Task) {
 func (g *Group) checkStartOrder() {
 	for _, sibling := range g.siblings {
 		if sibling.firstDelivery && sibling.built {
-			g.advise("Task %q was not held until its files were in place; %s, and make that one a main task", sibling.Name(), lifecycleFix)
+			g.warnIfNew("Task %q was not held until its files were in place; %s, and make that one a main task", sibling.Name(), lifecycleFix)
 		}
 	}
 }
 
-// watchUnclaimed withholds the files of each name that is not known to be a
+// watchUnseen withholds the files of each name that is not known to be a
 // task's after claimPatience, and releases them if it turns out to be one.
-func (g *Group) watchUnclaimed(ctx context.Context) {
+func (g *Group) watchUnseen(ctx context.Context) {
 	for began := time.Now(); ; {
 		waiting := false
 		for _, sibling := range g.siblings {
-			if !sibling.unclaimed() {
+			if !sibling.notSeenInJob() {
 				sibling.release()
 				continue
 			}
 			waiting = true
-			if time.Since(began) >= claimPatience && sibling.withhold() == nil {
-				sibling.reportUnclaimed()
+			if time.Since(began) >= appearTimeout && sibling.withhold() == nil {
+				sibling.reportUnseen()
 			}
 		}
-		if !waiting || !wait.Sleep(ctx, claimPoll) {
+		if !waiting || !wait.Sleep(ctx, appearPollInterval) {
 			return
 		}
 	}

@@ -44,12 +44,12 @@ type leafQuery struct {
 type leafReply struct {
 	leaf  identity.Leaf
 	index uint64
-	// noticesHangUp is set for Consul 1.9 and later. An earlier agent keeps an
+	// noticesDisconnect is set for Consul 1.9 and later. An earlier agent keeps an
 	// abandoned request's connection, of which it allows 200, until its wait ends.
-	noticesHangUp bool
+	noticesDisconnect bool
 }
 
-var errHungUp = errors.New("the request was left with the agent")
+var errDisconnected = errors.New("the request was left with the agent")
 
 // fetch returns the agent's leaf, after giving it a moment to replace a stale one.
 func (a *agent) fetch(ctx context.Context, request issuer.Request, isStale func(identity.Leaf) bool) (identity.Leaf, error) {
@@ -79,11 +79,11 @@ func (a *agent) takeLeaf(ctx context.Context, request issuer.Request, isStale fu
 	if request.Urgent {
 		hold = replacementWait
 	}
-	waitTime, hangUpAfter := hold, time.Duration(0)
-	if cached.noticesHangUp {
-		waitTime, hangUpAfter = refreshWait, hold
+	waitTime, disconnectAfter := hold, time.Duration(0)
+	if cached.noticesDisconnect {
+		waitTime, disconnectAfter = refreshWait, hold
 	}
-	if reply, err := a.shareLeaf(ctx, refresh, waitTime, hangUpAfter); !errors.Is(err, errHungUp) && (err != nil || reply.index != cached.index) {
+	if reply, err := a.shareLeaf(ctx, refresh, waitTime, disconnectAfter); !errors.Is(err, errDisconnected) && (err != nil || reply.index != cached.index) {
 		return reply, err
 	}
 	if request.Urgent {
@@ -97,7 +97,7 @@ func (a *agent) takeLeaf(ctx context.Context, request issuer.Request, isStale fu
 
 // shareLeaf returns errHungUp if hangUpAfter is not zero, and no reply came in
 // that time.
-func (a *agent) shareLeaf(ctx context.Context, query leafQuery, waitTime, hangUpAfter time.Duration) (leafReply, error) {
+func (a *agent) shareLeaf(ctx context.Context, query leafQuery, waitTime, disconnectAfter time.Duration) (leafReply, error) {
 	window := consul.RequestTimeout
 	if query.urgent {
 		window = urgentShareWindow
@@ -105,13 +105,13 @@ func (a *agent) shareLeaf(ctx context.Context, query leafQuery, waitTime, hangUp
 	return a.leaves.Share(ctx, query, window, func(ctx context.Context, sending func()) (reply leafReply, err error) {
 		err = a.Sign(ctx, query.urgent, func(ctx context.Context) error {
 			sending()
-			if hangUpAfter > 0 {
+			if disconnectAfter > 0 {
 				var cancel func()
-				ctx, cancel = withHangUp(ctx, hangUpAfter)
+				ctx, cancel = withDisconnect(ctx, disconnectAfter)
 				defer cancel()
 			}
-			if reply, err = a.readLeaf(ctx, query, waitTime); err != nil && errors.Is(context.Cause(ctx), errHungUp) {
-				return errHungUp
+			if reply, err = a.readLeaf(ctx, query, waitTime); err != nil && errors.Is(context.Cause(ctx), errDisconnected) {
+				return errDisconnected
 			}
 			return err
 		})
@@ -119,12 +119,12 @@ func (a *agent) shareLeaf(ctx context.Context, query leafQuery, waitTime, hangUp
 	})
 }
 
-// withHangUp counts from when the request is written, so that a slow handshake
+// withDisconnect counts from when the request is written, so that a slow handshake
 // cannot keep it from the agent.
-func withHangUp(ctx context.Context, after time.Duration) (context.Context, func()) {
+func withDisconnect(ctx context.Context, after time.Duration) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	return httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{WroteRequest: func(httptrace.WroteRequestInfo) {
-		time.AfterFunc(after, func() { cancel(errHungUp) })
+		time.AfterFunc(after, func() { cancel(errDisconnected) })
 	}}), func() { cancel(nil) }
 }
 
@@ -135,7 +135,7 @@ func (a *agent) readLeaf(ctx context.Context, query leafQuery, waitTime time.Dur
 		if err != nil {
 			return err
 		}
-		reply.index, reply.noticesHangUp = meta.LastIndex, meta.DefaultACLPolicy != ""
+		reply.index, reply.noticesDisconnect = meta.LastIndex, meta.DefaultACLPolicy != ""
 		reply.leaf, err = identity.ParseLeaf([]byte(leaf.CertPEM), []byte(leaf.PrivateKeyPEM))
 		return err
 	})

@@ -75,7 +75,7 @@ func (a *agent) confirmRefusal(ctx context.Context, query rightQuery, refusal er
 
 // confirmACLsOff asks the servers what an agent without ACLs cannot tell.
 func (a *agent) confirmACLsOff(ctx context.Context) error {
-	err := a.ShowToken(ctx, placeholderToken)
+	err := a.ProbeToken(ctx, placeholderToken)
 	switch {
 	case err == nil:
 		a.serversWithoutACLs.Store(true)

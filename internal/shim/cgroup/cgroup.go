@@ -162,13 +162,13 @@ func (g Group) Remove() error {
 	return errors.Join(errs...)
 }
 
-// patience bounds each wait for the kernel. Only a process in uninterruptible
+// timeout bounds each wait for the kernel. Only a process in uninterruptible
 // sleep takes longer to die.
-const patience = 10 * time.Second
+const timeout = 10 * time.Second
 
 // retry calls try until it is done or patience runs out, and returns its last error.
 func retry(try func() (done bool, err error)) (err error) {
-	wait.Poll(patience, func() (done bool) {
+	wait.Poll(timeout, func() (done bool) {
 		done, err = try()
 		return done
 	})

@@ -82,7 +82,7 @@ func (s *switcher) switchListeners(gateway *Entry) {
 		if !slices.Contains(moves, true) {
 			return l.protocol(), moves
 		}
-		obstacle := obstacleTo(to, l, moves)
+		obstacle := whyNot(to, l, moves)
 		if obstacle == "" {
 			s.warnOfHostMatching(gateway, l)
 			return to, make([]bool, len(moves))
@@ -102,8 +102,8 @@ func (s *switcher) switchListeners(gateway *Entry) {
 	}
 }
 
-// obstacleTo says why a listener cannot take protocol p, if it cannot.
-func obstacleTo(p Protocol, l listener, moves []bool) string {
+// whyNot says why a listener cannot take protocol p, if it cannot.
+func whyNot(p Protocol, l listener, moves []bool) string {
 	if stays := slices.Index(moves, false); stays >= 0 {
 		return fmt.Sprintf("the listener stays %s for %q", l.protocol(), l.Services[stays].Name)
 	}

@@ -48,7 +48,7 @@ func (m *move) steps() ([]Step, error) {
 // returns the steps that are possible.
 func (m *move) direct() ([]Step, error) {
 	early, defaults, late := m.phases(nil)
-	r := newRehearsal(m.start, m.goal, m.referrers)
+	r := newSimulation(m.start, m.goal, m.referrers)
 	_, err := r.run(slices.Concat(early, defaults, late))
 	return r.steps, err
 }
@@ -67,7 +67,7 @@ func (m *move) detaching() ([]Step, error) {
 		return nil, err
 	}
 	early, defaults, late := m.phases(detached)
-	r := newRehearsal(m.start, m.goal, m.referrers)
+	r := newSimulation(m.start, m.goal, m.referrers)
 
 	left, _ := r.run(early)
 	left, err = r.run(append(left, defaults...))

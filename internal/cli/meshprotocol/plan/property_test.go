@@ -96,7 +96,7 @@ func soundMesh(t *testing.T, graph protocoltest.Graph) Mesh {
 }
 
 func unsound(m Mesh) error {
-	r := newRehearsal(nil, nil, referrersIn(m))
+	r := newSimulation(nil, nil, referrersIn(m))
 	r.now = m
 	for key, e := range m {
 		if err := r.checkService(key.Name); err != nil {

@@ -14,8 +14,8 @@ type Usage struct {
 	Datacenters map[string][]string
 	// Jobs holds, by a gateway's name in lower case, the jobs that declare it.
 	Jobs map[string][]Job
-	// Doubts says why a user of a gateway could be missing from the above.
-	Doubts []string
+	// Incomplete says why a user of a gateway could be missing from the above.
+	Incomplete []string
 }
 
 // A Job is a Nomad job that declares an ingress gateway.
@@ -43,7 +43,7 @@ func (u Usage) Users(gateway string) []string {
 }
 
 // unused reports whether a gateway is sure to have no user.
-func (u Usage) unused(gateway string) bool { return len(u.Users(gateway))+len(u.Doubts) == 0 }
+func (u Usage) unused(gateway string) bool { return len(u.Users(gateway))+len(u.Incomplete) == 0 }
 
 // describe says in a few words whether a gateway is in use.
 func (u Usage) describe(gateway string) string {
@@ -51,7 +51,7 @@ func (u Usage) describe(gateway string) string {
 		return "in use by " + strings.Join(users, " and ")
 	}
 	text := "unused, with no registered instance and no live Nomad job"
-	if len(u.Doubts) > 0 {
+	if len(u.Incomplete) > 0 {
 		text = "no user found, but the search was incomplete"
 	}
 	for _, job := range u.Jobs[fold(gateway)] {
@@ -73,7 +73,7 @@ func (u Usage) Advise(steps []Step) []string {
 		switch {
 		case u.unused(o.Name):
 			advice = append(advice, fmt.Sprintf("Nothing uses %s now; `protocol prune` can delete it.", o))
-		case len(u.Doubts) > 0 && len(u.Jobs[fold(o.Name)]) == 0:
+		case len(u.Incomplete) > 0 && len(u.Jobs[fold(o.Name)]) == 0:
 			advice = append(advice, fmt.Sprintf("If a Nomad job declares %s, change the listeners in its job file to match.", o))
 		}
 	}
@@ -116,14 +116,14 @@ func Prune(mesh Mesh, usage Usage, names []string) (Plan, error) {
 	if len(candidates) == 0 {
 		return p, nil
 	}
-	if len(names) == 0 && len(usage.Doubts) > 0 {
+	if len(names) == 0 && len(usage.Incomplete) > 0 {
 		return Plan{}, errors.New(strings.Join([]string{
 			fmt.Sprintf("no user of %s was found, but the search was incomplete:", printable.Quoted(candidates)),
-			"  " + strings.Join(usage.Doubts, "\n  "),
+			"  " + strings.Join(usage.Incomplete, "\n  "),
 			"Fix that, or name the entries that you know to be unused.",
 		}, "\n"))
 	}
-	p.Warnings = append(p.Warnings, usage.Doubts...)
+	p.Warnings = append(p.Warnings, usage.Incomplete...)
 	p.Warnings = append(p.Warnings, "An entry does not record who wrote it. If another Nomad cluster uses this Consul, one of its jobs may own the entry.")
 	return p, nil
 }

@@ -12,7 +12,7 @@ func TestPrune(t *testing.T) {
 		Jobs:        map[string][]Job{"live": {{ID: "old", Stopped: true}, {ID: "new"}}, "stale": {{ID: "old", Stopped: true}}},
 	}
 	unsure := sure
-	unsure.Doubts = []string{"Nomad is away"}
+	unsure.Incomplete = []string{"Nomad is away"}
 
 	for name, tt := range map[string]struct {
 		usage   Usage

@@ -5,9 +5,9 @@ import (
 	"slices"
 )
 
-// A rehearsal tries writes on a copy of the entries, and keeps those that Consul
+// A simulation tries writes on a copy of the entries, and keeps those that Consul
 // would accept.
-type rehearsal struct {
+type simulation struct {
 	start, goal Mesh
 	referrers   referrers
 
@@ -22,18 +22,18 @@ type write struct {
 	temporary bool
 }
 
-func newRehearsal(start, goal Mesh, r referrers) *rehearsal {
-	return &rehearsal{start: start, goal: goal, referrers: r, now: start.clone()}
+func newSimulation(start, goal Mesh, r referrers) *simulation {
+	return &simulation{start: start, goal: goal, referrers: r, now: start.clone()}
 }
 
 // run makes as many of the writes as it can, in their order where that works.
 // It returns the others, and why the first of them is refused.
-func (r *rehearsal) run(writes []write) ([]write, error) {
+func (s *simulation) run(writes []write) ([]write, error) {
 	for {
 		var refused []write
 		var reason error
 		for _, w := range writes {
-			if err := r.try(w); err != nil {
+			if err := s.try(w); err != nil {
 				refused = append(refused, w)
 				if reason == nil {
 					reason = err
@@ -47,35 +47,35 @@ func (r *rehearsal) run(writes []write) ([]write, error) {
 	}
 }
 
-func (r *rehearsal) try(w write) error {
-	step := Step{Before: r.now[w.key], After: w.entry, Temporary: w.temporary}
-	r.now.Set(w.key, w.entry)
-	if err := r.check(step); err != nil {
-		r.now.Set(w.key, step.Before)
+func (s *simulation) try(w write) error {
+	step := Step{Before: s.now[w.key], After: w.entry, Temporary: w.temporary}
+	s.now.Set(w.key, w.entry)
+	if err := s.check(step); err != nil {
+		s.now.Set(w.key, step.Before)
 		return fmt.Errorf("cannot %s: %w", step, err)
 	}
-	r.steps = append(r.steps, step)
+	s.steps = append(s.steps, step)
 	return nil
 }
 
-// check judges a step that is already in r.now.
-func (r *rehearsal) check(step Step) error {
+// check judges a step that is already in s.now.
+func (s *simulation) check(step Step) error {
 	key := step.Entry().Key()
 	switch {
 	case key.Kind == Ingress:
-		return r.checkGateway(step.After)
+		return s.checkGateway(step.After)
 	case key.Kind == Intentions && step.After == nil:
 		return nil
 	case key.Kind == Intentions:
-		p, err := r.now.compile(key.Name)
+		p, err := s.now.compile(key.Name)
 		if err != nil {
 			return err
 		}
 		return checkPermissions(step.After, p)
 	}
-	for _, service := range r.referrers.upstream(key.Name) {
-		err := r.checkService(service)
-		if err != nil && (r.oneLinkApart(service, key.Name) || r.soundBefore(step, service)) {
+	for _, service := range s.referrers.upstream(key.Name) {
+		err := s.checkService(service)
+		if err != nil && (s.oneLinkApart(service, key.Name) || s.soundBefore(step, service)) {
 			return err
 		}
 	}
@@ -85,35 +85,35 @@ func (r *rehearsal) check(step Step) error {
 // oneLinkApart reports whether Consul itself checks service when written is
 // written. It looks no further, so a more distant chain may be broken already;
 // we only take care not to break one.
-func (r *rehearsal) oneLinkApart(service, written string) bool {
+func (s *simulation) oneLinkApart(service, written string) bool {
 	return service == written || slices.ContainsFunc([]Kind{Router, Splitter, Resolver}, func(k Kind) bool {
-		return r.now[Key{k, service}].linksTo(written)
+		return s.now[Key{k, service}].linksTo(written)
 	})
 }
 
-func (r *rehearsal) soundBefore(step Step, service string) bool {
+func (s *simulation) soundBefore(step Step, service string) bool {
 	key := step.Entry().Key()
-	r.now.Set(key, step.Before)
-	defer r.now.Set(key, step.After)
-	return r.checkService(service) == nil
+	s.now.Set(key, step.Before)
+	defer s.now.Set(key, step.After)
+	return s.checkService(service) == nil
 }
 
 // checkService judges a service's chain, intentions and listeners.
-func (r *rehearsal) checkService(service string) error {
-	p, err := r.now.compile(service)
+func (s *simulation) checkService(service string) error {
+	p, err := s.now.compile(service)
 	if err != nil {
 		return err
 	}
-	if err := checkPermissions(r.now[Key{Intentions, service}], p); err != nil {
+	if err := checkPermissions(s.now[Key{Intentions, service}], p); err != nil {
 		return err
 	}
-	for _, key := range r.referrers[service] {
+	for _, key := range s.referrers[service] {
 		if key.Kind != Ingress {
 			continue
 		}
-		for _, l := range r.now[key].listenersOf(service) {
-			if l.protocol() != p && !r.tolerated(key, l, service) {
-				return mismatch(r.now[key], l, service, p)
+		for _, l := range s.now[key].listenersOf(service) {
+			if l.protocol() != p && !s.tolerated(key, l, service) {
+				return mismatch(s.now[key], l, service, p)
 			}
 		}
 	}
@@ -125,11 +125,11 @@ func (r *rehearsal) checkService(service string) error {
 // until the gateway is next written. Plans count on that only where the
 // disagreement exists without them, and bring it back only once the gateway
 // needs no more writes.
-func (r *rehearsal) tolerated(gateway Key, l listener, service string) bool {
-	if l.protocol() != TCP || r.now[Key{Router, service}] != nil || r.now[Key{Splitter, service}] != nil {
+func (s *simulation) tolerated(gateway Key, l listener, service string) bool {
+	if l.protocol() != TCP || s.now[Key{Router, service}] != nil || s.now[Key{Splitter, service}] != nil {
 		return false
 	}
-	return r.start.tolerates(gateway, service) || r.goal.tolerates(gateway, service) && r.now[gateway].Equal(r.goal[gateway])
+	return s.start.tolerates(gateway, service) || s.goal.tolerates(gateway, service) && s.now[gateway].Equal(s.goal[gateway])
 }
 
 // tolerates reports whether a gateway has a tcp listener for a service that is not tcp.
@@ -139,17 +139,17 @@ func (m Mesh) tolerates(gateway Key, service string) bool {
 	})
 }
 
-func (r *rehearsal) checkGateway(gateway *Entry) error {
+func (s *simulation) checkGateway(gateway *Entry) error {
 	if gateway == nil {
 		return nil
 	}
 	for _, l := range gateway.spec.Listeners {
-		for _, s := range l.Services {
-			service, ok := gateway.named(s)
+		for _, listed := range l.Services {
+			service, ok := gateway.named(listed)
 			if !ok {
 				continue
 			}
-			p, err := r.now.compile(service)
+			p, err := s.now.compile(service)
 			if err != nil {
 				return err
 			}

@@ -17,9 +17,9 @@ import (
 
 const cgroupRoot = "/sys/fs/cgroup"
 
-// sweep removes the keeper's descendants, and the mounts, cgroups and files
+// cleanUp removes the keeper's descendants, and the mounts, cgroups and files
 // that belong to dir.
-func sweep(dir string) error {
+func cleanUp(dir string) error {
 	for _, cgroup := range cgroupsOf(allocationsIn(dir)) {
 		thaw(cgroup)
 	}
@@ -63,7 +63,7 @@ func descendants(root int) ([]procfs.ProcStat, error) {
 }
 
 func killDescendants() error {
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(defaultTimeout)
 	for {
 		left, err := descendants(os.Getpid())
 		if err != nil || len(left) == 0 {

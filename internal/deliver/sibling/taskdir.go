@@ -18,8 +18,8 @@ const (
 	secretsSizeMiB = 1
 )
 
-// home is a task's directory.
-type home struct {
+// taskDir is a task's directory.
+type taskDir struct {
 	allocDir, task string
 	// idle is set where the task is known to have no process.
 	idle bool
@@ -27,8 +27,8 @@ type home struct {
 
 // prepare leaves secrets/ mounted and marked. The marker is checked apart from
 // the mount, since a crash can fall between the two.
-func (h home) prepare() error {
-	secrets, err := h.openSecrets()
+func (d taskDir) prepare() error {
+	secrets, err := d.openSecrets()
 	if err != nil {
 		return err
 	}
@@ -45,13 +45,13 @@ func mark(secrets *taskfs.Dir) error {
 
 // openSecrets returns the root of a tmpfs, so that no key reaches the disk. It
 // mounts one if there is none: for a new task, and after a reboot.
-func (h home) openSecrets() (*taskfs.Dir, error) {
-	root, err := taskfs.OpenDir(h.allocDir)
+func (d taskDir) openSecrets() (*taskfs.Dir, error) {
+	root, err := taskfs.OpenDir(d.allocDir)
 	if err != nil {
 		return nil, err
 	}
 	defer root.Close()
-	task, err := openOrMake(root, h.task, taskDirPerms)
+	task, err := openOrMake(root, d.task, taskDirPerms)
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +62,7 @@ func (h home) openSecrets() (*taskfs.Dir, error) {
 	}
 	defer beneath.Close()
 
-	rebooted, size := h.builtByNomad(), secretsSizeMiB
+	rebooted, size := d.builtByNomad(), secretsSizeMiB
 	if rebooted {
 		size = remountSizeMiB
 	}
@@ -76,7 +76,7 @@ func (h home) openSecrets() (*taskfs.Dir, error) {
 	if !secrets.IsTmpfsOn(task) {
 		err = errors.Join(errors.New("secrets/ was renamed while it was being mounted"), unmountAll(task))
 	} else if err = mark(secrets); err == nil && rebooted {
-		err = h.restore(task, beneath, secrets)
+		err = d.restore(task, beneath, secrets)
 	}
 	if err != nil {
 		secrets.Close()
@@ -120,8 +120,8 @@ func openOrMake(parent *taskfs.Dir, name string, perm fs.FileMode) (*taskfs.Dir,
 	return dir, err
 }
 
-func (h home) resize(sizeMiB int) error {
-	secrets, err := h.openSecrets()
+func (d taskDir) resize(sizeMiB int) error {
+	secrets, err := d.openSecrets()
 	if err != nil {
 		return err
 	}
@@ -131,8 +131,8 @@ func (h home) resize(sizeMiB int) error {
 
 // builtByNomad reports whether the directory holds more than we put there.
 // Nomad adds local/ and tmp/ when the task is about to start.
-func (h home) builtByNomad() bool {
-	task, err := taskfs.OpenDir(h.allocDir, h.task)
+func (d taskDir) builtByNomad() bool {
+	task, err := taskfs.OpenDir(d.allocDir, d.task)
 	if err != nil {
 		return false
 	}
@@ -142,13 +142,13 @@ func (h home) builtByNomad() bool {
 }
 
 // remove undoes prepare.
-func (h home) remove() error {
-	root, err := taskfs.OpenDir(h.allocDir)
+func (d taskDir) remove() error {
+	root, err := taskfs.OpenDir(d.allocDir)
 	if err != nil {
 		return err
 	}
 	defer root.Close()
-	task, err := root.Dir(h.task)
+	task, err := root.Dir(d.task)
 	if err != nil {
 		return err
 	}
@@ -156,7 +156,7 @@ func (h home) remove() error {
 	if err := task.Unmount(secretsDir); err != nil {
 		return err
 	}
-	return root.Discard(h.task, task.Info().Owner.UID)
+	return root.Discard(d.task, task.Info().Owner.UID)
 }
 
 // RemoveLeftoverMounts finishes the removal of an allocation that Nomad has collected, and
@@ -174,7 +174,7 @@ func RemoveLeftoverMounts(allocDir string) error {
 	}
 	names, err := root.Names()
 	for _, name := range names {
-		if left := (home{allocDir: allocDir, task: name}); !left.builtByNomad() {
+		if left := (taskDir{allocDir: allocDir, task: name}); !left.builtByNomad() {
 			err = errors.Join(err, ignoreMissing(left.remove()))
 		}
 	}

@@ -15,8 +15,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/soak/journal"
 )
 
-// set is what the checker keeps of a task's files.
-type set struct {
+// bundle is what the checker keeps of a task's files.
+type bundle struct {
 	digest     string
 	serial     string
 	expires    time.Time
@@ -25,7 +25,7 @@ type set struct {
 
 // readSet reads the files through the links that programs use. It starts again
 // if ..data was switched meanwhile, and checks the content unless it is known's.
-func readSet(dir string, known set) (set, error) {
+func readSet(dir string, known bundle) (bundle, error) {
 	for {
 		before, _ := os.Readlink(filepath.Join(dir, "..data")) // with no link, the reads fail
 		cert, certErr := os.ReadFile(filepath.Join(dir, "cert.pem"))
@@ -36,10 +36,10 @@ func readSet(dir string, known set) (set, error) {
 			continue
 		}
 		if err := errors.Join(certErr, keyErr, rootsErr, combinedErr); err != nil {
-			return set{}, err
+			return bundle{}, err
 		}
 		if !bytes.Equal(combined, slices.Concat(key, cert)) {
-			return set{}, errors.New("combined.pem is not key.pem and cert.pem")
+			return bundle{}, errors.New("combined.pem is not key.pem and cert.pem")
 		}
 		if journal.Digest(combined, roots) == known.digest {
 			return known, nil
@@ -48,17 +48,17 @@ func readSet(dir string, known set) (set, error) {
 	}
 }
 
-func parseSet(combined, roots []byte) (set, error) {
+func parseSet(combined, roots []byte) (bundle, error) {
 	pair, err := tls.X509KeyPair(combined, combined)
 	if err != nil {
-		return set{}, err
+		return bundle{}, err
 	}
-	found := set{digest: journal.Digest(combined, roots), serial: pair.Leaf.SerialNumber.String(), expires: pair.Leaf.NotAfter}
+	found := bundle{digest: journal.Digest(combined, roots), serial: pair.Leaf.SerialNumber.String(), expires: pair.Leaf.NotAfter}
 	pool := x509.NewCertPool()
 	for block, rest := pem.Decode(roots); block != nil; block, rest = pem.Decode(rest) {
 		root, err := x509.ParseCertificate(block.Bytes)
 		if err != nil {
-			return set{}, fmt.Errorf("ca.pem: %w", err)
+			return bundle{}, fmt.Errorf("ca.pem: %w", err)
 		}
 		pool.AddCert(root)
 		if root.NotBefore.After(found.newestRoot) {
@@ -67,12 +67,12 @@ func parseSet(combined, roots []byte) (set, error) {
 	}
 	// An expired set is not a torn one, so the chain is judged within its life.
 	if _, err := pair.Leaf.Verify(x509.VerifyOptions{Roots: pool, CurrentTime: found.expires}); err != nil {
-		return set{}, fmt.Errorf("cert.pem against ca.pem: %w", err)
+		return bundle{}, fmt.Errorf("cert.pem against ca.pem: %w", err)
 	}
 	return found, nil
 }
 
-func (s set) mayFollow(earlier set) error {
+func (s bundle) mayFollow(earlier bundle) error {
 	if s.expires.Before(earlier.expires) {
 		return fmt.Errorf("a leaf that expires at %s replaced one that expires at %s", s.expires, earlier.expires)
 	}
