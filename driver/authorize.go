@@ -39,7 +39,7 @@ func (d *Driver) applyPolicy(spec TaskSpec) (policy.Grant, policy.User, error) {
 	}
 	if spec.User == "" {
 		// After a restart of its client Nomad no longer names the dynamic user,
-		// to whom it has given the task's directory for good.
+		// to whom it has permanently given the task's directory.
 		owner, err := directoryOwner(spec)
 		if syserr.IsShortage(err) {
 			return grant, policy.User{}, err

@@ -13,7 +13,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
-// firstHealthTimeout spares a healthy node an unhealthy first fingerprint. It is
+// firstHealthTimeout keeps a healthy node's first fingerprint from being unhealthy. It is
 // short, because the client neither opens its API nor recovers tasks meanwhile.
 const firstHealthTimeout = 500 * time.Millisecond
 

@@ -19,7 +19,7 @@ import (
 
 // Recover takes back a task that an earlier plugin started, whether or not it
 // has ended since. It does not wait for Consul. An error means that nothing of
-// the task is running, and Nomad then starts it afresh.
+// the task is running, and Nomad then starts it again.
 func (d *Driver) Recover(handle Handle) error {
 	d.startNode()
 	stored, err := decodeHandle(handle)

@@ -20,8 +20,8 @@ type TaskSpec struct {
 	Name    string
 	Group   string
 
-	// Namespace, JobID and ParentJobID are vouched for by Nomad. Nomad 1.4 and
-	// 1.5 leave them empty.
+	// Namespace, JobID and ParentJobID come from Nomad, so a job cannot forge them. Nomad
+	// 1.4 and 1.5 leave them empty.
 	Namespace   string
 	JobID       string
 	ParentJobID string

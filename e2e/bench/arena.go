@@ -22,7 +22,7 @@ type arena struct {
 	// Both are by issuer. metrics holds the plugin's address.
 	clients map[string]*cluster.NomadAgent
 	metrics map[string]string
-	// noLogs spares each task Nomad's log collector.
+	// noLogs runs each task without Nomad's log collector.
 	noLogs bool
 }
 

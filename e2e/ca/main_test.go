@@ -66,7 +66,7 @@ type demo struct {
 	server, caller *program
 }
 
-// program is a task of the example, and each set that it should have loaded.
+// program is a task of the example, and each bundle that it should have loaded.
 type program struct {
 	*cluster.Task
 	sets []tls.Certificate

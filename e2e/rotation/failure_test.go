@@ -61,7 +61,7 @@ func TestTaskRestartsFromTheRecordWithoutConsul(t *testing.T) {
 
 	c.ConsulAgent.Kill(t)
 	for _, web := range tasks {
-		web.Client.KillPlugin(t) // so that only the record holds the set
+		web.Client.KillPlugin(t) // so that only the record holds the bundle
 		waitForRecovery(t, c, web)
 		web.Restart(t)
 		wantLoads(t, web, first[web], first[web], first[web])

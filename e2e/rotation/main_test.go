@@ -40,7 +40,7 @@ func runUnderBothIssuers(t *testing.T, c *cluster.Cluster, taskHCL string) (task
 	return tasks
 }
 
-// runServer runs the example's server, which logs each set that it loads. It has
+// runServer runs the example's server, which logs each bundle that it loads. It has
 // no restart attempts, so any exit would show.
 func runServer(t *testing.T, c *cluster.Cluster) *cluster.Task {
 	t.Helper()

@@ -53,7 +53,7 @@ func (r *reader) readCombined() error {
 	return nil
 }
 
-// readBundle reads the files of one set, by resolving the link once.
+// readBundle reads the files of one bundle, by resolving the link once.
 func (r *reader) readBundle() error {
 	link := filepath.Join(r.dir, "..data")
 	set, err := os.Readlink(link)
@@ -65,7 +65,7 @@ func (r *reader) readBundle() error {
 	roots, rootsErr := os.ReadFile(filepath.Join(r.dir, set, "ca.pem"))
 	if err := errors.Join(certErr, keyErr, rootsErr); err != nil {
 		if now, _ := os.Readlink(link); errors.Is(err, fs.ErrNotExist) && now != set {
-			return nil // that set was replaced, then removed
+			return nil // that bundle was replaced, then removed
 		}
 		return err
 	}
@@ -86,7 +86,7 @@ func checkSet(cert, key, roots []byte) error {
 	options.Roots.AppendCertsFromPEM(roots)
 	options.Intermediates.AppendCertsFromPEM(cert)
 	if _, err := pair.Leaf.Verify(options); err != nil {
-		return fmt.Errorf("the chain of leaf %s against the ca.pem of its set: %w", serial(pair), err)
+		return fmt.Errorf("the chain of leaf %s against the ca.pem of its bundle: %w", serial(pair), err)
 	}
 	return nil
 }

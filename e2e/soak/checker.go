@@ -16,8 +16,8 @@ import (
 type breach string
 
 const (
-	badStart      breach = "starts without a valid set"
-	badBundle     breach = "torn or older sets"
+	badStart      breach = "starts without a valid bundle"
+	badBundle     breach = "torn or older bundles"
 	taskStopped   breach = "tasks stopped by the driver"
 	reloadOwed    breach = "reloads owed and not delivered"
 	badHandshake  breach = "handshakes that failed while a renewal was possible"

@@ -11,7 +11,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-// A fault breaks one thing, and returns once that is mended.
+// A fault breaks one thing, and returns once that is repaired.
 type fault struct {
 	name   string
 	inject func(*world, cluster.TB)
@@ -74,7 +74,7 @@ func (w *world) rotateCA(t cluster.TB) {
 	w.RotateCA(t)
 }
 
-// killPlugin, like endClient, spares the second node, so that its plugin's leaks
+// killPlugin, like endClient, leaves the second node alone, so that its plugin's leaks
 // add up over the run. It strikes while renewals and reloads are under way.
 func (w *world) killPlugin(t cluster.TB) {
 	n := w.nodes[0]

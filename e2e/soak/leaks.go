@@ -22,7 +22,7 @@ const (
 	memoryAllowance = 8 * footprint.MiB
 	// Idle connections to Consul and Nomad are pooled.
 	connectionAllowance = 10
-	// leakTimeout outlasts the driver's periodic sweep and a reload in progress.
+	// leakTimeout is longer than the driver's garbage collection and a reload in progress.
 	leakTimeout = 30 * time.Second
 )
 
@@ -99,7 +99,7 @@ func (w *world) checkLeftovers(t cluster.TB) {
 	})
 }
 
-// countLasting counts what find still reports when patience runs out.
+// countLasting counts what find still reports after leakTimeout.
 func (w *world) countLasting(kind breach, find func() []string) {
 	leaks := find()
 	for deadline := time.Now().Add(leakTimeout); len(leaks) > 0 && time.Now().Before(deadline); leaks = find() {

@@ -18,11 +18,11 @@ type watch struct {
 	journalRead int64
 
 	onDisk bundle
-	// damaged is set while the files are not a whole set, so that it counts once.
+	// damaged is set while the files are not a whole bundle, so that it counts once.
 	damaged bool
 	starts  int
 	loaded  string
-	// serials gives the leaf of each set that has been on disk, by its digest.
+	// serials gives the leaf of each bundle that has been on disk, by its digest.
 	serials map[string]string
 	// owedSince is when the files came to differ from what the peer has loaded.
 	owedSince time.Time

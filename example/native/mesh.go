@@ -32,7 +32,7 @@ func joinMesh() (*mesh, error) {
 }
 
 // loadFiles takes the key and chain from combined.pem, where one read cannot
-// mix two sets. It reads the roots second, so they are never the older.
+// mix two bundles. It reads the roots second, so they are never the older.
 func loadFiles() (tls.Certificate, *x509.CertPool, error) {
 	combined, err := os.ReadFile(os.Getenv("LEAF_COMBINED_FILE"))
 	if err != nil {

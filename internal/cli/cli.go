@@ -50,7 +50,7 @@ func commands() []command {
 func Run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	// The first signal lets a command tidy up; a second one ends it.
+	// The first signal lets a command clean up; a second one ends it.
 	context.AfterFunc(ctx, stop)
 
 	if len(args) > 0 && (args[0] == "-v" || args[0] == "-version" || args[0] == "--version") {

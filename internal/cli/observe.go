@@ -25,7 +25,7 @@ type nodeView struct {
 	complete bool
 }
 
-// observe prefers the plugin's word to a record, which is behind whenever
+// observe prefers the running plugin's report to a record, which is behind whenever
 // state_dir cannot be written or a task has ended with no plugin to see it.
 func observe(ctx context.Context, c *console, stateDir string) (nodeView, error) {
 	records, complete, err := readRecords(c, stateDir)

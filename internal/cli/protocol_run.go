@@ -18,7 +18,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
-// rollbackTimeout outlasts the election of a new Consul leader.
+// rollbackTimeout is longer than the election of a new Consul leader.
 const rollbackTimeout = 20 * time.Second
 
 // A meshSession is one protocol command's view of Consul.

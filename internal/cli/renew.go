@@ -18,8 +18,7 @@ const renewHelp = `Renews the certificate of each running leaf task in an alloca
 alone. ALLOC is an allocation's ID, or the start of it.
 
 Under the servers issuer the task gets a new key and certificate. Under the agent
-issuer it gets a new one only if Consul's agent has one. A task is told of new
-files as its change_mode says, which may restart its process.`
+issuer it gets a new one only if Consul's agent has one. A task is reloaded as its change_mode says, which may restart its process.`
 
 const renewTimeout = 2 * time.Minute
 

@@ -108,7 +108,7 @@ func findConsulServers(ctx context.Context, agent *api.Client) ([]discover.Serve
 	return discover.Probe(ctx, members.Addresses, func(ctx context.Context, address string) error {
 		if members.UseTLS {
 			// No variable names the files for the RPC port, and gossip has
-			// already vouched for the role and the datacenter.
+			// already confirmed the role and the datacenter.
 			return discover.Connects(ctx, address)
 		}
 		return finder.Probe(ctx, members.Datacenter, address)

@@ -22,7 +22,7 @@ func printTable(w io.Writer, certs []certificate, now time.Time) error {
 		return err
 	}
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	printRow(table, "Alloc", "Namespace", "Job", "Task", "Service", "State", "Expires", "Told Expires", "Renews")
+	printRow(table, "Alloc", "Namespace", "Job", "Task", "Service", "State", "Expires", "Notified Expires", "Renews")
 	for _, cert := range certs {
 		printRow(table, shortID(cert.AllocID), cert.Namespace, cert.JobID, cert.Task, cert.Service, cert.State.marked(),
 			relative(cert.NotAfter, now), relative(cert.NotifiedNotAfter, now), relative(cert.nextRenewal(), now))
@@ -69,7 +69,7 @@ func printDetails(w io.Writer, certs []certificate, now time.Time) error {
 		field("Issuer", string(cert.Issuer))
 		field("Signed By", cert.SignedBy)
 		field("Expires", absolute(cert.NotAfter, now))
-		field("Told Expires", absolute(cert.NotifiedNotAfter, now))
+		field("Notified Expires", absolute(cert.NotifiedNotAfter, now))
 		field("Next Renewal", absolute(cert.nextRenewal(), now))
 		field("Last Renewal", absolute(cert.LastRenewal, now))
 		field("Last Reload", absolute(cert.LastReload, now))
@@ -106,7 +106,7 @@ func (c certificate) problem(now time.Time) string {
 		parts = append(parts, "its process runs, but Nomad has not handed it to the plugin, so nothing renews its certificate; "+
 			"if Nomad shows the task as dead, the process ends when Nomad collects the allocation")
 	case c.State == stateExpired && now.Before(c.NotAfter):
-		parts = append(parts, "the files are valid, but the task was last told of a certificate that has expired")
+		parts = append(parts, "the files are valid, but the certificate that the task last loaded has expired")
 	case c.State == stateExpired:
 		parts = append(parts, "the certificate expired "+relative(c.NotAfter, now))
 	case c.State == stateOverdue:

@@ -40,7 +40,7 @@ type Task struct {
 	Deliver []Deliver `json:"deliver,omitempty"`
 }
 
-// ChangeMode is how a program is told that its files changed.
+// ChangeMode is how a program is reloaded when its files change.
 type ChangeMode string
 
 // The values of the change_mode keys.
@@ -77,7 +77,7 @@ type PKCS12 struct {
 	Password string `json:"password"`
 }
 
-// Deliver is one deliver block: a sibling task that also gets the set.
+// Deliver is one deliver block: a sibling task that also gets the bundle.
 type Deliver struct {
 	Task string `json:"task"`
 	// Owner is user[:group], by name or by number.

@@ -86,7 +86,7 @@ func ExplainRefusal(text string) error {
 
 var errNoCA = errfix.With(fmt.Errorf("%w, so Consul's CA is not set up yet", identity.ErrNoRoots), "if this lasts, see the log of Consul's leader")
 
-// ExplainDenial says whose token Consul refused, and how to mend it.
+// ExplainDenial says whose token Consul refused, and how to fix it.
 func ExplainDenial(err error, request issuer.Request) error {
 	grant := fmt.Sprintf(`service %q { policy = "write" }`, request.Spec.Service)
 	var problem, fix string

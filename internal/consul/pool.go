@@ -11,11 +11,11 @@ import (
 // HungAfter is how long a request may hold a slot that a start is waiting for.
 const HungAfter = 3 * time.Second
 
-var errPreempted = errors.New("no answer for several seconds, so the request gave way to a newer one")
+var errPreempted = errors.New("request to Consul cancelled after 3s so that a task could start")
 
 // Pool bounds the requests in flight. Urgent ones go first, have slots kept for
-// them, and push out a request that seems hung. The oldest half of the urgent
-// requests is never pushed out, so a Consul that is merely slow gets work done.
+// them, and preempt a request that seems hung. The oldest half of the urgent
+// requests is never preempted, so a Consul that is merely slow gets work done.
 type Pool struct {
 	size, reserved int
 
@@ -84,7 +84,7 @@ func (p *Pool) grant() {
 	}
 }
 
-// preemptHung ousts one hung request for the urgent ones that wait, or comes back
+// preemptHung cancels one hung request for the urgent ones that wait, or comes back
 // when one may have become hung.
 func (p *Pool) preemptHung() {
 	if p.timer != nil {

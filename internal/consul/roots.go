@@ -15,11 +15,11 @@ import (
 )
 
 const (
-	// watchWait keeps the watch, with the sixteenth that Consul adds, under
+	// watchWait keeps the watch, including Consul's jitter of up to wait/16, under
 	// the 30 s at which some releases cut replies off.
 	watchWait    = 25 * time.Second
 	watchTimeout = watchWait + 10*time.Second
-	// minWatchInterval bounds the rate of a watch that Consul does not hold.
+	// minWatchInterval limits the rate of a watch whose queries return at once.
 	minWatchInterval = 250 * time.Millisecond
 	maxWatchBackoff  = 5 * time.Second
 )
@@ -68,7 +68,7 @@ func (c *Client) Roots(ctx context.Context) (*identity.Roots, error) {
 	return c.ConfirmRoots(ctx)
 }
 
-// ConfirmRoots reads the roots from a leader that has just proved its place.
+// ConfirmRoots reads the roots with a consistent read.
 // Callers share a read only if it was sent after they asked.
 func (c *Client) ConfirmRoots(ctx context.Context) (*identity.Roots, error) {
 	reply, err := c.confirmations.Share(ctx, struct{}{}, 0, func(ctx context.Context, sending func()) (reply rootsReply, err error) {
@@ -99,7 +99,7 @@ func (c *Client) watchRoots(ctx context.Context) {
 		}
 		c.report(c.rootsCheck, c.rootsError(err))
 		if err != nil || failures > 0 {
-			// An outage, and its end, put every other finding in doubt.
+			// The start or end of an outage may change every other check's result.
 			for _, check := range c.checks {
 				check.RunSoon()
 			}

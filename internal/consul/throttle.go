@@ -13,15 +13,15 @@ import (
 // tenths off it, which settles at one refusal for two certificates.
 const (
 	initialGap = 250 * time.Millisecond
-	// Below shortestGap the throttle lets go.
+	// Below minGap the throttle turns off.
 	minGap = 20 * time.Millisecond
 	maxGap = 10 * time.Second
-	// maxStartGap lets starts outbid the datacenter's renewals.
+	// maxStartGap caps the delay for starts, so they retry sooner than renewals.
 	maxStartGap = time.Second
-	// forgetAfter is the idle time after which a gap says nothing any more.
+	// forgetAfter is the idle time after which the gap is reset.
 	forgetAfter = time.Minute
-	// A few more tries keep an unlucky certificate from its caller's backoff,
-	// but a caller should hear of a limit that lasts.
+	// A rate-limited request is retried a few times here, before its caller backs off. A
+	// limit that lasts is reported.
 	maxRateLimitedTries = 5
 	retryFor            = time.Minute
 )

@@ -109,7 +109,7 @@ func (n Nomad) probe(ctx context.Context, address string) error {
 	case server == nil:
 		return n.ask(ctx, address, nil) // TLS is on for the HTTP API alone
 	case server.VerifyHostname("server."+n.Region+".nomad") == nil:
-		// It takes only an agent's certificate, but its own has said enough.
+		// It requires an agent's client certificate, but its own certificate proves its region.
 		return nil
 	}
 	return err

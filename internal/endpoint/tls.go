@@ -70,7 +70,7 @@ func (t TLS) readKeyPair() (*tls.Certificate, error) {
 }
 
 // readRoots takes a file or, as CONSUL_CAPATH and NOMAD_CAPATH name, a
-// directory. Files there that hold no certificate are passed over.
+// directory. Files there that hold no certificate are skipped.
 func readRoots(path string) (*x509.CertPool, error) {
 	roots := x509.NewCertPool()
 	found := false

@@ -20,7 +20,7 @@ import (
 const ClockSkew = time.Minute
 
 // Bundle is a key, its chain and the roots that go with it, known to fit
-// together. Only Check and Reopen make one. It is immutable.
+// together. Only Check and Assemble make one. It is immutable.
 type Bundle struct {
 	leaf   Leaf
 	roots  *Roots
@@ -30,7 +30,7 @@ type Bundle struct {
 
 // Check returns a set if the key matches the certificate, the certificate
 // names what was wanted, its dates hold at now, and it chains to the roots.
-// The set's chain is put in order.
+// The bundle's chain is put in order.
 func Check(leaf Leaf, roots *Roots, want Spec, now time.Time) (*Bundle, error) {
 	bundle, err := Assemble(leaf, roots)
 	if err != nil {
@@ -47,8 +47,8 @@ func Check(leaf Leaf, roots *Roots, want Spec, now time.Time) (*Bundle, error) {
 	return bundle, nil
 }
 
-// Assemble rebuilds a set that was checked before it was stored. It accepts an
-// expired one, because a running task keeps its last set through any outage.
+// Assemble rebuilds a bundle that was checked before it was stored. It accepts an
+// expired one, because a running task keeps its last bundle through any outage.
 // It leaves the chain as it is, since any change to the files costs a reload.
 func Assemble(leaf Leaf, roots *Roots) (*Bundle, error) {
 	if roots == nil {
@@ -184,10 +184,10 @@ func (b *Bundle) ChainPEM() []byte { return EncodeCertificates(b.leaf.Chain...) 
 // KeyPEM returns the key as PKCS#8.
 func (b *Bundle) KeyPEM() []byte { return bytes.Clone(b.keyPEM) }
 
-// Fingerprint is equal for two sets exactly when their files are.
+// Fingerprint is equal for two bundles exactly when their files are.
 func (b *Bundle) Fingerprint() Fingerprint {
 	return fingerprint(slices.Concat(b.leaf.Chain, b.roots.certs)...)
 }
 
-// String keeps the key out of anything that formats a set.
+// String keeps the key out of anything that formats a bundle.
 func (b *Bundle) String() string { return fmt.Sprintf("%s (serial %s)", b.id, b.Serial()) }

@@ -45,7 +45,7 @@ func TestSetIsReusedOnlyForTheSameRequest(t *testing.T) {
 			t.Errorf("%s: %v", name, err)
 			continue
 		}
-		// A change of roots reopens the set.
+		// A change of roots reassembles the bundle.
 		bundle, err = identity.Assemble(bundle.Leaf(), ca.Roots())
 		testkit.Must(t, err)
 		if err := bundle.Matches(test.next); (err == nil) != test.reused {

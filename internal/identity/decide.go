@@ -2,15 +2,15 @@ package identity
 
 import "time"
 
-// Verdict is what to do with a candidate set.
+// Verdict is what to do with a candidate bundle.
 type Verdict int
 
 const (
-	// Keep the current set.
+	// Keep the current bundle.
 	Keep Verdict = iota
 	// Confirm the roots with a consistent read, then decide again.
 	Confirm
-	// Replace the current set.
+	// Replace the current bundle.
 	Replace
 )
 
@@ -24,12 +24,12 @@ type Evidence struct {
 }
 
 // Decide says whether candidate may replace current, which is nil before a
-// task has a set.
+// task has a bundle.
 //
 // No index, serial or date orders two of Consul's answers safely: all of them
 // go back with a snapshot restore. So only a valid leaf that is younger than
 // the current one and outlives it, from the active key and under the same
-// roots, is taken on anyone's word. Every other change needs confirmed roots,
+// roots, is accepted from a cache. Every other change needs confirmed roots,
 // and Decide never answers Confirm once it has them.
 func Decide(current, candidate *Bundle, evidence Evidence, now time.Time) Verdict {
 	if candidate.ValidAt(now) != nil {
@@ -69,8 +69,8 @@ func isPreferred(candidate *Bundle, leaf Leaf, evidence Evidence, now time.Time)
 	if active := candidate.FromActiveKey(); active != other.FromActiveKey() {
 		return active
 	}
-	// The date of issue comes first, or a shortened LeafCertTTL would let two
-	// leaves each outrank the other.
+	// The date of issue comes first, or with a shortened LeafCertTTL each of two leaves
+	// could replace the other.
 	return evidence.JustSigned || candidate.Certificate().NotBefore.After(other.Certificate().NotBefore) ||
 		isNewer(candidate, other)
 }

@@ -53,8 +53,8 @@ func TestDecide(t *testing.T) {
 			current, candidate   *identity.Bundle
 			fromCache, confirmed identity.Verdict
 		}{
-			{"first set", nil, current, replace, replace},
-			{"same set", current, current, keep, keep},
+			{"first bundle", nil, current, replace, replace},
+			{"same bundle", current, current, keep, keep},
 			{"newer leaf", current, newer, replace, replace},
 			{"older leaf", current, older, confirm, keep},
 			{"expired leaf", current, expired, keep, keep},
@@ -85,7 +85,7 @@ func TestMintedLeafReplacesOneOfTheSameSecond(t *testing.T) {
 			t.Errorf("from an agent: verdict %d, want keep", got)
 		}
 		if got := identity.Decide(current, twin, identity.Evidence{RootsConfirmed: true, JustSigned: true}, time.Now()); got != replace {
-			t.Errorf("minted: verdict %d, want replace", got)
+			t.Errorf("just signed: verdict %d, want replace", got)
 		}
 	})
 }

@@ -1,5 +1,5 @@
-// Package identity defines a checked set of key, chain and roots, and decides
-// when one set may replace another. It does no I/O and reads no clock.
+// Package identity defines a checked bundle of key, chain and roots, and decides
+// when one bundle may replace another. It does no I/O and reads no clock.
 package identity
 
 import (

@@ -67,7 +67,7 @@ func (b *Bundle) Covers(want Spec) error {
 	return nil
 }
 
-// Matches returns an error unless the set covers want and was requested with the
+// Matches returns an error unless the bundle covers want and was requested with the
 // same names and addresses. It compares requests, not certificates, so a name
 // that the CA added or refused does not prevent reuse, while one that the job
 // no longer has does.

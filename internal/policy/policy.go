@@ -1,9 +1,9 @@
 // Package policy decides which token, names and user a job gets on this node.
 //
-// Decisions follow from the plugin's configuration and from what Nomad vouches
-// for, never from anything that a job can set in its environment. Consul checks
-// none of a certificate's DNS names or addresses, so for those this package is
-// the only guard.
+// Decisions follow from the plugin's configuration and from what Nomad reports of the
+// job, never from anything that a job can set in its environment. Consul checks none
+// of a certificate's DNS names or addresses, so for those this package is the only
+// guard.
 package policy
 
 import (

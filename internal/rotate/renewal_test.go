@@ -61,7 +61,7 @@ func TestMonthOfOutagesSilenceAndClockJumps(t *testing.T) {
 		watchFor := func(d time.Duration) {
 			for until := time.Now().Add(d); time.Now().Before(until); w.pass(10 * time.Minute) {
 				if err := w.disk().ValidAt(time.Now()); err != nil {
-					t.Fatalf("with %s to go, the set on disk is bad: %v", time.Until(end), err)
+					t.Fatalf("with %s to go, the bundle on disk is bad: %v", time.Until(end), err)
 				}
 			}
 		}
@@ -211,7 +211,7 @@ func TestFilesNeverRunAheadOfTheRecord(t *testing.T) {
 		w.set(func() { w.saveError = errors.New("no space left") })
 		w.pass(41 * time.Hour)
 		if w.disk() != first {
-			t.Fatal("published a set that a crash would take back")
+			t.Fatal("published a bundle that a crash would take back")
 		}
 		w.set(func() { w.saveError = nil })
 		w.pass(maxRetry)

@@ -194,7 +194,7 @@ func TestRollbackIsFollowedAndReloadedWithoutSplay(t *testing.T) {
 		rollBack()
 		w.pass(testWindow)
 		if got := w.disk(); !got.Roots().Equal(w.ca.Roots()) || !got.FromActiveKey() {
-			t.Fatalf("%s on disk, want a set from the CA as it is now", got)
+			t.Fatalf("%s on disk, want a bundle from the CA as it is now", got)
 		}
 		w.wantReloads(3)
 	})
@@ -238,7 +238,7 @@ func TestRotationWhileAwayIsCaughtUp(t *testing.T) {
 		w.crash(time.Hour, options{})
 		w.pass(testWindow)
 		if got := w.disk(); !got.Roots().Equal(w.ca.Roots()) || !got.FromActiveKey() {
-			t.Fatalf("%s on disk, want a set from after the rotation", got)
+			t.Fatalf("%s on disk, want a bundle from after the rotation", got)
 		}
 		w.wantReloads(1)
 	})

@@ -60,7 +60,7 @@ func TestProgramThatKeepsExitingFollowsARotationOncePeersHaveHadTheirWindow(t *t
 		w.ca.Rotate(false)
 		w.watch()
 		if w.restart(); w.disk() != first || w.count().issues > 0 {
-			t.Fatalf("%s on disk after %d requests, want the stored set and none", w.disk(), w.count().issues)
+			t.Fatalf("%s on disk after %d requests, want the stored bundle and none", w.disk(), w.count().issues)
 		}
 		w.pass(2 * testWindow)
 		w.restart()
@@ -79,11 +79,11 @@ func TestRestartWaitsOnlyBrieflyForConsul(t *testing.T) {
 		first := w.disk()
 		w.set(func() { w.outage = errSilence })
 		if took := w.restart(); took > 0 {
-			t.Errorf("a restart with a fresh set took %s", took)
+			t.Errorf("a restart with a fresh bundle took %s", took)
 		}
 		w.pass(60 * time.Hour)
 		if took := w.restart(); took != catchUpTimeout || w.disk() != first {
-			t.Errorf("a restart with a set that is due took %s and left %s, want %s and the stored set", took, w.disk(), catchUpTimeout)
+			t.Errorf("a restart with a bundle that is due took %s and left %s, want %s and the stored bundle", took, w.disk(), catchUpTimeout)
 		}
 	})
 }

@@ -29,7 +29,7 @@ func TestOwedReloadSurvivesACrash(t *testing.T) {
 		w.renew()
 		w.pass(time.Hour)
 		if status := w.status(); !status.NotifiedNotAfter.Equal(first.NotAfter()) || status.Failing || status.Reloads.Failed > 0 {
-			t.Fatalf("status %+v, want the old set as told and no failure", status)
+			t.Fatalf("status %+v, want the old bundle as notified and no failure", status)
 		}
 		w.stop()
 		w.set(func() { w.reloadError = nil })
@@ -100,7 +100,7 @@ func TestDamagedFilesAreRewrittenWithoutAReload(t *testing.T) {
 			w.set(func() { w.onDisk = nil })
 			w.pass(maxCheckInterval)
 			if w.disk() != first {
-				t.Fatalf("%v on disk, want the set from the record", w.disk())
+				t.Fatalf("%v on disk, want the bundle from the record", w.disk())
 			}
 		}
 		w.wantReloads(0)

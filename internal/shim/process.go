@@ -17,7 +17,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 )
 
-// Process is the plugin's hold on one shim. It is safe for concurrent use.
+// Process is the plugin's handle on one shim. It is safe for concurrent use.
 // Release it with Destroy or Detach.
 type Process struct {
 	dir protocol.Dir
@@ -65,8 +65,8 @@ func follow(dir protocol.Dir, ref Ref) *Process {
 // Ref is what Attach needs.
 func (p *Process) Ref() Ref { return p.ref }
 
-// watch learns the task's result. Only the shim's word or its death ends the
-// task: trouble in reaching a shim that lives does not.
+// watch learns the task's result. Only the shim's report or its death ends the task.
+// A failure to reach a live shim does not.
 func (p *Process) watch() {
 	defer close(p.watched)
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
@@ -154,7 +154,7 @@ func (p *Process) changedEnv() map[string]string {
 }
 
 // Notify is Signal for a reload. It holds back a signal that would kill the
-// process for want of a handler, with ErrNotReady while one may yet come.
+// process for lack of a handler, with ErrNotReady while one may yet come.
 func (p *Process) Notify(ctx context.Context, sig syscall.Signal) error {
 	p.reloads.remember(p.dir, p.ref)
 	defer p.reloads.signalled.Notify() // even a call that fails may have sent it

@@ -57,7 +57,7 @@ func start(ctx context.Context, dir string, spec Spec, timeout time.Duration) (*
 		return nil, err
 	}
 	err = sendLaunch(ctx, c, protocol.Dir(dir), ref, withReachablePaths(spec), timeout)
-	_ = c.Close() // it has said all that it will
+	_ = c.Close() // it sends nothing more
 	if err != nil {
 		return nil, errors.Join(err, ref.Destroy(), os.RemoveAll(dir))
 	}

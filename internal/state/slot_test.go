@@ -92,7 +92,7 @@ func TestVersion1RecordOpensWhole(t *testing.T) {
 	}
 	signed := got.Current.Certificate().NotBefore.Add(time.Hour)
 	if err := got.Current.ValidAt(signed); err != nil || !got.Current.FromActiveKey() {
-		t.Errorf("the current set: %v", err)
+		t.Errorf("the current bundle: %v", err)
 	}
 	if got.Notified["web"] != got.Current || !got.Current.Roots().BridgedFrom(got.Notified["db"].Roots(), signed) {
 		t.Errorf("loaded sets %v, want the current one and that of the root before", got.Notified)

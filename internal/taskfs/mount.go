@@ -16,7 +16,7 @@ func (d *Dir) IsTmpfsOn(parent *Dir) bool {
 	return d.info.Device != parent.info.Device && unix.Fstatfs(d.held.FD, &stat) == nil && stat.Type == unix.TMPFS_MAGIC
 }
 
-// MountTmpfs covers the directory with an empty tmpfs that anyone may write
+// MountTmpfs mounts on the directory an empty tmpfs that anyone may write
 // to, and that holds no program or device. d still is the directory beneath.
 func (d *Dir) MountTmpfs(sizeMiB int) error {
 	options := fmt.Sprintf("size=%dm,mode=0777", sizeMiB)

@@ -131,7 +131,7 @@ func fixForFile(err error, otherwise string) string {
 }
 
 // configFiles lists files in the order that Nomad reads them. It does not
-// descend into subdirectories, and passes over editors' leftovers.
+// descend into subdirectories, and skips editors' temporary files.
 func configFiles(paths []string) ([]string, error) {
 	var files []string
 	for _, path := range paths {

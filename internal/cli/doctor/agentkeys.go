@@ -26,7 +26,7 @@ const (
 		preferred_address_family reservable_cores reserved server_join servers state_dir stats template users`
 )
 
-// checkAgentKeys judges the parts of the files that do not concern the plugin,
+// checkAgentKeys checks the parts of the files that do not concern the plugin,
 // since a mistake there stops the client too. passed is the result so far.
 func checkAgentKeys(ctx context.Context, agent agentConfig, paths []string, host Host, passed Result) Result {
 	refusal, err := host.NomadValidate(ctx, paths)

@@ -42,7 +42,7 @@ func (c *checker) checkConsul(context.Context) Result {
 	if c.consulIsElsewhere() {
 		return c.adviseOnDefaultConsul()
 	}
-	// The plugin's own first request has the best words for what is wrong.
+	// The plugin's own first request gives the clearest error.
 	_, err := c.roots()
 	if err == nil || c.consulAPI() != nil {
 		return ok("the agent at %s answers, and its servers have a leader", address)

@@ -21,13 +21,13 @@ import (
 )
 
 const (
-	// timeout outlasts Consul's 7 s wait for a leader, to get that error.
+	// timeout is longer than Consul's 7 s wait for a leader, to get that error.
 	timeout = 12 * time.Second
-	// grace lets a check whose request timed out say so in its own words.
+	// grace lets a check whose request timed out report that with its own error.
 	grace = time.Second
 )
 
-// Outcome is a check's verdict.
+// Outcome is a check's result.
 type Outcome string
 
 // The outcomes. Warn is for what works now, or for some jobs only.
@@ -76,7 +76,7 @@ func failWith(err error, fallback string) Result {
 	return Result{Outcome: Fail, Detail: problem, Fix: cmp.Or(fix, fallback)}
 }
 
-// An checker is what the checks share. Its functions ask once, however many
+// A checker holds what the checks share. Its functions ask once, however many
 // checks call them.
 type checker struct {
 	host    Host
@@ -169,8 +169,8 @@ func (c *checker) prepareClients(ctx context.Context) {
 	}
 }
 
-// runAll runs the checks side by side. One that outlasts ctx, as on a hung file
-// system, is abandoned.
+// runAll runs the checks side by side. One that is still running when ctx ends, as on
+// a hung file system, is abandoned.
 func (c *checker) runAll(ctx context.Context, all []check) []Result {
 	type answer struct {
 		index  int

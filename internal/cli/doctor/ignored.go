@@ -12,8 +12,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
-// findIgnored reports a setting for the plugin that Nomad would drop without a
-// word. name is the label of the block that Nomad uses.
+// findIgnored reports a setting for the plugin that Nomad would silently ignore. name
+// is the label of the block that Nomad uses.
 func (a agentConfig) findIgnored(name string) error {
 	for _, file := range a.files {
 		if err := ignoredIn(file.syntax, name); err != nil {

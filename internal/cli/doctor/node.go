@@ -26,10 +26,10 @@ func (c *checker) checkCgroups(context.Context) Result {
 	case !c.plugin.AllowCommands:
 		return skip(onlyFiles)
 	case c.host.UID != 0:
-		return warn("a client that is not root has none, so tasks get no memory or CPU limit").
+		return warn("a client that is not root has no cgroups, so tasks get no memory or CPU limit").
 			fix("run the client as root; if it is, run this as root too")
 	case c.host.Cgroups == cgroup.Off:
-		return warn("none are writable at /sys/fs/cgroup, so tasks get no memory or CPU limit").
+		return warn("no cgroups are writable at /sys/fs/cgroup, so tasks get no memory or CPU limit").
 			fix("mount them there read-write; a client in a container needs the host's")
 	}
 	return ok("%s", c.host.Cgroups)
@@ -42,7 +42,7 @@ func (c *checker) checkLandlock(context.Context) Result {
 	case c.plugin.Sandbox == config.SandboxNone:
 		return skip(`sandbox = "none", so tasks see the whole file system`)
 	case c.host.LandlockABI == 0:
-		return fail("this kernel has none, so every task with a command is refused").
+		return fail("this kernel has no Landlock, so every task with a command is refused").
 			fix(`boot Linux 5.13 or later with landlock in its lsm= list, or set sandbox = "none"`)
 	}
 	for _, unveil := range c.plugin.UnveilPaths {
@@ -117,13 +117,13 @@ func (c *checker) checkUsers(context.Context) Result {
 		}
 	}
 	if len(c.plugin.AllowUsers) == 0 {
-		return ok("jobs may name none")
+		return ok("jobs may name no user")
 	}
 	return ok("jobs may name %s", strings.Join(c.plugin.AllowUsers, ", "))
 }
 
 // checkTaskDirs needs no look at the modes of a root client's directories: the
-// sandbox mounts a way past any that would bar the task's user.
+// sandbox bind-mounts past any that would block the task's user.
 func (c *checker) checkTaskDirs(context.Context) Result {
 	dir := c.agent.allocDir()
 	if !filepath.IsAbs(dir) {
@@ -134,13 +134,13 @@ func (c *checker) checkTaskDirs(context.Context) Result {
 	}
 	switch {
 	case c.host.UID == 0 && !c.host.CanMount:
-		return fail("without CAP_SYS_ADMIN the plugin cannot mount a task's way to its directory, or a sibling's secrets").
+		return fail("without CAP_SYS_ADMIN the plugin cannot bind-mount task directories, or mount a sibling's secrets/").
 			fix("run the Nomad client with that capability; in a container, a privileged one")
 	case c.plugin.AllowCommands && c.host.NoExec(nearestExisting(dir)):
 		return warn("%s is mounted noexec, so no task can run a program from its own directory", dir).
 			fix("mount it with exec, or set the client's alloc_dir to a place that is")
 	}
-	return ok("task users can reach theirs in %s", dir)
+	return ok("task directories under %s are accessible", dir)
 }
 
 func (c *checker) checkMetrics(ctx context.Context) Result {

@@ -33,7 +33,7 @@ func (c *checker) checkPluginFile(context.Context) Result {
 	case !info.Mode().IsRegular():
 		return fail("%s is not a file", path).fix("put the binary itself, or a link to it, in %s", dir)
 	case info.Mode()&0o111 == 0:
-		return fail("%s is not executable, so Nomad passes over it", path).fix("chmod 0755 %s", path)
+		return fail("%s is not executable, so Nomad skips it", path).fix("chmod 0755 %s", path)
 	case c.host.NoExec(path):
 		return fail("%s is on a file system mounted noexec", path).fix("put the binary elsewhere, and a link to it in %s", dir)
 	case info.Mode()&0o002 != 0:

@@ -74,7 +74,7 @@ func decodePluginBlock(agent agentConfig, shell func(string) string, client *con
 	case err != nil:
 		return nil, failWith(err, "correct or unset that variable")
 	case block == nil:
-		return &plugin, fail("there is none, and from 1.10 Nomad loads no plugin without one").fix("add plugin %q { config {} }", nomad.PluginName)
+		return &plugin, fail("no plugin block found; Nomad 1.10 and later require one").fix("add plugin %q { config {} }", nomad.PluginName)
 	case block.replaces != "":
 		return &plugin, warn("the config in %s replaces all of that in %s", block.file, block.replaces).fix("merge the two blocks into one")
 	}

@@ -54,7 +54,7 @@ func (r runningPlugin) environment() *config.Environment {
 	return &r.Report.Settings.Environment
 }
 
-// checkDriver takes the plugin's own word for its health, since ACLs may close
+// checkDriver asks the plugin itself for its health, since ACLs may close
 // Nomad's API. Where that is open, Nomad must agree.
 func (c *checker) checkDriver(ctx context.Context) Result {
 	switch err := c.running.err; {
@@ -115,7 +115,7 @@ func (c *checker) checkSettings(context.Context) Result {
 	case c.running.err != nil:
 		return skip("needs the running plugin")
 	case c.running.Report == nil:
-		return warn("the running plugin is too old to tell which are in force").fix("restart the Nomad client to finish an upgrade")
+		return warn("the running plugin is too old to report its settings").fix("restart the Nomad client to finish an upgrade")
 	}
 	inForce := c.running.Report.Settings
 	configured, err := c.agent.block().decode(func(name string) string { return inForce.Environment.Values[name] })
@@ -126,5 +126,5 @@ func (c *checker) checkSettings(context.Context) Result {
 		return fail("the running plugin has other values than the files for %s", strings.Join(keys, ", ")).
 			fix("restart the Nomad client, which leaves tasks running; a reload (SIGHUP) or a kill does not apply a plugin's settings")
 	}
-	return ok("the running plugin has those of the files")
+	return ok("the running plugin has the settings that are in the files")
 }

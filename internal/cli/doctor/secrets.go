@@ -23,7 +23,7 @@ func (c *checker) checkEnvironment(context.Context) Result {
 	if client == nil {
 		return skip("needs the running plugin")
 	}
-	return ok("the Nomad client's holds no token of Consul's or Nomad's")
+	return ok("the Nomad client's environment holds no Consul or Nomad token")
 }
 
 // checkSecretFiles lets a group read them, since that is how people share one

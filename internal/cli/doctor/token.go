@@ -48,7 +48,7 @@ func (c *checker) checkToken(ctx context.Context) Result {
 	case says("ACL support disabled"):
 		return ok("Consul's ACLs are off and require_rule is not set, so any job can have any service's certificate")
 	case token == "":
-		return ok("the plugin has none, so each task needs its own with service:write")
+		return ok("the plugin has no token, so each task needs its own with service:write")
 	case says("ACL not found"):
 		return fail("Consul does not know the plugin's token").fix("give the SecretID, not the AccessorID, of a token that still exists")
 	case err == nil && len(services) == 0:

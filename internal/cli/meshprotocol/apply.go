@@ -21,7 +21,7 @@ type Applier struct {
 	Consul *Consul
 	// Check, if set, runs just before each step and can refuse it.
 	Check func(context.Context, plan.Step) error
-	// Progress is told of each write, and of each trouble.
+	// Progress is called for each write and each error.
 	Progress func(line string)
 	// RollbackTimeout is how long a rollback keeps trying.
 	RollbackTimeout time.Duration

@@ -164,7 +164,7 @@ func status(err error) int {
 	return 0
 }
 
-// explain leaves Consul's own words, without the hops that they came through, and
+// explain keeps Consul's own message, without the prefixes that forwarding adds, and
 // adds the likely fix.
 func explain(err error) error {
 	reply, ok := errors.AsType[api.StatusError](err)

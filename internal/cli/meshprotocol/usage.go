@@ -46,7 +46,7 @@ func NewSurveyor(consul *Consul, getenv func(string) string) *Surveyor {
 	return &Surveyor{consul: consul, getenv: getenv, gateways: map[jobVersion][]string{}}
 }
 
-// Survey returns what it could learn. Each failure becomes one of the Doubts.
+// Survey returns what it could learn. Each failure is listed in Incomplete.
 func (s *Surveyor) Survey(ctx context.Context) plan.Usage {
 	usage := plan.Usage{Datacenters: map[string][]string{}, Jobs: map[string][]plan.Job{}}
 	for _, survey := range []func(context.Context, *plan.Usage) error{s.surveyCatalog, s.surveyNomad} {
@@ -58,7 +58,7 @@ func (s *Surveyor) Survey(ctx context.Context) plan.Usage {
 }
 
 // StillUnused returns a check for Applier that surveys again before a delete.
-// Only an entry that the operator named may go in spite of doubts.
+// Only an entry that the operator named may be deleted after an incomplete survey.
 func (s *Surveyor) StillUnused(named bool) func(context.Context, plan.Step) error {
 	return func(ctx context.Context, step plan.Step) error {
 		usage := s.Survey(ctx)

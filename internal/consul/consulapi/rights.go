@@ -57,7 +57,7 @@ func (a *Agent) FindToken(ctx context.Context, token string) error {
 	return markACLsOff(err)
 }
 
-// markACLsOff wants Consul's status and words both, since a proxy may also
+// markACLsOff needs both Consul's status and its text, since a proxy may also
 // answer 401.
 func markACLsOff(err error) error {
 	status, ok := errors.AsType[api.StatusError](err)

@@ -83,7 +83,7 @@ func (ca *CA) Issue(want identity.Spec) identity.Leaf {
 	return identity.Leaf{Key: key, Chain: chain}
 }
 
-// Bundle returns a new checked set for a service.
+// Bundle returns a new checked bundle for a service.
 func (ca *CA) Bundle(service string) *identity.Bundle {
 	want := identity.Spec{Service: service}
 	bundle, err := identity.Check(ca.Issue(want), ca.Roots(), want, time.Now())

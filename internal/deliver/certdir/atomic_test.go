@@ -91,7 +91,7 @@ func TestAReplacedKeyGoesOnceReadersHaveHadTime(t *testing.T) {
 		time.Sleep(time.Minute)
 		k.publish(t, dir, sets[len(sets)-1], false)
 		if got := k.sets(); len(got) != 1 {
-			t.Errorf("a minute later the sets are %q, want only the current one", got)
+			t.Errorf("a minute later the bundles are %q, want only the current one", got)
 		}
 	})
 }
@@ -131,14 +131,14 @@ func TestACrashAtAnyStepLeavesTheOldBundleOrTheNew(t *testing.T) {
 			case k.holds(next):
 				current = next
 			case finished:
-				rt.Fatal("Publish returned without the new set in place")
+				rt.Fatal("Publish returned without the new bundle in place")
 			case current != nil && !k.holds(current):
-				rt.Fatal("the files are neither the old set nor the new")
+				rt.Fatal("the files are neither the old bundle nor the new")
 			case current == nil && slices.ContainsFunc([]string{certFile, keyFile, caFile, combinedFile}, func(name string) bool { return k.read(name) != nil }):
-				rt.Fatal("part of the first set is visible")
+				rt.Fatal("part of the first bundle is visible")
 			}
 		}
-		for range 2 { // the second, as a new plugin, keeps no replaced set
+		for range 2 { // the second, as a new plugin, keeps no replaced bundle
 			if _, err := k.dir().Publish(sets[0]); err != nil || !k.holds(sets[0]) {
 				rt.Fatalf("Publish after the crashes: %v", err)
 			}
@@ -191,7 +191,7 @@ func TestWithNoRoomAtAllTheOldBundleStays(t *testing.T) {
 		t.Errorf("Publish = %t, %v, want an error that names the cause", written, err)
 	}
 	if !k.holds(sets[0]) || len(k.sets()) != 1 {
-		t.Errorf("the old set is not alone and whole: %q", k.sets())
+		t.Errorf("the old bundle is not alone and whole: %q", k.sets())
 	}
 	testkit.Must(t, os.Remove(k.path("../hog")))
 	k.publish(t, dir, sets[1], true)

@@ -1,11 +1,11 @@
-// Package certdir publishes a task's certificate, key and roots as one set.
+// Package certdir publishes a task's certificate, key and roots as one bundle.
 //
 //	secrets/tls/cert.pem -> ..data/cert.pem
 //	secrets/tls/..data   -> ..leaf-XXXX
 //
-// Each set gets a new directory, and one rename makes it current, so a crash
-// leaves the old set or the new one. A reader that opens two files across that
-// rename can still mix sets; combined.pem, or resolving ..data once, avoids it.
+// Each bundle gets a new directory, and one rename makes it current, so a crash
+// leaves the old bundle or the new one. A reader that opens two files across that
+// rename can still mix bundles; combined.pem, or resolving ..data once, avoids it.
 // Nothing is synced to disk: the caller publishes again at every start.
 package certdir
 
@@ -55,7 +55,7 @@ func New(allocDir, task string, o Options) *Dir {
 	return &Dir{allocDir: allocDir, task: task, Options: o, beforeStep: func() {}}
 }
 
-// Publish makes the directory hold set, repairing any damage, and reports
+// Publish makes the directory hold bundle, repairing any damage, and reports
 // whether that changed what the task sees. After an error the files that were
 // there still are. Other files in the directory are left alone.
 func (d *Dir) Publish(bundle *identity.Bundle) (written bool, err error) {
@@ -97,7 +97,7 @@ func (d *Dir) publish(secrets *taskfs.Dir, bundle *identity.Bundle) (written boo
 	}
 	defer tls.Close()
 
-	// The links come first, so that the very first set also appears at once.
+	// The links come first, so that the very first bundle also appears at once.
 	relinked, err := d.linkFiles(tls)
 	written = written || relinked
 	if err != nil {
@@ -114,7 +114,7 @@ func (d *Dir) publish(secrets *taskfs.Dir, bundle *identity.Bundle) (written boo
 	return written, err
 }
 
-// openTLS opens secrets/tls, and reports whether it had to make or mend it.
+// openTLS opens secrets/tls, and reports whether it had to create or repair it.
 func (d *Dir) openTLS(secrets *taskfs.Dir) (tls *taskfs.Dir, changed bool, err error) {
 	if tls, err = secrets.Dir(dirName); err == nil {
 		info := tls.Info()

@@ -62,7 +62,7 @@ func (k task) publish(t testing.TB, dir *Dir, bundle *identity.Bundle, wantWritt
 	written, err := dir.Publish(bundle)
 	testkit.Must(t, err)
 	if written != wantWritten || !k.holds(bundle) {
-		t.Fatalf("Publish: written %t, want %t; the files hold the set: %t", written, wantWritten, k.holds(bundle))
+		t.Fatalf("Publish: written %t, want %t; the files hold the bundle: %t", written, wantWritten, k.holds(bundle))
 	}
 }
 
@@ -124,7 +124,7 @@ func TestStoresHoldTheKeyChainAndEveryRoot(t *testing.T) {
 	roots, err := pkcs12.DecodeTrustStore(k.read(truststoreFile), "changeit")
 	testkit.Must(t, err)
 	if len(roots) != 3 || !slices.EqualFunc(roots, bundle.Roots().Certificates(), (*x509.Certificate).Equal) {
-		t.Errorf("the truststore holds %d roots, want the set's 3", len(roots))
+		t.Errorf("the truststore holds %d roots, want the bundle's 3", len(roots))
 	}
 }
 
@@ -148,13 +148,13 @@ func TestAnyDamageIsRepairedAndSteersNothing(t *testing.T) {
 	damage["full directory"] = func(path string) error { return os.MkdirAll(path+"/a/b", 0o700) }
 
 	for kind, leave := range damage {
-		for _, name := range []string{".", "key.pem", "..data", "the set", "..data/key.pem", reserveFile} {
+		for _, name := range []string{".", "key.pem", "..data", "the bundle", "..data/key.pem", reserveFile} {
 			t.Run(kind+" for "+name, func(t *testing.T) {
 				k := newTask(t)
 				dir := k.dir()
 				k.publish(t, dir, bundle, true)
 				path := k.path(name)
-				if name == "the set" {
+				if name == "the bundle" {
 					path = k.sets()[0]
 				}
 				testkit.Must(t, os.RemoveAll(path))

@@ -47,7 +47,7 @@ func Env(secretsDir string, bundle *identity.Bundle, pkcs12 bool) map[string]str
 	return env
 }
 
-// IdentityEnv is the part of Env that depends on the set.
+// IdentityEnv is the part of Env that depends on the bundle.
 func IdentityEnv(bundle *identity.Bundle) map[string]string {
 	return map[string]string{"LEAF_SPIFFE_ID": bundle.ID().String()}
 }
@@ -58,7 +58,7 @@ type file struct {
 	perm fs.FileMode
 }
 
-// render gives the same bytes for the same set and options, so that a plugin
+// render gives the same bytes for the same bundle and options, so that a plugin
 // which has just started can tell that a directory is intact.
 func render(bundle *identity.Bundle, o Options) ([]file, error) {
 	chain, key := bundle.ChainPEM(), bundle.KeyPEM()

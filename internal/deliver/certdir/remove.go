@@ -2,7 +2,7 @@ package certdir
 
 import "github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 
-// Published reports whether a task's directory holds a set, of whatever age.
+// Published reports whether a task's directory holds a bundle, of whatever age.
 func Published(allocDir, task string) bool {
 	tls, err := taskfs.OpenDir(allocDir, task, "secrets", dirName)
 	if err != nil {

@@ -12,15 +12,15 @@ import (
 )
 
 const (
-	// A replaced set stays for readers that resolved ..data just before the
+	// A replaced bundle stays for readers that resolved ..data just before the
 	// switch. The first Publish after retiredGrace deletes it.
 	retiredGracePeriod = 10 * time.Second
 	maxRetired         = 3
 
-	// reserveFile holds the space for the next set, so that a task which fills
+	// reserveFile holds the space for the next bundle, so that a task which fills
 	// its secrets/ still gets renewals.
 	reserveFile = "..reserve"
-	// growthPages allows for a next set with a longer chain and one more root.
+	// growthPages allows for a next bundle with a longer chain and one more root.
 	growthPages = 2
 )
 
@@ -55,7 +55,7 @@ func (d *Dir) cleanUp(tls *taskfs.Dir, current string) {
 	}
 }
 
-// makeRoom gives up everything but the current set.
+// makeRoom deletes everything but the current bundle.
 func (d *Dir) makeRoom(tls *taskfs.Dir, current string) {
 	d.retired = nil
 	d.discardUnused(tls, current)
@@ -63,7 +63,7 @@ func (d *Dir) makeRoom(tls *taskfs.Dir, current string) {
 	_ = tls.Discard(reserveFile, d.Owner.UID)
 }
 
-// discardUnused deletes old sets, and whatever a crash or a failure left.
+// discardUnused deletes old bundles, and whatever a crash or a failure left.
 func (d *Dir) discardUnused(tls *taskfs.Dir, current string) {
 	names, _ := tls.Names()
 	for _, name := range names {

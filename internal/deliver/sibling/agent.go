@@ -27,7 +27,7 @@ const (
 	// shutdown_delay and kill_timeout. Giving up sooner would restart it twice.
 	restartTimeout = 30 * time.Minute
 
-	// probeTask is no task's name, since Nomad allows no slash in one. The agent
+	// probeTask cannot be a real task's name, since Nomad allows no slash in one. The agent
 	// logs it.
 	probeTask = "leaf/checking-permission-only"
 

@@ -17,7 +17,7 @@ const (
 	claimVersion = "v1:"
 )
 
-// claimsMu serves for a lock on disk, since one plugin runs all of a node's tasks.
+// claimsMu is enough, with no lock on disk, since one plugin runs all of a node's tasks.
 var claimsMu sync.Mutex
 
 // claim reports whether the sibling had no supplier until now.

@@ -33,13 +33,13 @@ type Sibling struct {
 	mu sync.Mutex
 	// files is nil until open has succeeded.
 	files *certdir.Dir
-	// latest is the set that Publish was last given, and written is when it was in
+	// latest is the bundle that Publish was last given, and written is when it was in
 	// place. firstWritten is when a new supplier first had to write, or zero.
 	latest                *identity.Bundle
 	written, firstWritten time.Time
 	// inJob is set once Nomad has confirmed that the group has such a task.
 	inJob bool
-	// withheld is set while the files are kept from a name that may be no task's.
+	// withheld is set while the files are kept from a name that may not be a task in the group.
 	withheld bool
 	closed   bool
 }
@@ -67,7 +67,7 @@ func (s *Sibling) open() (firstDelivery bool, err error) {
 // Name returns the task's name.
 func (s *Sibling) Name() string { return s.block.Task }
 
-// Mode returns how the task is told of a change.
+// Mode returns how the task is reloaded.
 func (s *Sibling) Mode() config.ChangeMode { return s.block.ChangeMode }
 
 // atStart allows for a task that started under an earlier start of the supplier.
@@ -89,7 +89,7 @@ func (s *Sibling) splay() time.Duration {
 	return s.group.supplier.Config.SplayFor(s.Mode())
 }
 
-// Publish makes the task's secrets/tls hold set, and reports whether it had to
+// Publish makes the task's secrets/tls hold bundle, and reports whether it had to
 // write. It writes to whichever mount the task sees, and never to the disk.
 func (s *Sibling) Publish(bundle *identity.Bundle) (written bool, err error) {
 	s.mu.Lock()
@@ -167,7 +167,7 @@ func (s *Sibling) reportUnseen() {
 	})
 }
 
-// stopUnknownTask ends delivery to a name that Nomad says is no task's.
+// stopUnknownTask ends delivery to a task that is not in the group.
 func (s *Sibling) stopUnknownTask() {
 	s.report.Do(func() {
 		s.group.warnIfNew("This group has no task %q, so nothing is delivered to it; correct deliver.task", s.Name())

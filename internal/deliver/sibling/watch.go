@@ -127,7 +127,7 @@ func (g *Group) lookUpTasks(ctx context.Context) (final bool) {
 	return final
 }
 
-// warnIfNew is warn for what the user has heard already if the task is not new.
+// warnIfNew is silent for a recovered task, whose user has been warned already.
 func (g *Group) warnIfNew(format string, args ...any) {
 	if !g.recovered {
 		g.warn(format, args...)
@@ -193,13 +193,13 @@ func (s *Sibling) confirm(task *api.Task) {
 func (g *Group) checkStartOrder() {
 	for _, sibling := range g.siblings {
 		if sibling.firstDelivery && sibling.built {
-			g.warnIfNew("Task %q was not held until its files were in place; %s, and make that one a main task", sibling.Name(), lifecycleFix)
+			g.warnIfNew("Task %q started before its certificate was written; %s, and make that one a main task", sibling.Name(), lifecycleFix)
 		}
 	}
 }
 
 // watchUnseen withholds the files of each name that is not known to be a
-// task's after claimPatience, and releases them if it turns out to be one.
+// task's after appearTimeout, and releases them if it turns out to be one.
 func (g *Group) watchUnseen(ctx context.Context) {
 	for began := time.Now(); ; {
 		waiting := false

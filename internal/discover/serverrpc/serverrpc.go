@@ -146,7 +146,7 @@ func readReply(source io.Reader, seq uint64, reply any) error {
 }
 
 var (
-	// ErrClosed means that the server hung up without a word, as one does
+	// ErrClosed means that the server closed the connection without a reply, as one does
 	// that wanted TLS or a client certificate.
 	ErrClosed = errors.New("the server closed the connection without answering")
 

@@ -20,15 +20,15 @@ const (
 	// its cache or signs at once. With no index, some releases first wait out
 	// a fetch that an earlier watch left behind, for up to ten minutes.
 	firstIndex = 1
-	// firstWait outlasts Consul's 7 s wait for a leader, to get that error.
+	// firstWait is longer than Consul's 7 s wait for a leader, to get that error.
 	firstWait = 10 * time.Second
 	// replacementWait is how long the agent is given to replace a leaf.
 	replacementWait = 2 * time.Second
 	// renewalHold is the part of that for which a renewal holds a slot.
 	renewalHold = 50 * time.Millisecond
-	// refreshWait outlasts the 30 s over which an agent spreads its work after
+	// refreshWait is longer than the 30 s over which an agent spreads its work after
 	// a change of root. From Consul 1.16 the refresh that a request begins lasts
-	// only for the request's wait, and the next one draws its delay anew.
+	// only for the request's wait, and the next one picks a new random delay.
 	refreshWait = time.Minute
 	// urgentShareWindow is the age up to which a start joins another's request.
 	urgentShareWindow = time.Second

@@ -13,7 +13,7 @@ import (
 // An agent checks no token when it answers from its cache of leaves, and from
 // Consul 1.16 all tokens share that cache. So the plugin checks for itself.
 
-// placeholderToken is no token's secret, since those are UUIDs. Servers refuse
+// placeholderToken cannot be a real token's secret, since those are UUIDs. Servers refuse
 // it exactly when they enforce ACLs.
 const placeholderToken = "nomad-driver-leaf-acl-check"
 
@@ -57,7 +57,7 @@ func (a *agent) authorize(ctx context.Context, token, service string) error {
 	return err
 }
 
-// confirmRefusal keeps an outage from failing a job for good. An agent that
+// confirmRefusal keeps an outage from failing a job permanently. An agent that
 // reaches no server denies without saying why, and some releases then take the
 // token for unknown for 30 s.
 func (a *agent) confirmRefusal(ctx context.Context, query rightQuery, refusal error) error {

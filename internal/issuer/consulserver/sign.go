@@ -15,7 +15,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
-// serverTimeout bounds the try at one server. It outlasts the 7 s for which a
+// serverTimeout bounds the try at one server. It is longer than the 7 s for which a
 // server waits for a leader.
 const serverTimeout = 10 * time.Second
 

@@ -24,7 +24,7 @@ import (
 )
 
 const (
-	// checkInterval paces a working client, which costs one server one probe.
+	// checkInterval is how often a working client is checked, with one probe of one server.
 	checkInterval = 5 * time.Second
 	retryInterval = 2 * time.Second
 	// roundTimeout allows for the client's own ping of each address it is given.

@@ -166,7 +166,7 @@ func (g Group) Remove() error {
 // sleep takes longer to die.
 const timeout = 10 * time.Second
 
-// retry calls try until it is done or patience runs out, and returns its last error.
+// retry calls try until it is done or the timeout passes, and returns its last error.
 func retry(try func() (done bool, err error)) (err error) {
 	wait.Poll(timeout, func() (done bool) {
 		done, err = try()

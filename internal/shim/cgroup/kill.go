@@ -11,7 +11,7 @@ import (
 )
 
 // ErrSurvivors means that Kill has signalled every process, and some have not ended.
-var ErrSurvivors = errors.New("processes outlive SIGKILL")
+var ErrSurvivors = errors.New("processes survived SIGKILL")
 
 // PIDs lists the task's processes.
 func (g Group) PIDs() ([]int, error) {

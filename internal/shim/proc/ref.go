@@ -99,7 +99,7 @@ func (r Ref) Kill() error {
 		if _, err := ReadStat(r.PID); err != nil {
 			return fmt.Errorf("cannot tell whether shim %d has ended: %w", r.PID, err)
 		}
-		return fmt.Errorf("shim %d outlives SIGKILL, as when it waits for a hung mount", r.PID)
+		return fmt.Errorf("shim %d survived SIGKILL, as when it waits for a hung mount", r.PID)
 	}
 	if r.Cgroup.Enabled() {
 		return r.Cgroup.Kill()
@@ -120,7 +120,7 @@ func killUntilNone(round func() (killed int, err error)) (err error) {
 	case err != nil:
 		return fmt.Errorf("find the task's processes: %w", err)
 	default:
-		return errors.New("some of the task's processes outlive SIGKILL")
+		return errors.New("some of the task's processes survived SIGKILL")
 	}
 }
 

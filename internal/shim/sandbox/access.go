@@ -62,7 +62,7 @@ func planAccess(c Config, fds *taskfs.PathFDs) (*accessPlan, error) {
 		case err != nil:
 			return nil, fmt.Errorf("unveil %s: %w", u.Path, err)
 		}
-		// The view may cover the link or its target, so keep both names.
+		// The view may mask the link or its target, so keep both names.
 		if resolved, err := os.Readlink(target.ProcPath()); err == nil && resolved != target.Path {
 			p.unveiled = append(p.unveiled, rule{taskfs.PathFD{Path: resolved, FD: target.FD, Stat: target.Stat}, accessFor(u)})
 		}

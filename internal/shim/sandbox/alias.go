@@ -99,14 +99,14 @@ func (p *accessPlan) hasLostMountPoint(c Config) bool {
 }
 
 // remakeMountPoint mounts the task's directory where its variables say that it
-// is. A job can forge those, so the mount point is made on a cover, never on the
+// is. A job can forge those, so the mount point is made on a mask, never on the
 // host, and after all else, so that no path is restored past a closed directory.
 func (s *Sandbox) remakeMountPoint(p *accessPlan, fds *taskfs.PathFDs) error {
 	parent, err := s.inspect(filepath.Dir(s.config.MountDir))
 	if err != nil {
 		return err
 	}
-	// Without either, the parent is beneath a cover already, or the job made it up.
+	// Without either, the parent is beneath a mask already, or the job made it up.
 	if dir := cmp.Or(parent.blocker, parent.resolved); dir != "" && !parent.isFile() {
 		if err := p.masks.hide(dir); err != nil {
 			return err

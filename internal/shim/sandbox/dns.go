@@ -96,7 +96,7 @@ func replaceResolvConf(path string, fds *taskfs.PathFDs) error {
 	}
 	target, err := fds.Open(resolvConf, unix.O_NOFOLLOW)
 	if err != nil {
-		return fmt.Errorf("the dns block needs a file to stand in for: %w", err)
+		return fmt.Errorf("the dns block needs a resolv.conf to replace: %w", err)
 	}
 	return bind(source, target.ProcPath(), 0)
 }

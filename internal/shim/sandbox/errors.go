@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// JobError is a mistake in the job, which another attempt would meet again.
-// Every other error is trouble on the node, and may pass.
+// JobError is a mistake in the job, so a retry would fail in the same way.
+// Every other error is a fault of the node, and may be transient.
 type JobError struct{ Err error }
 
 func (e *JobError) Error() string { return e.Err.Error() }

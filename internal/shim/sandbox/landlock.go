@@ -31,7 +31,7 @@ const (
 	accessToFiles = accessExecute | accessWrite
 )
 
-// rule grants access to a place and all that is beneath it.
+// rule grants access to a path and all that is beneath it.
 type rule struct {
 	taskfs.PathFD
 	access access

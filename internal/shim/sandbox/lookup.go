@@ -98,7 +98,7 @@ func (s *Sandbox) resolve(cmd Command) (pathInfo, error) {
 	return s.lookUp(cmd)
 }
 
-// lookUp finds a command's program in raw_exec's order. It passes over files on
+// lookUp finds a command's program in raw_exec's order. It skips files on
 // PATH that the task could not run, unless there is no other, so that the start
 // can say what is wrong with it.
 func (s *Sandbox) lookUp(cmd Command) (pathInfo, error) {

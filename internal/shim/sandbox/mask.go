@@ -15,7 +15,7 @@ import (
 
 var errNotOnMask = errors.New("has been moved, or leads through a link into a hidden directory")
 
-// masks are the empty file systems that we mounted. No task can reach those
+// masks are the empty file systems that we mounted to hide paths. No task can reach those
 // yet, so they are the only places where we make mount points.
 type masks []mask
 
@@ -24,7 +24,7 @@ type mask struct {
 	device uint64
 }
 
-// has reports whether a place lies on one of them.
+// has reports whether p lies on one of them.
 func (c *masks) has(p taskfs.PathFD) bool {
 	return slices.ContainsFunc(*c, func(mounted mask) bool { return mounted.device == p.Stat.Dev })
 }
@@ -47,7 +47,7 @@ func (c *masks) add(path, options string) error {
 		err = unix.Stat(path, &st)
 	}
 	if err != nil {
-		return fmt.Errorf("cover %s: %w", path, err)
+		return fmt.Errorf("mask %s: %w", path, err)
 	}
 	*c = append(*c, mask{path, st.Dev})
 	return nil
@@ -65,12 +65,12 @@ func (c *masks) hide(path string) error {
 		return c.add(path, "mode=0755,size=64k")
 	}
 	if err := unix.Mount(os.DevNull, path, "", unix.MS_BIND, ""); err != nil {
-		return fmt.Errorf("cover %s: %w", path, err)
+		return fmt.Errorf("mask %s: %w", path, err)
 	}
 	return nil
 }
 
-// restore mounts a place at its path, unless it is still to be had there.
+// restore mounts p at its path, unless it is still visible there.
 func (c *masks) restore(p taskfs.PathFD, bindFlags, restrictions uintptr, fds *taskfs.PathFDs) error {
 	if isInPlace(p, restrictions) {
 		return nil
@@ -86,13 +86,13 @@ func (c *masks) restore(p taskfs.PathFD, bindFlags, restrictions uintptr, fds *t
 }
 
 // isInPlace reports whether p's path leads to it with no more than the given
-// restrictions. A parent that was restored may withhold more than p should.
+// restrictions. A parent that was restored may be more restricted than p should be.
 func isInPlace(p taskfs.PathFD, restrictions uintptr) bool {
 	return p.IsAt(p.Path) && mountFlags(p.Path)&^(mountFlags(p.ProcPath())|restrictions) == 0
 }
 
-// hideWithin covers those of the paths that lie beneath p, once that has been
-// restored: a bind mount comes without the covers inside it.
+// hideWithin masks those of the paths that lie beneath p, once that has been
+// restored: a bind mount comes without the masks inside it.
 func (c *masks) hideWithin(p taskfs.PathFD, paths []string) (found bool, err error) {
 	source, err := os.Readlink(p.ProcPath())
 	if err != nil {

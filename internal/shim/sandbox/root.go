@@ -17,22 +17,23 @@ import (
 // socketDirs are closed to a task, but hold sockets that it may connect to.
 var socketDirs = []string{"/run", "/var/run"}
 
-// stagingDir is where the new root is put together. What it covers is held by then.
+// stagingDir is where the new root is put together. Mounting over /etc is safe,
+// because all that we need beneath it is already open.
 const stagingDir = "/etc"
 
 // A rootMount is one mount of the new root.
 type rootMount struct {
 	taskfs.PathFD
-	// nonRecursive marks a directory above other tasks' mounts. It comes without any
-	// mounts, and gets none from the host later. Any other limb brings its own,
-	// and goes on following the host's.
+	// nonRecursive marks a directory above other tasks' mounts. It is bound without its
+	// submounts, and gets none from the host later. Any other mount is recursive, and
+	// keeps following the host's.
 	nonRecursive bool
 }
 
-// pivotToMinimalRoot moves this thread to a root that has only the mounts that the task
-// can use. Nomad makes up to seven for each task, beneath the crowded
-// directories. Were they copied to every task's namespace, a node's mounts would
-// grow with the square of its tasks.
+// pivotToMinimalRoot moves this thread to a root that has only the mounts that the
+// task can use. Nomad makes up to seven for each task, beneath allocParents. If they
+// were copied to every task's namespace, a node's mounts would grow with the square
+// of its tasks.
 //
 // The task has the same files either way, so where the kernel refuses, as in
 // some containers, the thread stays where it is.
@@ -53,7 +54,7 @@ func (p *accessPlan) pivotToMinimalRoot(allocParents []string, fds *taskfs.PathF
 	before := statAll(wanted)
 
 	if bind(mounts[0].PathFD, stagingDir, 0) != nil {
-		return nil //nolint:nilerr // nor has it now
+		return nil //nolint:nilerr // nothing has changed yet
 	}
 	if bindAll(mounts) != nil || !sameInNewRoot(before, fds) || unix.Chdir(stagingDir) != nil || unix.PivotRoot(".", ".") != nil {
 		return errors.Join(unix.Unmount(stagingDir, unix.MNT_DETACH), unix.Chdir("/"))
@@ -83,8 +84,8 @@ func holdsAny(dir string, paths []string) bool {
 	})
 }
 
-// rootMountsFor follows each wanted path from the root to where it leaves the trunk.
-// Parents come before their children.
+// rootMountsFor follows each wanted path from the root to its first directory that is
+// not above other tasks' mounts. Parents come before their children.
 func (p *accessPlan) rootMountsFor(wanted, allocParents []string, fds *taskfs.PathFDs) ([]rootMount, error) {
 	root, err := fds.Open("/", 0)
 	if err != nil {
@@ -113,9 +114,10 @@ func (p *accessPlan) rootMountsFor(wanted, allocParents []string, fds *taskfs.Pa
 	return mounts, nil
 }
 
-// bindAll mounts the limbs on the root, which is the first and is on the stage.
+// bindAll binds the mounts into the new root, which is the first of them and is at
+// stagingDir.
 func bindAll(mounts []rootMount) error {
-	// Unbindable, or the limb that holds the stage would bring it along.
+	// Unbindable, or the mount that holds stagingDir would bring it along.
 	if err := unix.Mount("", stagingDir, "", unix.MS_UNBINDABLE, ""); err != nil {
 		return err
 	}

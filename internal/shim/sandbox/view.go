@@ -19,9 +19,9 @@ import (
 // modes cannot. It returns the task's directory as Nomad names it to the task.
 //
 //  1. alloc/logs becomes read-only and cannot be renamed, by any path to it.
-//  2. Empty file systems cover what the task must not see, and any directory
-//     that would bar its user's way to its own files.
-//  3. What the task should have and step 2 covered is mounted in its old place.
+//  2. Empty file systems mask what the task must not see, and any directory
+//     that would block its user from its own files.
+//  3. What the task should have and step 2 masked is mounted in its old place.
 //  4. A mount point that a reboot took from Nomad is made again.
 //  5. Under Landlock, the mounts that the task cannot use are dropped.
 func (s *Sandbox) buildView(p *accessPlan, fds *taskfs.PathFDs) (dir string, err error) {
@@ -133,7 +133,7 @@ func (p *accessPlan) maskPrivate(fds *taskfs.PathFDs) error {
 		return nil //nolint:nilerr // old releases have none, and a link is not Nomad's
 	}
 	if err := unix.Mount("tmpfs", private.ProcPath(), "tmpfs", unix.MS_RDONLY, "mode=0755"); err != nil {
-		return fmt.Errorf("cover %s: %w", private.Path, err)
+		return fmt.Errorf("mask %s: %w", private.Path, err)
 	}
 	return nil
 }
@@ -179,7 +179,7 @@ func (p *accessPlan) maskHost(allocParents []string) error {
 	return p.masks.add("/tmp", "mode=1777")
 }
 
-// maskBlocker covers the outermost directory above path that the user cannot
+// maskBlocker masks the outermost directory above path that the user cannot
 // search. Nomad makes its data directory 0700, and before 1.8 offers tasks no
 // path around it. The user could reach nothing in there, so loses nothing.
 func (p *accessPlan) maskBlocker(path string, user account.User) error {
@@ -188,7 +188,7 @@ func (p *accessPlan) maskBlocker(path string, user account.User) error {
 		dir = filepath.Join(dir, name)
 		var st unix.Stat_t
 		if unix.Stat(dir, &st) != nil {
-			return nil //nolint:nilerr // covered already
+			return nil //nolint:nilerr // masked already
 		}
 		if !mayExecute(user, &st) {
 			return p.masks.hide(dir)
@@ -197,8 +197,9 @@ func (p *accessPlan) maskBlocker(path string, user account.User) error {
 	return nil
 }
 
-// restoreUnveiled brings back unveiled paths that lie beneath a cover. They
-// may inherit Landlock's rights from it, so the mount withholds what it can.
+// restoreUnveiled brings back unveiled paths that lie beneath a mask. They may
+// inherit Landlock's rights from it, so the mount is made read-only or noexec where
+// it can be.
 func (p *accessPlan) restoreUnveiled(concealed []string, restoreOwn func() error, fds *taskfs.PathFDs) error {
 	// Outer paths come before inner ones, and a link's target before the link.
 	depth := func(r rule) int {

@@ -68,7 +68,7 @@ func newSupervisor(l protocol.Launch) (*supervisor, error) {
 	}
 	signal.Notify(s.childEnded, unix.SIGCHLD)
 	signal.Notify(s.republish, protocol.SignalRepublish)
-	// At shutdown these go to every process, and we should outlast the task to
+	// At shutdown these go to every process, and we should outlive the task to
 	// record its result. Caught rather than ignored, or the task would ignore them too.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT, unix.SIGPIPE)
 	stopIgnoringSignals()

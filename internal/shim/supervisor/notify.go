@@ -63,7 +63,7 @@ func isMeantToEnd(sig syscall.Signal) bool {
 }
 
 // handlesSignal reports whether a process catches, ignores, blocks or awaits sig.
-// Where /proc hides the process, it takes the job's word for it.
+// Where /proc hides the process, it trusts the job's choice of signal.
 func handlesSignal(pid int, sig syscall.Signal) bool {
 	status, err := proc.Read(pid, "status")
 	if err != nil || sig < 1 {

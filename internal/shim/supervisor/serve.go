@@ -17,7 +17,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 )
 
-// call is an authentic request, with the descriptors that came with it.
+// call is an authenticated request, with the descriptors that came with it.
 type call struct {
 	protocol.Request
 	conn  *jsonsock.Conn

@@ -70,7 +70,7 @@ func (s *supervisor) startTask() error {
 	return err
 }
 
-// run supervises the task until it has ended for good.
+// run supervises the task until it has ended and will not be restarted.
 func (s *supervisor) run() {
 	for again := true; again; again = s.startAgain() {
 		for s.pid != 0 {
@@ -136,9 +136,10 @@ func (s *supervisor) beginRestart(c call) error {
 	return nil
 }
 
-// startAgain starts the program anew if a restart is what ended it.
+// startAgain starts the program again if a restart is what ended it.
 func (s *supervisor) startAgain() bool {
-	// Requests that came during the sweep, a stop among them, come first.
+	// Requests that came while leftover processes were being killed, a stop among them,
+	// come first.
 	for pending := true; pending; {
 		select {
 		case c := <-s.calls:
@@ -208,7 +209,7 @@ func (s *supervisor) killLeftovers() {
 
 // collectGarbage runs the collector after every few requests, or script checks
 // would grow the heap to the runtime's minimum of 4 MiB. The collector's own
-// tables take 1 MiB, which a shim that gets few requests is spared.
+// tables take 1 MiB, which a shim that gets few requests never pays.
 func (s *supervisor) collectGarbage() {
 	const first, every = 64, 8
 	if s.served++; s.served >= first && s.served%every == 0 {

@@ -72,7 +72,7 @@ func Token(path string) (string, error) {
 	return token, nil
 }
 
-// withoutVariable wants a name such as CONSUL_HTTP_TOKEN, since a token from
+// withoutVariable requires a name such as CONSUL_HTTP_TOKEN, since a token from
 // before Consul 1.4 may itself hold "=".
 func withoutVariable(line string) string {
 	name, value, assigned := strings.Cut(strings.TrimPrefix(line, "export "), "=")

@@ -51,7 +51,7 @@ func (p Protocol) is(other Protocol) bool { return p == other }
 
 func (f follower) follows(service string) bool { return f.service == service || f.service == wildcard }
 
-// warnOfSideEffects reports what Consul would let change without a word.
+// warnOfSideEffects reports what Consul would let change silently.
 func (s *switcher) warnOfSideEffects() {
 	followers := s.start.followers()
 	for _, name := range s.Services {

@@ -18,7 +18,7 @@ type Plan struct {
 	// Summary says what the plan is for, or why it has no steps.
 	Summary []string
 	Steps   []Step
-	// Losses is what the plan removes for good.
+	// Losses is what the plan removes permanently.
 	Losses   []string
 	Warnings []string
 }

@@ -81,7 +81,7 @@ func (u Usage) Advise(steps []Step) []string {
 }
 
 // Prune plans the deletion of the named ingress gateway entries or, with no
-// names, of all that are sure to be unused. Naming an entry overrides a doubt,
+// names, of all that are sure to be unused. Naming an entry overrides an incomplete survey,
 // but not a known user.
 func Prune(mesh Mesh, usage Usage, names []string) (Plan, error) {
 	var p Plan

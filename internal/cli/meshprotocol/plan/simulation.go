@@ -58,7 +58,7 @@ func (s *simulation) try(w write) error {
 	return nil
 }
 
-// check judges a step that is already in s.now.
+// check validates a step that is already in s.now.
 func (s *simulation) check(step Step) error {
 	key := step.Entry().Key()
 	switch {
@@ -98,7 +98,7 @@ func (s *simulation) soundBefore(step Step, service string) bool {
 	return s.checkService(service) == nil
 }
 
-// checkService judges a service's chain, intentions and listeners.
+// checkService validates a service's chain, intentions and listeners.
 func (s *simulation) checkService(service string) error {
 	p, err := s.now.compile(service)
 	if err != nil {
