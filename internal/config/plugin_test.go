@@ -76,12 +76,12 @@ func TestEveryPluginKey(t *testing.T) {
 			IPRanges: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::5/128")},
 		}},
 		Consul: Consul{
-			Endpoint: endpoint.Endpoint{Address: "https://localhost:8501", Token: "secret", TLS: endpoint.TLS{"ca", "cert", "key", "agent"}},
+			Endpoint: endpoint.Endpoint{Address: "https://localhost:8501", Token: "secret", TLS: endpoint.TLS{CAFile: "ca", CertFile: "cert", KeyFile: "key", ServerName: "agent"}},
 			Servers:  []string{"10.0.0.1:8503", "[fd00::1]:8503", "[fd00::2]:1"}, Transport: TransportGRPC, Domain: "mesh",
-			ServerTLS: &endpoint.TLS{"sca", "scert", "skey", "server"},
+			ServerTLS: &endpoint.TLS{CAFile: "sca", CertFile: "scert", KeyFile: "skey", ServerName: "server"},
 		},
 		Nomad: Nomad{
-			Endpoint: endpoint.Endpoint{Address: "https://nomad.example.com:443", TokenFile: "token", TLS: endpoint.TLS{"nca", "ncert", "nkey", "client"}},
+			Endpoint: endpoint.Endpoint{Address: "https://nomad.example.com:443", TokenFile: "token", TLS: endpoint.TLS{CAFile: "nca", CertFile: "ncert", KeyFile: "nkey", ServerName: "client"}},
 			Rejoin:   true, ServerServiceName: "nomad-eu",
 		},
 	}
@@ -106,7 +106,7 @@ func TestConsulBlockAndVariables(t *testing.T) {
 		{
 			`address = "https://own:1" tls_server_name = "own"`,
 			environment{"CONSUL_CAPATH": "cas", "CONSUL_CLIENT_CERT": "c", "CONSUL_CLIENT_KEY": "k", "CONSUL_TLS_SERVER_NAME": "env"},
-			endpoint.Endpoint{Address: "https://own:1", TLS: endpoint.TLS{"cas", "c", "k", "own"}},
+			endpoint.Endpoint{Address: "https://own:1", TLS: endpoint.TLS{CAFile: "cas", CertFile: "c", KeyFile: "k", ServerName: "own"}},
 		},
 		{``, environment{"CONSUL_HTTP_TOKEN": "env"}, endpoint.Endpoint{Address: local, Token: "env"}},
 		{``, environment{"CONSUL_HTTP_TOKEN": "env", "CONSUL_HTTP_TOKEN_FILE": "f"}, endpoint.Endpoint{Address: local, TokenFile: "f"}},

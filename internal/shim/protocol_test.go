@@ -143,7 +143,9 @@ func TestStoredFormatsOfVersion1(t *testing.T) {
 			Protocol: 1, BootID: "6f1c0a52-7d0e-4b1c-9a55-0c3d1f2e4a6b", PID: 4242, StartTime: 987654,
 			Cgroup: cgroup.Group{Unified: "/u", Freezer: "/f", Memory: "/m", CPU: "/c", CPUSet: "/s", Ours: []string{"/u"}},
 		},
-		protocol.ExitFile: &protocol.StoredExit{1, &Exit{137, 9, true, time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC), "why"}},
+		protocol.ExitFile: &protocol.StoredExit{Version: 1, Exit: &Exit{
+			Code: 137, Signal: 9, OOMKilled: true, At: time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC), Failure: "why",
+		}},
 	} {
 		written, err := json.Marshal(want)
 		testkit.Must(t, err)
