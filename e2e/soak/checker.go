@@ -19,7 +19,7 @@ const (
 	badStart      breach = "starts without a valid bundle"
 	badBundle     breach = "torn or older bundles"
 	taskStopped   breach = "tasks stopped by the driver"
-	reloadOwed    breach = "reloads owed and not delivered"
+	reloadOwed    breach = "reloads due and not delivered"
 	badHandshake  breach = "handshakes that failed while a renewal was possible"
 	leakedProcess breach = "leaked processes"
 	leakedMount   breach = "leaked mounts"
