@@ -73,6 +73,7 @@ func TestRecordAndMountGoWithTheAllocationAndNoSooner(t *testing.T) {
 	n.start(spec)
 	n.Close() // so that nothing releases the mount
 	n.launch(nil)
+	n.startNode()
 	records := func() int {
 		n.node.CollectGarbage(t.Context(), nodeTasks{n.Driver})
 		slots, err := state.Slots(n.config.StateDir)

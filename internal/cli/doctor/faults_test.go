@@ -130,7 +130,7 @@ func nomadFaults() []fault {
 			n.applySettings()
 			n.plugin("require_rule = true\n" + rule("*", "web"))
 		}},
-		{"first release", "settings", Warn, "too old to tell", "finish an upgrade", func(n *fixture) { n.report = nil }},
+		{"first release", "settings", Warn, "too old to report its settings", "finish an upgrade", func(n *fixture) { n.report = nil }},
 
 		{"the client's", "environment", Warn, "holds a token in NOMAD_TOKEN", "token_file", func(n *fixture) {
 			n.clientEnv = maps.Clone(n.env)
@@ -251,10 +251,10 @@ func hostFaults() []fault {
 		{"drifting", "clock", Warn, "behind", "NTP", serverClock(40 * time.Second)},
 		{"not synchronised", "clock", Warn, "kernel", "NTP", func(n *fixture) { n.host.ClockSynchronised = false }},
 
-		{"read-only", "cgroups", Warn, "none are writable", "read-write", func(n *fixture) { n.host.UID, n.host.Cgroups = 0, cgroup.Off }},
+		{"read-only", "cgroups", Warn, "no cgroups are writable", "read-write", func(n *fixture) { n.host.UID, n.host.Cgroups = 0, cgroup.Off }},
 		{"not root", "cgroups", Warn, "not root", "as root", func(n *fixture) { n.host.UID = 1000 }},
 
-		{"old kernel", "landlock", Fail, "has none", `sandbox = "none"`, func(n *fixture) { n.host.LandlockABI = 0 }},
+		{"old kernel", "landlock", Fail, "has no Landlock", `sandbox = "none"`, func(n *fixture) { n.host.LandlockABI = 0 }},
 		{"missing path", "landlock", Warn, "/nowhere", "correct the path", func(n *fixture) { n.plugin(fmt.Sprintf(`unveil_paths = ["r:%s"]`, n.path("nowhere"))) }},
 
 		{"mode", "state_dir", Fail, "mode 0755", "chmod 0700", func(n *fixture) { n.must(os.Chmod(n.path("state"), 0o755)) }},

@@ -296,6 +296,6 @@ func TestWithoutTheAPIASiblingThatStartedFirstIsReported(t *testing.T) {
 		a := newAllocation(t)
 		a.startTask(t, "app")
 		supply(t, a.supplier("certs", "app")).Watch(t.Context())
-		a.wantEvents(t, `Task "app" was not held`)
+		a.wantEvents(t, `Task "app" started before its certificate was written`)
 	})
 }
