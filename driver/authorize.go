@@ -7,6 +7,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/syserr"
 )
 
@@ -14,7 +15,7 @@ import (
 func (d *Driver) authorize(spec TaskSpec) (policy.Grant, policy.User, error) {
 	grant, user, err := d.applyPolicy(spec)
 	if err != nil && !errors.Is(err, account.ErrUnavailable) && !syserr.IsShortage(err) {
-		err = jobError{err}
+		err = errfix.JobErrorf("%w", err)
 	}
 	return grant, user, err
 }

@@ -55,7 +55,7 @@ func TestLatestRecordIsFoundThroughEveryChangeOfStateDir(t *testing.T) {
 		stateDir := filepath.Join(n.dir, name)
 		n.launch(block{"issuer": "servers", "state_dir": stateDir})
 		testkit.Must(t, n.Recover(handle))
-		if statuses, err := state.List(stateDir); err != nil || len(statuses) != 1 || statuses[0].Serial != serial {
+		if statuses, err := state.List(stateDir); err != nil || len(statuses) != 1 || statuses[0].Status.Serial != serial {
 			t.Fatalf("in %s the records are %+v (%v), want one with serial %s", name, statuses, err, serial)
 		}
 		n.renew(spec)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
@@ -15,7 +16,10 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/syserr"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
+
+const shortageTimeout = 30 * time.Second
 
 // Recover takes back a task that an earlier plugin started, whether or not it
 // has ended since. It does not wait for Consul. An error means that nothing of
@@ -124,4 +128,16 @@ func (t *task) recoverRecord(ctx context.Context) {
 func certificateOnly(task config.Task) config.Task {
 	task.Command, task.Unveil = "", nil
 	return task
+}
+
+// retryShortage repeats read while it fails for lack of descriptors or memory.
+func retryShortage[T any](ctx context.Context, read func() (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, shortageTimeout)
+	defer cancel()
+	for failures := 1; ; failures++ {
+		value, err := read()
+		if !syserr.IsShortage(err) || !wait.Sleep(ctx, wait.Backoff(failures, 10*time.Millisecond, time.Second)) {
+			return value, err
+		}
+	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // Start puts a checked bundle in the task's directory and then starts its process,
@@ -28,7 +29,10 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 			// nobody has ever opened.
 			holdLogs(spec)()
 		}
-		err = markRecoverable(err)
+		// A fault of the node can take any form, so it is the job's mistakes that are marked.
+		if err != nil && !errfix.IsJobError(err) {
+			err = &RecoverableError{err}
+		}
 	}()
 
 	// 1. Mount secrets/ if a reboot has lost it. This cannot wait, since Nomad may
@@ -142,7 +146,7 @@ func (d *Driver) obtainBundle(ctx context.Context, t *task) (*identity.Bundle, e
 	defer context.AfterFunc(d.ctx, cancel)()
 	bundle, err := t.rotator.Obtain(ctx, d.config.StartTimeout)
 	if issuer.IsRefused(err) && !issuer.IsNodeFault(err) {
-		err = jobError{err}
+		err = errfix.JobErrorf("%w", err)
 	}
 	return bundle, err
 }
@@ -151,7 +155,7 @@ func (d *Driver) obtainBundle(ctx context.Context, t *task) (*identity.Bundle, e
 func (d *Driver) openSiblings(ctx context.Context, t *task) error {
 	for _, block := range t.Config.Deliver {
 		if d.tasks.in(d.node.Store.Slot(t.AllocID, block.Task)) != nil {
-			return jobError{fmt.Errorf("deliver to task %q: it has a certificate of its own; remove the deliver block", block.Task)}
+			return errfix.JobErrorf("deliver to task %q: it has a certificate of its own; remove the deliver block", block.Task)
 		}
 	}
 	if err := t.siblings.Open(); err != nil {

@@ -19,6 +19,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // task is one start of a Nomad task. Its fields are fixed once it is in the
@@ -133,11 +134,4 @@ func exitOf(exit shim.Exit) Exit {
 	return result
 }
 
-func (t *task) ended() bool {
-	select {
-	case <-t.done:
-		return true
-	default:
-		return false
-	}
-}
+func (t *task) ended() bool { return wait.Closed(t.done) }

@@ -30,7 +30,7 @@ func readRecords(c *console, stateDir string) (tasks []state.Summary, complete b
 	case err != nil:
 		return nil, false, fmt.Errorf("read -state-dir: %w", err)
 	}
-	tasks, err = state.Summaries(stateDir)
+	tasks, err = state.List(stateDir)
 	if err != nil {
 		for problem := range strings.SplitSeq(err.Error(), "\n") {
 			c.warnf("%s", problem)

@@ -55,9 +55,9 @@ func runServers(ctx context.Context, c *console, args []string) error {
 	}
 	var candidates []discover.Server
 	if *ofConsul {
-		candidates, err = findConsulServers(ctx, agent)
+		candidates, err = findConsulServers(ctx, agent.Client)
 	} else {
-		candidates, err = findNomadServers(ctx, agent, *service, *region)
+		candidates, err = findNomadServers(ctx, agent.Client, *service, *region)
 	}
 	if err != nil {
 		return fmt.Errorf("find the servers through Consul at %s: %w", ep.Address, err)

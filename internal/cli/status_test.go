@@ -160,7 +160,7 @@ func servePlugin(ts *testscript.TestScript, _ bool, traits []string) {
 		_ = control.Serve(ctx, dir, plugin)
 	})
 	ts.Defer(func() { cancel(); wg.Wait() })
-	for _, err := control.Ping(ctx, dir); err != nil; _, err = control.Ping(ctx, dir) {
+	for _, err := control.Inspect(ctx, dir); err != nil; _, err = control.Inspect(ctx, dir) {
 		ts.Check(ctx.Err())
 		time.Sleep(time.Millisecond)
 	}

@@ -3,6 +3,7 @@ package config
 import (
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
@@ -101,4 +102,16 @@ func (p Plugin) SecretFiles() []string {
 		paths = append(paths, p.Consul.ServerTLS.KeyFile)
 	}
 	return slices.DeleteFunc(paths, func(path string) bool { return path == "" })
+}
+
+// GrantedServices returns the services and patterns for which the plugin's token is used.
+func GrantedServices(rules []Rule) []string {
+	var patterns []string
+	for _, rule := range rules {
+		for _, pattern := range rule.Services {
+			patterns = append(patterns, strings.ReplaceAll(pattern, JobPlaceholder, rule.Job))
+		}
+	}
+	slices.Sort(patterns)
+	return slices.Compact(patterns)
 }

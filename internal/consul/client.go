@@ -66,7 +66,7 @@ func New(options issuer.Options) *Client {
 		Signings:  newPool(SignSlots, StartSlots),
 		rules:     options.Rules,
 		onRequest: options.OnRequest,
-		agent:     sync.OnceValues(func() (*consulapi.Agent, error) { return consulapi.NewAgent(options.Consul.Endpoint) }),
+		agent:     sync.OnceValues(func() (*consulapi.Agent, error) { return consulapi.New(options.Consul.Endpoint) }),
 		throttle:  newThrottle(),
 		changed:   wait.NewSignal(),
 	}

@@ -83,10 +83,10 @@ func (c *Client) checkToken(ctx context.Context) error {
 }
 
 // checkRuledServices fails if the token may have none of the services that the
-// rules grant.
+// rules grant. A pattern leaves that open.
 func (c *Client) checkRuledServices(ctx context.Context, token string) error {
-	services := namedServices(c.rules)
-	if len(services) == 0 {
+	services := config.GrantedServices(c.rules)
+	if len(services) == 0 || strings.Contains(strings.Join(services, ""), "*") {
 		return nil
 	}
 	allowed, err := c.MayWrite(ctx, token, services...)
@@ -95,21 +95,4 @@ func (c *Client) checkRuledServices(ctx context.Context, token string) error {
 	}
 	return Misconfigured("the plugin's Consul token lacks service:write on every service that the allow rules grant",
 		fmt.Sprintf(`grant it service %q { policy = "write" }, and the same for any others`, services[0]))
-}
-
-// namedServices returns every service that the rules grant, or none if a
-// pattern leaves that open.
-func namedServices(rules []config.Rule) []string {
-	var services []string
-	for _, rule := range rules {
-		for _, pattern := range rule.Services {
-			service := strings.ReplaceAll(pattern, config.JobPlaceholder, rule.Job)
-			if strings.Contains(service, "*") {
-				return nil
-			}
-			services = append(services, service)
-		}
-	}
-	slices.Sort(services)
-	return slices.Compact(services)
 }

@@ -11,12 +11,6 @@ import (
 // ErrNotRunning means that no plugin listens in the state directory.
 var ErrNotRunning = errors.New("the plugin is not running")
 
-// Ping returns the version of the plugin that runs in stateDir.
-func Ping(ctx context.Context, stateDir string) (string, error) {
-	answer, err := call(ctx, stateDir, request{Version: protocolVersion, Operation: opPing})
-	return answer.Build, err
-}
-
 // Inspect describes the plugin that runs in stateDir.
 func Inspect(ctx context.Context, stateDir string) (Plugin, error) {
 	answer, err := call(ctx, stateDir, request{Version: protocolVersion, Operation: opPing, WantReport: true})

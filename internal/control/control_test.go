@@ -26,7 +26,7 @@ const pingDirVariable = "LEAF_TEST_PING_DIR"
 
 func TestMain(m *testing.M) {
 	if dir := os.Getenv(pingDirVariable); dir != "" {
-		_, err := Ping(context.Background(), dir)
+		_, err := Inspect(context.Background(), dir)
 		fmt.Print(err)
 		return
 	}
@@ -87,8 +87,8 @@ func TestRenewCarriesNamesMessagesAndErrors(t *testing.T) {
 	if _, err := Renew(t.Context(), dir, "id", "bad"); err == nil || err.Error() != "denied" {
 		t.Errorf("error = %v, want the renewer's", err)
 	}
-	if got, err := Ping(t.Context(), dir); got != version.String() || err != nil {
-		t.Errorf("Ping = %q, %v", got, err)
+	if got, err := Inspect(t.Context(), dir); got.Build != version.String() || err != nil {
+		t.Errorf("Inspect = %q, %v", got.Build, err)
 	}
 }
 
@@ -96,8 +96,8 @@ func TestStaleSocketReadsAsNotRunningAndIsReplaced(t *testing.T) {
 	dir := t.TempDir()
 	wantNotRunning := func(dir string) {
 		t.Helper()
-		if _, err := Ping(t.Context(), dir); !errors.Is(err, ErrNotRunning) {
-			t.Errorf("Ping: %v, want ErrNotRunning", err)
+		if _, err := Inspect(t.Context(), dir); !errors.Is(err, ErrNotRunning) {
+			t.Errorf("Inspect: %v, want ErrNotRunning", err)
 		}
 	}
 	wantNotRunning(filepath.Join(dir, "missing"))

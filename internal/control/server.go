@@ -2,8 +2,8 @@ package control
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"net"
 	"os"
 	"sync"
 	"time"
@@ -84,16 +84,10 @@ func readRequest(conn *jsonsock.Conn) (request, error) {
 
 // checkPeer still holds if someone loosens the modes of state_dir.
 func checkPeer(conn *jsonsock.Conn) error {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return err
-	}
 	var peer *unix.Ucred
-	var peerErr error
-	err = raw.Control(func(fd uintptr) {
-		peer, peerErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-	})
-	if err := errors.Join(err, peerErr); err != nil {
+	err := net.ErrClosed
+	jsonsock.WithDescriptor(conn, func(fd int) { peer, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err != nil {
 		return fmt.Errorf("identify the caller: %w", err)
 	}
 	if peer.Uid != 0 && int(peer.Uid) != os.Geteuid() {

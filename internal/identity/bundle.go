@@ -28,7 +28,7 @@ type Bundle struct {
 	keyPEM []byte
 }
 
-// Check returns a set if the key matches the certificate, the certificate
+// Check returns a bundle if the key matches the certificate, the certificate
 // names what was wanted, its dates hold at now, and it chains to the roots.
 // The bundle's chain is put in order.
 func Check(leaf Leaf, roots *Roots, want Spec, now time.Time) (*Bundle, error) {

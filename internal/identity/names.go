@@ -26,7 +26,7 @@ func sortedSANs(names []string, addresses []netip.Addr) SANs {
 	return SANs{slices.Compact(sans.DNSNames), slices.Compact(sans.IPAddresses)}
 }
 
-// Fallbacks returns what to ask for, in order, if the CA refuses w. The first to
+// Fallbacks returns what to ask for, in order, if the CA refuses s. The first to
 // go are optional names such as my_api.service.consul, which Consul's DNS serves
 // but Vault refuses, since they are not host names.
 func (s Spec) Fallbacks() []Spec {

@@ -46,15 +46,8 @@ func (m *Manager) now() time.Time { return m.wallClock().Round(0) }
 // Run wakes the rotators after a suspend or a clock jump, neither of which
 // their timers notice, until ctx ends.
 func (m *Manager) Run(ctx context.Context) {
-	ticker := time.NewTicker(clockCheckInterval)
-	defer ticker.Stop()
 	wall, monotonic := m.now(), time.Now()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-		}
+	for wait.Sleep(ctx, clockCheckInterval) {
 		if drift := m.now().Sub(wall) - time.Since(monotonic); drift.Abs() >= clockJump {
 			wall, monotonic = m.now(), time.Now()
 			m.Wake()

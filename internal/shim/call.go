@@ -159,7 +159,7 @@ func (e *exchange) close() {
 func send(c *jsonsock.Conn, message any, files ...*os.File) error {
 	line, err := json.Marshal(message)
 	if err == nil && len(line) >= protocol.MaxMessage {
-		err = &JobError{Err: fmt.Errorf("the command and its environment exceed %d MiB", protocol.MaxMessage>>20)}
+		err = errfix.JobErrorf("the command and its environment exceed %d MiB", protocol.MaxMessage>>20)
 	}
 	if err != nil {
 		return err

@@ -146,7 +146,7 @@ func drain(output *os.File, to io.Writer) {
 	}
 	const largestPipe = 1 << 20
 	buffer := make([]byte, 32<<10)
-	withDescriptor(output, func(fd int) {
+	jsonsock.WithDescriptor(output, func(fd int) {
 		for taken := 0; taken < largestPipe; {
 			n, err := unix.Read(fd, buffer)
 			if err != nil || n == 0 {
@@ -180,14 +180,7 @@ func resize(terminal *os.File, size TerminalSize) {
 		return
 	}
 	window := &unix.Winsize{Row: uint16(min(size.Height, math.MaxUint16)), Col: uint16(min(size.Width, math.MaxUint16))}
-	withDescriptor(terminal, func(fd int) {
+	jsonsock.WithDescriptor(terminal, func(fd int) {
 		_ = unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, window) // fails only once it has hung up
 	})
-}
-
-// withDescriptor calls use unless f is closed. Unlike Fd, it leaves f non-blocking.
-func withDescriptor(f *os.File, use func(fd int)) {
-	if raw, err := f.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { use(int(fd)) })
-	}
 }

@@ -20,13 +20,9 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
-
-func isJobError(err error) bool {
-	_, ok := errors.AsType[*JobError](err)
-	return ok
-}
 
 // TestBlockedProgramNamesTheFix has the mistakes in command itself.
 func TestMistakesInTheJobAreJobErrors(t *testing.T) {
@@ -129,7 +125,7 @@ func probeStartLimited(args []string) error {
 	switch _, err := Start(context.Background(), args[0], spec); {
 	case err == nil:
 		fmt.Println("started")
-	case isJobError(err):
+	case errfix.IsJobError(err):
 		fmt.Println("job:", err)
 	default:
 		fmt.Println("node:", err)
@@ -202,7 +198,7 @@ func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
 		change(k)
 		starts.Go(func() {
 			_, err := start(bounded(t), k.dir, k.spec, 8*time.Second)
-			if err == nil || isJobError(err) || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "hung mount") {
+			if err == nil || errfix.IsJobError(err) || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "hung mount") {
 				t.Errorf("got %v, want the node's error with %q", err, want)
 			}
 			equal(t, "the number of processes left", len(k.processes()), 0)

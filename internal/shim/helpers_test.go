@@ -22,6 +22,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -141,14 +142,14 @@ func (k *task) run() string {
 // requireRefusal wants the start to fail as the job's own mistake.
 func (k *task) requireRefusal(want ...string) {
 	k.t.Helper()
-	if err := k.failToStart(want...); !isJobError(err) {
+	if err := k.failToStart(want...); !errfix.IsJobError(err) {
 		k.t.Errorf("error %.200q does not blame the job", err)
 	}
 }
 
 func (k *task) requireNodeError(want ...string) {
 	k.t.Helper()
-	if err := k.failToStart(want...); isJobError(err) {
+	if err := k.failToStart(want...); errfix.IsJobError(err) {
 		k.t.Errorf("error %q blames the job", err)
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // Process is the plugin's handle on one shim. It is safe for concurrent use.
@@ -81,10 +82,8 @@ func (p *Process) watch() {
 				break
 			}
 		}
-		select {
-		case <-p.attached.Done():
+		if !wait.Sleep(p.attached, pause) {
 			return
-		case <-time.After(pause):
 		}
 	}
 	close(p.ended)
@@ -126,14 +125,7 @@ func (p *Process) Wait(ctx context.Context) (Exit, error) {
 	}
 }
 
-func (p *Process) hasEnded() bool {
-	select {
-	case <-p.ended:
-		return true
-	default:
-		return false
-	}
-}
+func (p *Process) hasEnded() bool { return wait.Closed(p.ended) }
 
 // SetEnv changes variables for the processes that the shim starts from now on:
 // by Restart, after a death by Notify, and by Exec. The change travels with the

@@ -134,7 +134,7 @@ func TestReusedNumberIsNeverSignalled(t *testing.T) {
 	k := newTask(t, "")
 
 	_, err := Attach(k.dir, otherBoot)
-	equal(t, "the error after a reboot", err, ErrGone)
+	equal(t, "the error after a reboot", err, proc.ErrGone)
 	p := k.attach(otherStart)
 	if exit := waitExit(t, p); exit.Failure == "" {
 		t.Errorf("exit is %+v, want a failure", exit)

@@ -12,12 +12,9 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
 var (
-	// ErrGone means that the machine has rebooted since the task started.
-	ErrGone = proc.ErrGone
 	// ErrNotRunning means that the task has ended, or is being stopped.
 	ErrNotRunning = protocol.ErrNotRunning
 	// ErrDetached ends the calls that were waiting when Detach was called.
@@ -31,9 +28,6 @@ type (
 	Ref = proc.Ref
 	// Exit is how a process ended.
 	Exit = protocol.Exit
-	// JobError is a failure of Start that is the job's own mistake. Any other is a
-	// fault of the node, which may be transient.
-	JobError = sandbox.JobError
 )
 
 // Session is a command to run inside a task. Package driver exports it, so its

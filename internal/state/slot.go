@@ -49,19 +49,9 @@ func Slots(stateDir string) ([]Slot, error) {
 	return slots, nil
 }
 
-// List returns the status in every record, whether or not the plugin is
+// List returns the summary of every record, whether or not the plugin is
 // running. Records that cannot be read are left out and named in the error.
-func List(stateDir string) ([]Status, error) {
-	summaries, err := Summaries(stateDir)
-	var statuses []Status
-	for _, summary := range summaries {
-		statuses = append(statuses, summary.Status)
-	}
-	return statuses, err
-}
-
-// Summaries is List with the whole of each summary.
-func Summaries(stateDir string) ([]Summary, error) {
+func List(stateDir string) ([]Summary, error) {
 	slots, err := Slots(stateDir)
 	problems := []error{err}
 	var summaries []Summary

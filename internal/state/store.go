@@ -113,10 +113,11 @@ func (s *Store) Statuses() (statuses []Status) {
 // Unclaimed lists the tasks that are running by their records, but that are
 // neither tracked nor being worked on.
 func (s *Store) Unclaimed() (tasks []TaskID) {
-	statuses, _ := List(s.dir) // the status command names the records that cannot be read
+	summaries, _ := List(s.dir) // the status command names the records that cannot be read
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, status := range statuses {
+	for _, summary := range summaries {
+		status := summary.Status
 		slot := s.Slot(status.AllocID, status.Task)
 		if t := s.tracked[slot]; !status.Stopped && s.locked[slot] == nil && (t == nil || t.destroyed) {
 			tasks = append(tasks, status.ID())

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -94,6 +95,7 @@ func readAgentConfig(paths []string) (*agentConfig, Result) {
 		return nil, fail("%s holds no .hcl or .json file", strings.Join(paths, ", ")).fix(wherePath)
 	}
 	agent := &agentConfig{Region: "global"}
+	agent.Client.Options = map[string]string{}
 	var misencoded []string
 	for _, file := range files {
 		text, err := textfile.Read(file, maxConfigFile)
@@ -211,12 +213,7 @@ func (a *agentConfig) merge(later agentConfig, file agentFile) {
 	a.consul.merge(later.consul)
 	a.Client.Enabled = a.Client.Enabled || later.Client.Enabled
 	a.Client.AllocDir = cmp.Or(later.Client.AllocDir, a.Client.AllocDir)
-	for name, value := range later.Client.Options {
-		if a.Client.Options == nil {
-			a.Client.Options = map[string]string{}
-		}
-		a.Client.Options[name] = value
-	}
+	maps.Copy(a.Client.Options, later.Client.Options)
 	for _, block := range later.Plugins {
 		block.file = file.path
 		i := slices.IndexFunc(a.Plugins, func(earlier *pluginBlock) bool { return earlier.Name == block.Name })

@@ -25,7 +25,7 @@ const (
 
 // reachConsul returns a client with the plugin's token, or nil unless the agent
 // answers and knows a leader.
-func reachConsul(ctx context.Context, ep endpoint.Endpoint) *api.Client {
+func reachConsul(ctx context.Context, ep endpoint.Endpoint) *consulapi.Agent {
 	client, err := consulapi.New(ep)
 	if err != nil {
 		return nil

@@ -11,13 +11,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hashicorp/consul/api"
-
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/node"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -85,7 +85,7 @@ type checker struct {
 	running runningPlugin
 
 	issuer    issuer.Issuer
-	consulAPI func() *api.Client
+	consulAPI func() *consulapi.Agent
 	roots     func() (*identity.Roots, error)
 	nomad     func() (nomadAgent, error)
 }
@@ -157,11 +157,11 @@ func Run(ctx context.Context, paths []string, host Host) []Result {
 
 func (c *checker) prepareClients(ctx context.Context) {
 	c.issuer = node.NewIssuer(issuer.Options{Plugin: c.plugin})
-	c.consulAPI = sync.OnceValue(func() *api.Client { return reachConsul(ctx, c.plugin.Consul.Endpoint) })
+	c.consulAPI = sync.OnceValue(func() *consulapi.Agent { return reachConsul(ctx, c.plugin.Consul.Endpoint) })
 	c.roots = sync.OnceValues(func() (*identity.Roots, error) { return c.issuer.ConfirmRoots(ctx) })
 	c.nomad = sync.OnceValues(func() (nomadAgent, error) { return askNomad(ctx, c.plugin.Nomad.Endpoint) })
 	if c.consulIsElsewhere() {
-		c.consulAPI = func() *api.Client { return nil }
+		c.consulAPI = func() *consulapi.Agent { return nil }
 		c.roots = func() (*identity.Roots, error) { return nil, errNotProbed }
 	}
 	if c.nomadIsElsewhere() {
@@ -172,27 +172,18 @@ func (c *checker) prepareClients(ctx context.Context) {
 // runAll runs the checks side by side. One that is still running when ctx ends, as on
 // a hung file system, is abandoned.
 func (c *checker) runAll(ctx context.Context, all []check) []Result {
-	type answer struct {
-		index  int
-		result Result
-	}
-	answers := make(chan answer, len(all))
+	withGrace, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	defer giveUp()
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(grace, giveUp) })()
+	late := fail("no answer in time").fix("look for a hung agent or file system, then run this again")
 	results := make([]Result, len(all))
+	var wg sync.WaitGroup
 	for i, each := range all {
-		results[i] = fail("no answer in time").fix("look for a hung agent or file system, then run this again")
-		go func() { answers <- answer{i, each.run(c, ctx)} }()
+		wg.Go(func() {
+			results[i] = wait.ResultOr(withGrace, late, func() Result { return each.run(c, ctx) })
+			results[i].Check = each.name
+		})
 	}
-	giveUp := make(chan struct{})
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(grace, func() { close(giveUp) }) })()
-	for range all {
-		select {
-		case a := <-answers:
-			results[a.index] = a.result
-		case <-giveUp:
-		}
-	}
-	for i, each := range all {
-		results[i].Check = each.name
-	}
+	wg.Wait()
 	return results
 }

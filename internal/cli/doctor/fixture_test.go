@@ -192,7 +192,7 @@ func (n *fixture) startPlugin() {
 	var wg sync.WaitGroup
 	wg.Go(func() { _ = control.Serve(ctx, n.path("state"), plugin) })
 	n.t.Cleanup(func() { cancel(); wg.Wait() })
-	for _, err := control.Ping(ctx, n.path("state")); err != nil; _, err = control.Ping(ctx, n.path("state")) {
+	for _, err := control.Inspect(ctx, n.path("state")); err != nil; _, err = control.Inspect(ctx, n.path("state")) {
 		n.must(ctx.Err())
 		time.Sleep(time.Millisecond)
 	}

@@ -120,7 +120,7 @@ func (c *checker) checkNomadServers(ctx context.Context) Result {
 	if c.lacksPluginToken() {
 		return skip(needsPluginToken)
 	}
-	servers, err := discover.Nomad{Consul: client, Service: settings.ServerServiceName, Region: c.agent.Region, TLS: settings.TLS}.Find(ctx)
+	servers, err := discover.Nomad{Consul: client.Client, Service: settings.ServerServiceName, Region: c.agent.Region, TLS: settings.TLS}.Find(ctx)
 	if err != nil {
 		result := failWith(err, "check the Consul agent and the plugin's token")
 		if own := c.agent.consul.ServerServiceName; own != "" && own != settings.ServerServiceName {

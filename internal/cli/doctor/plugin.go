@@ -10,9 +10,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 )
 
-const (
-	runAsClient = "run this as the Nomad client's user, usually root"
-)
+const runAsClient = "run this as the Nomad client's user, usually root"
 
 func (c *checker) checkPluginFile(context.Context) Result {
 	dir := c.agent.pluginDir()

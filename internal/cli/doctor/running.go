@@ -14,6 +14,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const (
@@ -33,17 +34,10 @@ type runningPlugin struct {
 func askPlugin(ctx context.Context, stateDir string) runningPlugin {
 	ctx, cancel := context.WithTimeout(ctx, inspectTimeout)
 	defer cancel()
-	answer := make(chan runningPlugin, 1)
-	go func() {
+	return wait.ResultOr(ctx, runningPlugin{err: errors.New("the plugin did not answer in time")}, func() runningPlugin {
 		plugin, err := control.Inspect(ctx, stateDir)
-		answer <- runningPlugin{plugin, err}
-	}()
-	select {
-	case running := <-answer:
-		return running
-	case <-ctx.Done():
-		return runningPlugin{err: errors.New("the plugin did not answer in time")}
-	}
+		return runningPlugin{plugin, err}
+	})
 }
 
 // environment returns the Nomad client's, or nil if it is not known.

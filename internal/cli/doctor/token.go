@@ -10,7 +10,6 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
 )
 
@@ -41,7 +40,7 @@ func (c *checker) checkToken(ctx context.Context) Result {
 	}
 	_, _, err = client.ACL().TokenReadSelf((&api.QueryOptions{Token: cmp.Or(token, consulapi.Anonymous)}).WithContext(ctx))
 	says := func(text string) bool { return err != nil && strings.Contains(err.Error(), text) }
-	services := ruledServices(c.plugin.Rules)
+	services := config.GrantedServices(c.plugin.Rules)
 	switch {
 	case says("ACL support disabled") && c.plugin.RequireRule:
 		return ok("Consul's ACLs are off, so the allow rules alone decide")
@@ -57,7 +56,7 @@ func (c *checker) checkToken(ctx context.Context) Result {
 
 	var denied []string
 	if err == nil {
-		denied, err = deniedServices(ctx, c.plugin.Consul.Endpoint, services)
+		denied, err = deniedServices(ctx, client, services)
 	}
 	switch {
 	case err != nil:
@@ -80,26 +79,10 @@ func adviseOnDenied(patterns []string) Result {
 		fix(`give its policy each service in use, or service_prefix %q { policy = "write" }`, prefix)
 }
 
-// ruledServices returns the patterns for which the plugin's token is used.
-func ruledServices(rules []config.Rule) []string {
-	var patterns []string
-	for _, rule := range rules {
-		for _, pattern := range rule.Services {
-			patterns = append(patterns, strings.ReplaceAll(pattern, config.JobPlaceholder, rule.Job))
-		}
-	}
-	slices.Sort(patterns)
-	return slices.Compact(patterns)
-}
-
 func sampleOf(pattern string) string { return strings.ReplaceAll(pattern, "*", anyText) }
 
 // deniedServices returns the patterns on which the plugin's token lacks service:write.
-func deniedServices(ctx context.Context, ep endpoint.Endpoint, patterns []string) (denied []string, err error) {
-	agent, err := consulapi.NewAgent(ep)
-	if err != nil {
-		return nil, err
-	}
+func deniedServices(ctx context.Context, agent *consulapi.Agent, patterns []string) (denied []string, err error) {
 	samples := make([]string, len(patterns))
 	for i, pattern := range patterns {
 		samples[i] = sampleOf(pattern)

@@ -3,7 +3,6 @@ package meshprotocol
 import (
 	"bytes"
 	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -12,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 	"unicode"
 
@@ -186,11 +186,7 @@ func (b Backup) checksum() string {
 		lines = append(lines, fmt.Sprintf("%s/%s=%s\n", o.Kind, o.Name, o.Entry.Digest()))
 	}
 	slices.Sort(lines)
-	sum := sha256.New()
-	for _, line := range lines {
-		sum.Write([]byte(line))
-	}
-	return "sha256:" + hex.EncodeToString(sum.Sum(nil))
+	return fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(strings.Join(lines, ""))))
 }
 
 // CheckCluster refuses a backup that was taken from another cluster.

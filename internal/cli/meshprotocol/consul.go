@@ -44,7 +44,7 @@ func Connect(ctx context.Context, ep endpoint.Endpoint) (*Consul, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Consul{api: client, ep: ep}
+	c := &Consul{api: client.Client, ep: ep}
 	options := (&api.QueryOptions{}).WithContext(ctx)
 
 	var self struct {

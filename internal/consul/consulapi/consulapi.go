@@ -27,40 +27,24 @@ type Agent struct {
 	settings *api.Config
 }
 
-// NewAgent returns a client for the endpoint. It contacts nothing and reads no
+// New returns a client for the endpoint. It contacts nothing and reads no
 // file: the token file is read for each request, and the TLS files for each
 // connection. A token in QueryOptions replaces the endpoint's.
-func NewAgent(agent endpoint.Endpoint) (*Agent, error) {
-	settings, err := settingsFor(agent)
+func New(agent endpoint.Endpoint) (*Agent, error) {
+	transport, base, err := agent.Transport("Consul")
 	if err != nil {
 		return nil, err
+	}
+	transport.MaxConnsPerHost, transport.MaxIdleConnsPerHost, transport.IdleConnTimeout = MaxConnections, MaxConnections, idleTimeout
+	settings := &api.Config{
+		Scheme: base.Scheme, Address: base.Host, PathPrefix: strings.TrimRight(base.Path, "/"),
+		// consul/api fills an empty token from the environment.
+		Token:      endpointToken,
+		HttpClient: endpoint.NewClient(&guard{agent: agent, next: transport}),
 	}
 	client, err := api.NewClient(settings)
 	if err != nil {
 		return nil, err
 	}
 	return &Agent{Client: client, settings: settings}, nil
-}
-
-// New is NewAgent for a caller that needs only consul/api's calls.
-func New(agent endpoint.Endpoint) (*api.Client, error) {
-	client, err := NewAgent(agent)
-	if err != nil {
-		return nil, err
-	}
-	return client.Client, nil
-}
-
-func settingsFor(agent endpoint.Endpoint) (*api.Config, error) {
-	transport, base, err := agent.Transport("Consul")
-	if err != nil {
-		return nil, err
-	}
-	transport.MaxConnsPerHost, transport.MaxIdleConnsPerHost, transport.IdleConnTimeout = MaxConnections, MaxConnections, idleTimeout
-	return &api.Config{
-		Scheme: base.Scheme, Address: base.Host, PathPrefix: strings.TrimRight(base.Path, "/"),
-		// consul/api fills an empty token from the environment.
-		Token:      endpointToken,
-		HttpClient: endpoint.NewClient(&guard{agent: agent, next: transport}),
-	}, nil
 }

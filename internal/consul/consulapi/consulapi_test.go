@@ -16,7 +16,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 )
 
-func newClient(t *testing.T, agent endpoint.Endpoint) *api.Client {
+func newClient(t *testing.T, agent endpoint.Endpoint) *Agent {
 	t.Helper()
 	client, err := New(agent)
 	if err != nil {
@@ -25,7 +25,7 @@ func newClient(t *testing.T, agent endpoint.Endpoint) *api.Client {
 	return client
 }
 
-func readRoots(client *api.Client, token string) error {
+func readRoots(client *Agent, token string) error {
 	_, _, err := client.Connect().CARoots(&api.QueryOptions{Token: token})
 	return err
 }
@@ -42,7 +42,7 @@ func TestOnlyTheChosenTokenIsSent(t *testing.T) {
 	t.Setenv("CONSUL_HTTP_TOKEN", "borrowed")
 	t.Setenv("CONSUL_HTTP_TOKEN_FILE", file+".missing")
 	a := consultest.NewAgent(t)
-	expect := func(client *api.Client, override, want string) {
+	expect := func(client *Agent, override, want string) {
 		t.Helper()
 		if err := readRoots(client, override); err != nil {
 			t.Fatal(err)

@@ -13,7 +13,7 @@ import (
 
 const (
 	// A replaced bundle stays for readers that resolved ..data just before the
-	// switch. The first Publish after retiredGrace deletes it.
+	// switch. The first Publish after retiredGracePeriod deletes it.
 	retiredGracePeriod = 10 * time.Second
 	maxRetired         = 3
 

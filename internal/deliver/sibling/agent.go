@@ -149,10 +149,8 @@ func (a *agent) explain(err error) error {
 	}
 	text := strings.ToLower(reply.Body())
 	switch {
-	case strings.Contains(text, "task not running"):
-		return errNotRunning
 	// A driver's own "task not found for given id" is a task between two runs.
-	case strings.Contains(text, "task not found for given id"):
+	case strings.Contains(text, "task not running"), strings.Contains(text, "task not found for given id"):
 		return errNotRunning
 	case strings.HasSuffix(text, "task not found"), strings.Contains(text, "could not find task runner"):
 		return errNoSuchTask

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // A claim says which supplier a sibling has. Claims live in the allocation's
@@ -30,7 +31,7 @@ func claim(allocDir, sibling, supplier string) (isNew bool, err error) {
 	case err == nil && holder == supplier:
 		return false, nil
 	case err == nil:
-		return false, ConfigError{fmt.Errorf("task %q delivers to it already; keep one of the two deliver blocks", holder)}
+		return false, errfix.JobErrorf("task %q delivers to it already; keep one of the two deliver blocks", holder)
 	case ignoreMissing(err) != nil:
 		return false, err
 	}

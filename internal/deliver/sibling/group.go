@@ -1,4 +1,4 @@
-// Package sibling delivers a task's set to other tasks of its allocation,
+// Package sibling delivers a task's bundle to other tasks of its allocation,
 // whatever their driver, and has Nomad signal or restart them after a change.
 //
 // A prestart supplier runs before Nomad has made its siblings' directories. So
@@ -9,7 +9,6 @@ package sibling
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -22,12 +21,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
-
-// ConfigError is a deliver block that cannot work on this node as it is written.
-type ConfigError struct{ error }
-
-func (e ConfigError) Unwrap() error { return e.error }
 
 // Supplier is a task of this driver, with or without deliver blocks.
 type Supplier struct {
@@ -74,10 +69,10 @@ func (g *Group) Open() error {
 	if other, err := supplierOf(g.supplier.AllocDir, g.supplier.Name); ignoreMissing(err) != nil {
 		return err
 	} else if other != "" {
-		return ConfigError{fmt.Errorf("task %q delivers to this task, which has a certificate of its own; remove that deliver block", other)}
+		return errfix.JobErrorf("task %q delivers to this task, which has a certificate of its own; remove that deliver block", other)
 	}
 	if len(g.siblings) > 0 && os.Geteuid() != 0 {
-		return ConfigError{errors.New("deliver needs a Nomad client that runs as root, to mount the sibling's secrets/ in memory")}
+		return errfix.JobErrorf("deliver needs a Nomad client that runs as root, to mount the sibling's secrets/ in memory")
 	}
 	// Close must touch only the siblings that were claimed.
 	all := g.siblings
@@ -94,9 +89,9 @@ func (g *Group) Open() error {
 func (g *Group) add(s *Sibling) (err error) {
 	switch name := s.Name(); {
 	case name == g.supplier.Name:
-		return ConfigError{errors.New("that is this task, which has the files already; name another task of the group")}
+		return errfix.JobErrorf("that is this task, which has the files already; name another task of the group")
 	case taskfs.CheckName(name) != nil || name == sharedDir || name == claimsDir:
-		return ConfigError{errors.New("that cannot be a task's name; name another task of the group")}
+		return errfix.JobErrorf("that cannot be a task's name; name another task of the group")
 	}
 	if s.firstDelivery, err = s.open(); err != nil {
 		return err

@@ -9,6 +9,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // lookUpOwner resolves user[:group]. A name without a group gets its primary
@@ -38,7 +39,7 @@ func lookUpOwner(text string) (taskfs.Owner, error) {
 	groupID, groupErr := strconv.ParseUint(gid, 10, 32)
 	// chown reads the largest ID as "leave it as it is", which would be root.
 	if userErr != nil || groupErr != nil || max(userID, groupID) == math.MaxUint32 {
-		return taskfs.Owner{}, ConfigError{fmt.Errorf("owner %q is out of range; IDs go up to %d", text, math.MaxUint32-1)}
+		return taskfs.Owner{}, errfix.JobErrorf("owner %q is out of range; IDs go up to %d", text, math.MaxUint32-1)
 	}
 	return taskfs.Owner{UID: int(userID), GID: int(groupID)}, nil
 }
@@ -49,5 +50,5 @@ func unknownOwner(text string, err error) error {
 	if errors.Is(err, account.ErrUnavailable) {
 		return fmt.Errorf("look up owner %q: %w", text, err)
 	}
-	return ConfigError{fmt.Errorf(`owner %q is not on this node (%w); for a container's user write numbers, as in owner = "999:999"`, text, err)}
+	return errfix.JobErrorf(`owner %q is not on this node (%w); for a container's user write numbers, as in owner = "999:999"`, text, err)
 }

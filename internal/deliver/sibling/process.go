@@ -40,14 +40,7 @@ func (p processes) found() bool { return !p.started.IsZero() }
 func findProcesses(ctx context.Context, allocID, task string) processes {
 	ctx, cancel := context.WithTimeout(ctx, scanTimeout)
 	defer cancel()
-	result := make(chan processes)
-	go func() { wait.Send(ctx, result, scanProcesses(allocID, task)) }()
-	select {
-	case found := <-result:
-		return found
-	case <-ctx.Done():
-		return processes{}
-	}
+	return wait.ResultOr(ctx, processes{}, func() processes { return scanProcesses(allocID, task) })
 }
 
 func scanProcesses(allocID, task string) processes {

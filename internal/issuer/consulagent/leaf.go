@@ -95,7 +95,7 @@ func (a *agent) takeLeaf(ctx context.Context, request issuer.Request, isStale fu
 	return a.shareLeaf(ctx, query, firstWait, 0)
 }
 
-// shareLeaf returns errHungUp if hangUpAfter is not zero, and no reply came in
+// shareLeaf returns errDisconnected if disconnectAfter is not zero, and no reply came in
 // that time.
 func (a *agent) shareLeaf(ctx context.Context, query leafQuery, waitTime, disconnectAfter time.Duration) (leafReply, error) {
 	window := consul.RequestTimeout

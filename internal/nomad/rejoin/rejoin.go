@@ -149,7 +149,7 @@ func (r *rejoiner) connect(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	r.finder = discover.Nomad{Consul: consul, Service: r.settings.Nomad.ServerServiceName, Region: self.Config.Region, TLS: r.settings.Nomad.TLS}
+	r.finder = discover.Nomad{Consul: consul.Client, Service: r.settings.Nomad.ServerServiceName, Region: self.Config.Region, TLS: r.settings.Nomad.TLS}
 	return nil
 }
 

@@ -4,6 +4,7 @@
 package cgroup
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -134,12 +135,7 @@ func controllerOf(dir string) string {
 func (g Group) Enabled() bool { return g.members() != "" }
 
 // members is the cgroup that holds the task's processes and no others.
-func (g Group) members() string {
-	if g.Unified != "" {
-		return g.Unified
-	}
-	return g.Freezer
-}
+func (g Group) members() string { return cmp.Or(g.Unified, g.Freezer) }
 
 func (g Group) dirs() []string {
 	all := []string{g.Unified, g.Freezer, g.Memory, g.CPU, g.CPUSet}

@@ -28,7 +28,7 @@ type Stat struct {
 	StartTime          uint64
 	Zombie, Stopped    bool
 	User, System       time.Duration
-	// ReapedUser and reapedSystem are the times of children that it waited for.
+	// ReapedUser and ReapedSystem are the times of children that it waited for.
 	ReapedUser, ReapedSystem time.Duration
 	RSS                      uint64
 }

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -72,10 +72,10 @@ const (
 
 // ReplyFor returns the reply that carries err, which may be nil.
 func ReplyFor(err error) Reply {
-	switch _, isJobs := errors.AsType[*sandbox.JobError](err); {
+	switch {
 	case err == nil:
 		return Reply{}
-	case isJobs:
+	case errfix.IsJobError(err):
 		return Reply{Error: err.Error(), Code: codeJobError}
 	case errors.Is(err, ErrNotRunning):
 		return Reply{Error: err.Error(), Code: codeNotRunning}
@@ -94,7 +94,7 @@ func (r Reply) Err() error {
 	case r.Code == codeNotReady:
 		return wait.ErrNotReady
 	case r.Code == codeJobError:
-		return &sandbox.JobError{Err: errors.New(r.Error)}
+		return errfix.JobErrorf("%s", r.Error)
 	case r.Error != "":
 		return errors.New(r.Error)
 	default:

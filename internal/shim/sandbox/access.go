@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/syserr"
 )
 
@@ -58,7 +59,7 @@ func planAccess(c Config, fds *taskfs.PathFDs) (*accessPlan, error) {
 			// unveil_paths serves many tasks and nodes, and not all have every path.
 			continue
 		case errors.Is(err, taskfs.ErrLink), isBadPath(err), errors.Is(err, unix.EINVAL):
-			return nil, jobErrorf("unveil %s: %w", u.Path, err)
+			return nil, errfix.JobErrorf("unveil %s: %w", u.Path, err)
 		case err != nil:
 			return nil, fmt.Errorf("unveil %s: %w", u.Path, err)
 		}

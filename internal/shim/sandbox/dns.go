@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 const resolvConf = "/etc/resolv.conf"
@@ -44,12 +45,12 @@ func (d DNS) WriteResolvConf(path string) error {
 func (d DNS) render(hostConf string) (string, error) {
 	for _, server := range d.Servers {
 		if _, err := netip.ParseAddr(server); err != nil {
-			return "", jobErrorf("dns server %q is not an IP address", server)
+			return "", errfix.JobErrorf("dns server %q is not an IP address", server)
 		}
 	}
 	for _, word := range slices.Concat(d.Servers, d.Searches, d.Options) {
 		if strings.ContainsFunc(word, unicode.IsControl) {
-			return "", jobErrorf("dns setting %q holds a control character", word)
+			return "", errfix.JobErrorf("dns setting %q holds a control character", word)
 		}
 	}
 	var host DNS

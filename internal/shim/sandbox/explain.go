@@ -3,11 +3,15 @@ package sandbox
 import (
 	"bytes"
 	"fmt"
+	"maps"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // explainMissing gives the same advice whether or not the host has the program.
@@ -15,11 +19,11 @@ func (s *Sandbox) explainMissing(name string) error {
 	const fix = "correct command, or install the program on this node"
 	switch {
 	case !strings.Contains(name, "/"):
-		return jobErrorf("program %q not found in the task's directory or on PATH: %s", name, fix)
+		return errfix.JobErrorf("program %q not found in the task's directory or on PATH: %s", name, fix)
 	case s.mayBeHidden(name):
-		return jobErrorf("program %q not found: %s. If it is there, the sandbox hides it: %s", name, fix, unveilFix("rx", filepath.Dir(name)))
+		return errfix.JobErrorf("program %q not found: %s. If it is there, the sandbox hides it: %s", name, fix, unveilFix("rx", filepath.Dir(name)))
 	default:
-		return jobErrorf("program %q not found: %s", name, fix)
+		return errfix.JobErrorf("program %q not found: %s", name, fix)
 	}
 }
 
@@ -29,9 +33,9 @@ func (s *Sandbox) explainDir(dir pathInfo) error {
 	case dir.blocker != "" && !dir.isFile():
 		return s.blocked("work_dir", dir)
 	case !dir.isFile() && s.mayBeHidden(dir.path):
-		return jobErrorf("work_dir %q is not a directory: %s. If it is there, the sandbox hides it: %s", dir.path, fix, unveilFix("r", dir.path))
+		return errfix.JobErrorf("work_dir %q is not a directory: %s. If it is there, the sandbox hides it: %s", dir.path, fix, unveilFix("r", dir.path))
 	default:
-		return jobErrorf("work_dir %q is not a directory: %s", dir.path, fix)
+		return errfix.JobErrorf("work_dir %q is not a directory: %s", dir.path, fix)
 	}
 }
 
@@ -39,22 +43,11 @@ func (s *Sandbox) explainDir(dir pathInfo) error {
 // the task is given.
 func (s *Sandbox) mayBeHidden(path string) bool {
 	c := s.config
-	if !c.Landlock || !filepath.IsAbs(path) {
-		return false
-	}
-	given := []string{s.dir, c.AllocDir}
-	for dir := range systemPaths() {
-		given = append(given, dir)
-	}
+	given := slices.AppendSeq([]string{s.dir, c.AllocDir}, maps.Keys(systemPaths()))
 	for _, u := range c.Unveil {
 		given = append(given, u.Path)
 	}
-	for _, dir := range given {
-		if _, ok := within(dir, path); ok {
-			return false
-		}
-	}
-	return true
+	return c.Landlock && filepath.IsAbs(path) && !slices.ContainsFunc(given, func(dir string) bool { return holdsAny(dir, []string{path}) })
 }
 
 // explainFailure turns the bare errno of a failed start into its cause and fix.
@@ -69,16 +62,16 @@ func (s *Sandbox) explainFailure(cmd Command, program pathInfo, cause error) err
 		if err := s.explainDenied("program", program); err != nil {
 			return err
 		}
-		return jobErrorf("start %q: %w", path, cause)
+		return errfix.JobErrorf("start %q: %w", path, cause)
 	case unix.ENOENT, unix.ENOTDIR, unix.ELOOP:
 		if strings.HasSuffix(s.interpreterOf(program), "\r") {
-			return jobErrorf("script %q has Windows line endings: save it with Unix ones", path)
+			return errfix.JobErrorf("script %q has Windows line endings: save it with Unix ones", path)
 		}
-		return jobErrorf("program %q needs an interpreter or loader that is missing: install it, or unveil it if the sandbox hides it", path)
+		return errfix.JobErrorf("program %q needs an interpreter or loader that is missing: install it, or unveil it if the sandbox hides it", path)
 	case unix.ENOEXEC, unix.ELIBBAD:
-		return jobErrorf("program %q is not built for this node, or is a script without a #! line", path)
+		return errfix.JobErrorf("program %q is not built for this node, or is a script without a #! line", path)
 	case unix.E2BIG:
-		return jobErrorf("the arguments and environment of %q are too long for the kernel: pass large values in a file", path)
+		return errfix.JobErrorf("the arguments and environment of %q are too long for the kernel: pass large values in a file", path)
 	default:
 		return fmt.Errorf("start %q: %w", path, cause)
 	}
@@ -100,9 +93,9 @@ func (s *Sandbox) explainDenied(what string, file pathInfo) error {
 	}
 	switch {
 	case mountFlags(file.resolved)&unix.MS_NOEXEC != 0 && (!s.config.Landlock || holdsAny(s.dir, []string{file.path}) || holdsAny(s.config.AllocDir, []string{file.path})):
-		return jobErrorf("%s %q is on a file system mounted noexec, as secrets/ is: put it in local/", what, file.path)
+		return errfix.JobErrorf("%s %q is on a file system mounted noexec, as secrets/ is: put it in local/", what, file.path)
 	case s.config.Landlock:
-		return jobErrorf("the sandbox blocks %s %q: %s", what, file.path, unveilFix("rx", filepath.Dir(file.resolved)))
+		return errfix.JobErrorf("the sandbox blocks %s %q: %s", what, file.path, unveilFix("rx", filepath.Dir(file.resolved)))
 	default:
 		return nil
 	}
@@ -125,7 +118,7 @@ func (s *Sandbox) interpreterOf(file pathInfo) string {
 }
 
 func (s *Sandbox) blocked(what string, info pathInfo) error {
-	return jobErrorf("user %q may not use %s %q: give %s execute permission for that user, or set the task's user to another from allow_users",
+	return errfix.JobErrorf("user %q may not use %s %q: give %s execute permission for that user, or set the task's user to another from allow_users",
 		s.config.User.Name, what, info.path, info.blocker)
 }
 

@@ -37,21 +37,13 @@ type rule struct {
 	access access
 }
 
-func accessFor(u Unveil) access {
-	var a access
-	if u.Read {
-		a |= accessRead
+func accessFor(u Unveil) (all access) {
+	for rights, wanted := range map[access]bool{accessRead: u.Read, accessWrite: u.Write, accessExecute: u.Execute, accessCreate: u.Create} {
+		if wanted {
+			all |= rights
+		}
 	}
-	if u.Write {
-		a |= accessWrite
-	}
-	if u.Execute {
-		a |= accessExecute
-	}
-	if u.Create {
-		a |= accessCreate
-	}
-	return a
+	return all
 }
 
 // LandlockABI returns the kernel's Landlock version, or 0 if it has none.

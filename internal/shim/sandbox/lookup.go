@@ -189,3 +189,9 @@ func within(dir, path string) (string, bool) {
 	relative, err := filepath.Rel(dir, path)
 	return relative, err == nil && filepath.IsLocal(relative)
 }
+
+// isBadPath reports whether an error says that a path leads nowhere, as opposed
+// to the kernel or a file system failing to follow it.
+func isBadPath(err error) bool {
+	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP) || errors.Is(err, unix.ENAMETOOLONG)
+}

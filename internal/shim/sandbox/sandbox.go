@@ -19,6 +19,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // Config says what a task may reach.
@@ -99,11 +100,11 @@ func (s *Sandbox) checkNode() error {
 	case s.privileged:
 		return nil
 	case int(c.User.UID) != os.Geteuid():
-		return jobErrorf("running a task as user %q needs a Nomad client that runs as root", c.User.Name)
+		return errfix.JobErrorf("running a task as user %q needs a Nomad client that runs as root", c.User.Name)
 	case c.NetworkNamespace != "":
-		return jobErrorf("bridge networking needs a Nomad client that runs as root")
+		return errfix.JobErrorf("bridge networking needs a Nomad client that runs as root")
 	case c.ResolvConf != "":
-		return jobErrorf("a dns block needs a Nomad client that runs as root")
+		return errfix.JobErrorf("a dns block needs a Nomad client that runs as root")
 	default:
 		return nil
 	}

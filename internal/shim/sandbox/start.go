@@ -40,11 +40,11 @@ type Command struct {
 // Start starts a command as the leader of a new session. The caller reaps it.
 func (s *Sandbox) Start(cmd Command) (pid int, err error) {
 	if len(cmd.Argv) == 0 || cmd.Argv[0] == "" {
-		return 0, jobErrorf("no command to run")
+		return 0, errfix.JobErrorf("no command to run")
 	}
 	hasNUL := func(text string) bool { return strings.ContainsRune(text, 0) }
 	if slices.ContainsFunc(slices.Concat(cmd.Argv, cmd.Env, []string{cmd.Dir}), hasNUL) {
-		return 0, jobErrorf("an argument or variable of %q holds a NUL byte", cmd.Argv[0])
+		return 0, errfix.JobErrorf("an argument or variable of %q holds a NUL byte", cmd.Argv[0])
 	}
 	if !filepath.IsAbs(cmd.Dir) {
 		// By its real path, as under raw_exec: only there does ../alloc lead anywhere.

@@ -1,9 +1,10 @@
 // Package errfix attaches a fix to an error, so that a command can print the
-// two apart.
+// two apart, and marks the errors that only a change to the job can fix.
 package errfix
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 )
 
@@ -52,3 +53,14 @@ func (e *reworded) Unwrap() error { return e.cause }
 
 // Reword returns an error that wraps err, and has text as its whole message.
 func Reword(err error, text string) error { return &reworded{text, err} }
+
+type jobError struct{ error }
+
+func (e jobError) Unwrap() error { return e.error }
+
+// JobErrorf returns a mistake in the job, so a retry would fail in the same way.
+// Every other error is a fault of the node, and may be transient.
+func JobErrorf(format string, args ...any) error { return jobError{fmt.Errorf(format, args...)} }
+
+// IsJobError reports whether err wraps an error from JobErrorf.
+func IsJobError(err error) bool { return errors.As(err, new(jobError)) }

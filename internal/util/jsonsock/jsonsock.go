@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -122,21 +123,25 @@ func (c *Conn) AwaitClose() {
 }
 
 // PeerClosed reports, without waiting, whether the other side has closed.
-func (c *Conn) PeerClosed() (closed bool) {
-	raw, err := c.SyscallConn()
-	if err != nil {
-		return true
-	}
-	err = raw.Control(func(fd uintptr) {
+func (c *Conn) PeerClosed() bool {
+	closed := true
+	WithDescriptor(c, func(fd int) {
 		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
 		closed = n > 0
 	})
-	return closed || err != nil
+	return closed
 }
 
 // CloseFiles closes pipes and terminals, which hold no unwritten data.
 func CloseFiles(files ...*os.File) {
 	for _, f := range files {
 		_ = f.Close()
+	}
+}
+
+// WithDescriptor calls use unless f is closed. Unlike Fd, it leaves f non-blocking.
+func WithDescriptor(f syscall.Conn, use func(fd int)) {
+	if raw, err := f.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { use(int(fd)) })
 	}
 }

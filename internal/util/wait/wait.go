@@ -95,3 +95,26 @@ func (s Signal) Notify() {
 	default:
 	}
 }
+
+// Closed reports, without waiting, whether done has been closed.
+func Closed(done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	default:
+		return false
+	}
+}
+
+// ResultOr returns what work does, or abandons it and returns fallback when ctx
+// ends. It is for work that cannot be interrupted, as on a hung file system.
+func ResultOr[T any](ctx context.Context, fallback T, work func() T) T {
+	result := make(chan T, 1)
+	go func() { result <- work() }()
+	select {
+	case value := <-result:
+		return value
+	case <-ctx.Done():
+		return fallback
+	}
+}

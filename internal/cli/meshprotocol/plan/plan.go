@@ -9,6 +9,7 @@
 package plan
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 )
@@ -31,12 +32,7 @@ type Step struct {
 }
 
 // Entry returns the entry that the step writes or deletes.
-func (s Step) Entry() *Entry {
-	if s.After != nil {
-		return s.After
-	}
-	return s.Before
-}
+func (s Step) Entry() *Entry { return cmp.Or(s.After, s.Before) }
 
 // String names the step, as in `delete service-router "web"`.
 func (s Step) String() string {
@@ -73,12 +69,7 @@ func ParseProtocol(name string) (Protocol, error) {
 func (p Protocol) httpLike() bool { return p == HTTP || p == HTTP2 || p == GRPC }
 
 // storedProtocol reads a protocol as Consul does: none means tcp.
-func storedProtocol(name string) Protocol {
-	if name == "" {
-		return TCP
-	}
-	return Protocol(strings.ToLower(name))
-}
+func storedProtocol(name string) Protocol { return cmp.Or(Protocol(strings.ToLower(name)), TCP) }
 
 // An Action is what an intention does with a connection.
 type Action string

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 )
@@ -34,10 +35,7 @@ func (s *simulation) run(writes []write) ([]write, error) {
 		var reason error
 		for _, w := range writes {
 			if err := s.try(w); err != nil {
-				refused = append(refused, w)
-				if reason == nil {
-					reason = err
-				}
+				refused, reason = append(refused, w), cmp.Or(reason, err)
 			}
 		}
 		if len(refused) == 0 || len(refused) == len(writes) {

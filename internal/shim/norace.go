@@ -1,5 +1,0 @@
-//go:build !race
-
-package shim
-
-var raceSettings []string
