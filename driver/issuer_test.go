@@ -164,7 +164,7 @@ func TestOnlyTheTasksOwnTokenFailsAStartForGood(t *testing.T) {
 			spec := n.spec(block{"service": test.service})
 			spec.Env["CONSUL_HTTP_TOKEN"] = test.taskToken
 			_, err := n.Start(t.Context(), spec)
-			if err == nil || !strings.Contains(err.Error(), test.want) || is[*RecoverableError](err) == test.fatal {
+			if err == nil || !strings.Contains(err.Error(), test.want) || errors.As(err, new(*RecoverableError)) == test.fatal {
 				t.Errorf("Start = %v, want %q, fatal: %t", err, test.want, test.fatal)
 			}
 		})

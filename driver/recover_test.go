@@ -3,6 +3,7 @@ package driver
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -158,7 +159,7 @@ func TestDynamicUserIsRememberedAndNeverShared(t *testing.T) {
 
 	rival := n.sleeper()
 	rival.User = "nomad-80123"
-	if _, err := n.Start(t.Context(), rival); !is[*RecoverableError](err) || !strings.Contains(err.Error(), `task "main" of allocation `+forgotten.AllocID) {
+	if _, err := n.Start(t.Context(), rival); !errors.As(err, new(*RecoverableError)) || !strings.Contains(err.Error(), `task "main" of allocation `+forgotten.AllocID) {
 		t.Fatalf("got %v, want a recoverable refusal that names the holder", err)
 	}
 	testkit.Must(t, n.Destroy(forgotten.ID, true))

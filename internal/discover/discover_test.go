@@ -25,7 +25,7 @@ func newAgent(t *testing.T) (*consultest.Agent, *api.Client) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return a, client
+	return a, client.Client
 }
 
 func wantError(t *testing.T, err error, want string) {
