@@ -120,8 +120,11 @@ func TestListNamesWhatItCannotReadAndReturnsTheRest(t *testing.T) {
 			t.Errorf("loading the %s record gave %v", task, err)
 		}
 	}
-	statuses, err := List(stateDir)
-	if diff := cmp.Diff([]Status{fullStatus}, statuses, comparison); diff != "" {
+	summaries, err := List(stateDir)
+	if len(summaries) != 1 {
+		t.Fatalf("List returned %d records, want the good one", len(summaries))
+	}
+	if diff := cmp.Diff(fullStatus, summaries[0].Status, comparison); diff != "" {
 		t.Error(diff)
 	}
 	if err == nil || !strings.Contains(err.Error(), "format version 2") || !strings.Contains(err.Error(), "unexpected end") {
