@@ -59,7 +59,7 @@ func TestDoctorFindsWhatConsulWouldRefuse(t *testing.T) {
 			[]string{`^FAIL  token +Consul does not know.*\n +Fix: give the SecretID`}},
 		"cannot see the servers": {fmt.Sprintf(`issuer = "servers" consul { token = %q }`, c.PolicyToken(t, `service "db" { policy = "write" }`).SecretID),
 			[]string{`^FAIL  consul servers .*ACLs hide.*\n +Fix: grant it node_prefix`}},
-		"no token": {`issuer = "servers"`, []string{`^ok    token +the plugin has none`, `^skip  consul servers `}},
+		"no token": {`issuer = "servers"`, []string{`^ok    token +the plugin has no token`, `^skip  consul servers `}},
 		"wrong RPC port": {fmt.Sprintf(`issuer = "servers" consul { servers = [%q] }`, c.ConsulAgent.HTTPAddr),
 			[]string{`^FAIL  consul servers +none is reachable`}},
 		"unknown token": {`issuer = "servers" consul { token = "00000000-1111-2222-3333-444444444444" }`,

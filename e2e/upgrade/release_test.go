@@ -35,7 +35,7 @@ func releaseBinary(t *testing.T) string {
 	// Renamed into place, so that an interrupted build is never taken for a whole one.
 	partial := fmt.Sprint(binary, ".", os.Getpid())
 	build := exec.CommandContext(t.Context(), "go", "build", "-trimpath", "-buildvcs=false", "-o", partial,
-		"-ldflags", "-s -w -X github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version.version="+releaseVersion,
+		"-ldflags", "-s -w -X github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version.version="+releaseVersion, // its path in that commit
 		"./cmd/nomad-driver-leaf")
 	build.Dir, build.Env = source, append(os.Environ(), "CGO_ENABLED=0", "GOWORK=off")
 	_, err = output(build)
