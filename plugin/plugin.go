@@ -6,18 +6,11 @@ package plugin
 import (
 	"context"
 	"errors"
-	"os"
-	"os/signal"
-	"runtime/debug"
-	"strings"
-	"syscall"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
 	goplugin "github.com/hashicorp/go-plugin"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/driver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
@@ -75,45 +68,4 @@ func (s *services) GRPCServer(_ *goplugin.GRPCBroker, server *grpc.Server) error
 
 func (s *services) GRPCClient(context.Context, *goplugin.GRPCBroker, *grpc.ClientConn) (any, error) {
 	return nil, errors.New("the client of this plugin is Nomad")
-}
-
-// failure turns any error into a status with our own code. Returned bare, an
-// error that wraps a status from Consul would keep that one's code, and Nomad
-// takes Unavailable for the death of the plugin.
-func failure(code codes.Code, err error) error {
-	if err == nil {
-		return nil
-	}
-	result := status.New(code, wireText(err.Error()))
-	if _, ok := errors.AsType[*driver.RecoverableError](err); ok {
-		if marked, err := result.WithDetails(&proto.RecoverableError{Recoverable: true}); err == nil {
-			result = marked
-		}
-	}
-	return result.Err()
-}
-
-// wireText makes text fit for a protobuf string. One stray byte, as from a
-// script's output, would otherwise fail the whole message.
-func wireText(text string) string { return strings.ToValidUTF8(text, "\ufffd") }
-
-// LaunchedByNomad reports whether the environment holds Nomad's handshake.
-func LaunchedByNomad() bool { return os.Getenv(cookieKey) == cookieValue }
-
-// Serve answers Nomad until it ends the plugin. Tasks keep running afterwards.
-func Serve() {
-	// Once Nomad's client has been killed, stderr is a broken pipe, and the next
-	// log line would end this process. Ignoring the signal would pass to tasks.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-
-	// The heap is small and mostly idle, so collecting sooner costs little.
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(50)
-	}
-
-	// Nomad reads JSON lines from stderr, and filters them by its own log level.
-	logger := hclog.New(&hclog.LoggerOptions{Level: hclog.Debug, JSONFormat: true, Output: os.Stderr})
-	d := driver.New(logger)
-	defer d.Close()
-	goplugin.Serve(serveConfig(d, logger))
 }

@@ -5,19 +5,16 @@ package cli
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
 	"io"
 	"os"
 	"os/signal"
-	"runtime"
 	"syscall"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
 const program = nomad.PluginName
@@ -117,34 +114,4 @@ func (c *console) exitStatus(err error) int {
 		return exitUsage
 	}
 	return exitFailure
-}
-
-// A console is a command's standard streams.
-type console struct {
-	stdin          io.Reader
-	stdout, stderr io.Writer
-}
-
-// warnf writes one line to stderr, made safe for a terminal.
-func (c *console) warnf(format string, args ...any) {
-	fmt.Fprintf(c.stderr, "Warning: %s\n", printable.Line(fmt.Sprintf(format, args...)))
-}
-
-// printJSON writes a command's result for its -json flag.
-func (c *console) printJSON(result any) error {
-	text, err := json.MarshalIndent(result, "", "  ")
-	if err != nil {
-		return fmt.Errorf("encode the result: %w", err)
-	}
-	_, err = fmt.Fprintln(c.stdout, printable.JSON(text))
-	return err
-}
-
-func runVersion(_ context.Context, c *console, args []string) error {
-	f := c.newFlags("version", "", "Prints this build's version, which a node shows as driver.leaf.version.")
-	if _, err := f.parse(args, 0, 0); err != nil {
-		return err
-	}
-	_, err := fmt.Fprintf(c.stdout, "%s %s (%s, %s/%s)\n", program, version.String(), runtime.Version(), runtime.GOOS, runtime.GOARCH)
-	return err
 }
