@@ -90,6 +90,10 @@ func TestRenewCarriesNamesMessagesAndErrors(t *testing.T) {
 	if got, err := Inspect(t.Context(), dir); got.Build != version.String() || err != nil {
 		t.Errorf("Inspect = %q, %v", got.Build, err)
 	}
+	// The first release's commands ping without asking for a report.
+	if got, err := call(t.Context(), dir, request{Version: 1, Operation: opPing}); got.Build != version.String() || err != nil {
+		t.Errorf("ping = %q, %v", got.Build, err)
+	}
 }
 
 func TestStaleSocketReadsAsNotRunningAndIsReplaced(t *testing.T) {
