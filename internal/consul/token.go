@@ -86,7 +86,8 @@ func (c *Client) checkToken(ctx context.Context) error {
 // rules grant. A pattern leaves that open.
 func (c *Client) checkRuledServices(ctx context.Context, token string) error {
 	services := config.GrantedServices(c.rules)
-	if len(services) == 0 || strings.Contains(strings.Join(services, ""), "*") {
+	isPattern := func(service string) bool { return strings.Contains(service, "*") }
+	if len(services) == 0 || slices.ContainsFunc(services, isPattern) {
 		return nil
 	}
 	allowed, err := c.MayWrite(ctx, token, services...)

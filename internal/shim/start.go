@@ -82,7 +82,7 @@ func spawn(spec Spec, ref *Ref) (*jsonsock.Conn, error) {
 		return nil, err
 	}
 	attr := &syscall.ProcAttr{
-		Dir: "/", Env: runtimeSettings, Sys: &syscall.SysProcAttr{Setsid: true},
+		Dir: "/", Env: runtimeSettings(), Sys: &syscall.SysProcAttr{Setsid: true},
 		Files: []uintptr{null.Fd(), null.Fd(), null.Fd(), protocol.LaunchFD: theirs.Fd()},
 	}
 	// By this path the shim is our own build, even after an upgrade replaced the file.
@@ -102,8 +102,9 @@ func spawn(spec Spec, ref *Ref) (*jsonsock.Conn, error) {
 
 // runtimeSettings is the shim's whole environment. It keeps Go's runtime small
 // and asleep: the shim collects its garbage after a request, not on a timer.
-// GORACE counts only in a test's build, where it makes a data race fail the test.
-var runtimeSettings = []string{"GOMAXPROCS=1", "GOGC=off", "GOMEMLIMIT=64MiB", "GODEBUG=disablethp=1,memprofilerate=0", "GORACE=halt_on_error=1 atexit_sleep_ms=0"}
+func runtimeSettings() []string {
+	return append([]string{"GOMAXPROCS=1", "GOGC=off", "GOMEMLIMIT=64MiB", "GODEBUG=disablethp=1,memprofilerate=0"}, raceSettings...)
+}
 
 func sendLaunch(ctx context.Context, c *jsonsock.Conn, dir protocol.Dir, ref Ref, spec Spec, timeout time.Duration) error {
 	defer context.AfterFunc(ctx, func() { _ = c.Close() })()

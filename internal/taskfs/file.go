@@ -73,13 +73,16 @@ func (d *Dir) open(name string, fileType uint32, flags int) (fd int, info Info, 
 
 // Readlink returns the text of a symbolic link.
 func (d *Dir) Readlink(name string) (string, error) {
-	var text [unix.NAME_MAX + 1]byte
-	var n int
-	err := d.at("read link", name, func() (err error) {
-		n, err = unix.Readlinkat(d.held.FD, name, text[:])
+	var target string
+	err := d.at("read link", name, func() error {
+		var text [unix.NAME_MAX + 1]byte
+		n, err := unix.Readlinkat(d.held.FD, name, text[:])
+		if err == nil {
+			target = string(text[:n])
+		}
 		return err
 	})
-	return string(text[:max(n, 0)]), err
+	return target, err
 }
 
 // Link makes name a symbolic link to target, in one step whatever had the name.

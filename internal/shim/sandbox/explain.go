@@ -43,11 +43,17 @@ func (s *Sandbox) explainDir(dir pathInfo) error {
 // the task is given.
 func (s *Sandbox) mayBeHidden(path string) bool {
 	c := s.config
+	if !c.Landlock || !filepath.IsAbs(path) {
+		return false
+	}
 	given := slices.AppendSeq([]string{s.dir, c.AllocDir}, maps.Keys(systemPaths()))
 	for _, u := range c.Unveil {
 		given = append(given, u.Path)
 	}
-	return c.Landlock && filepath.IsAbs(path) && !slices.ContainsFunc(given, func(dir string) bool { return holdsAny(dir, []string{path}) })
+	return !slices.ContainsFunc(given, func(dir string) bool {
+		_, ok := within(dir, path)
+		return ok
+	})
 }
 
 // explainFailure turns the bare errno of a failed start into its cause and fix.

@@ -37,13 +37,21 @@ type rule struct {
 	access access
 }
 
-func accessFor(u Unveil) (all access) {
-	for rights, wanted := range map[access]bool{accessRead: u.Read, accessWrite: u.Write, accessExecute: u.Execute, accessCreate: u.Create} {
-		if wanted {
-			all |= rights
-		}
+func accessFor(u Unveil) access {
+	var a access
+	if u.Read {
+		a |= accessRead
 	}
-	return all
+	if u.Write {
+		a |= accessWrite
+	}
+	if u.Execute {
+		a |= accessExecute
+	}
+	if u.Create {
+		a |= accessCreate
+	}
+	return a
 }
 
 // LandlockABI returns the kernel's Landlock version, or 0 if it has none.

@@ -1,0 +1,5 @@
+//go:build !race
+
+package shim
+
+var raceSettings []string
