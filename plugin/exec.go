@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -21,6 +22,10 @@ const maxExecOutput = 64 << 10
 
 // cannotExecute is a shell's exit code for a command that it could not run.
 const cannotExecute = 126
+
+// firstInputTimeout is how long a session stays open, from its start, for input that
+// its caller sent at once.
+const firstInputTimeout = time.Second
 
 // ExecTask serves script checks and the change scripts of templates.
 func (s *driverService) ExecTask(ctx context.Context, req *proto.ExecTaskRequest) (*proto.ExecTaskResponse, error) {
@@ -58,7 +63,9 @@ func (s *driverService) ExecTaskStreaming(stream execStream) error {
 	// Nothing can interrupt Recv but this method's return, so the goroutine is
 	// not awaited. Closing stdin frees it from a write that nobody reads.
 	defer func() { _ = stdin.Close() }()
-	go receiveInput(stream, feed, resize)
+	awaitingInput, inputEnded := context.WithTimeout(stream.Context(), firstInputTimeout)
+	defer inputEnded()
+	go receiveInput(stream, feed, resize, inputEnded)
 
 	replies := &execReplies{stream: stream}
 	stderr := execOutput{replies: replies, stderr: true}
@@ -79,11 +86,19 @@ func (s *driverService) ExecTaskStreaming(stream execStream) error {
 		_, _ = io.WriteString(stderr, err.Error()+lineEnd)
 		exit = driver.Exit{Code: cannotExecute}
 	}
-	return replies.send(&proto.ExecTaskStreamingResponse{Exited: true, Result: exitResult(exit)})
+	if err := replies.send(&proto.ExecTaskStreamingResponse{Exited: true, Result: exitResult(exit)}); err != nil {
+		return err
+	}
+	// A short command can end before its caller's first input arrives. If Nomad then
+	// finds the stream closed, it drops the replies that it has not read, the exit too.
+	_ = stdin.Close()
+	<-awaitingInput.Done()
+	return nil
 }
 
 // receiveInput passes on keystrokes and terminal sizes until the stream ends.
-func receiveInput(stream execStream, stdin io.WriteCloser, resize chan driver.TerminalSize) {
+// It calls ended when the caller closes its input.
+func receiveInput(stream execStream, stdin io.WriteCloser, resize chan driver.TerminalSize, ended func()) {
 	defer func() { _ = stdin.Close() }()
 	for {
 		message, err := stream.Recv()
@@ -102,6 +117,7 @@ func receiveInput(stream execStream, stdin io.WriteCloser, resize chan driver.Te
 		}
 		if message.GetStdin().GetClose() {
 			_ = stdin.Close()
+			ended()
 		}
 	}
 }

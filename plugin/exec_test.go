@@ -116,3 +116,14 @@ func TestASessionBeginsWithItsSetup(t *testing.T) {
 	_, err := session(t.Context(), t, &fakeDriver{}, &execRequest{}).Recv()
 	equal(t, status.Code(err), codes.InvalidArgument)
 }
+
+// Nomad drops the replies that it has not read yet if it cannot pass on some input.
+func TestAShortSessionStaysOpenForItsCallersFirstInput(t *testing.T) {
+	fake := &fakeDriver{exec: func(context.Context, driver.Session) (driver.Exit, error) { return driver.Exit{Code: 3}, nil }}
+	began := time.Now()
+	stream := session(t.Context(), t, fake, setup())
+	equal(t, must(stream.Recv())(t), &execResponse{Exited: true, Result: &proto.ExitResult{ExitCode: 3}})
+	if _, err := stream.Recv(); !errors.Is(err, io.EOF) || time.Since(began) < firstInputTimeout {
+		t.Errorf("the stream ended with %v after %s, want its end after %s", err, time.Since(began), firstInputTimeout)
+	}
+}
