@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"maps"
 	"path/filepath"
+	"strings"
 
 	consul "github.com/hashicorp/consul/api"
 
@@ -150,29 +151,45 @@ acl {
 	return hcl
 }
 
+// startupPanic is in the trace of a race in Consul 1.7.3: a client agent can ask for
+// its servers' ACL mode before it has made its list of servers.
+const startupPanic = "router.(*Manager).checkServers(0x0,"
+
 // WaitReady waits until the agent reaches a leader whose CA can sign.
 func (a *ConsulAgent) WaitReady(t TB) {
 	t.Helper()
-	a.await(t, "to be ready", func() error {
-		// Asked first because other reads block for seconds when there is none.
-		if leader, err := a.API.Status().Leader(); err != nil || leader == "" {
-			return cmp.Or(err, errors.New("no leader"))
-		}
-		if a.Config.ACL {
-			if _, _, err := a.API.ACL().TokenReadSelf(nil); err != nil {
-				return err
+	relaunched := false
+	Eventually(t, a.Name+" to be ready", func() error {
+		if !a.Running() {
+			if relaunched || !strings.Contains(a.Log(), startupPanic) {
+				return GiveUp(errors.New("it has exited"))
 			}
-			// A client agent of Consul 1.7 honours new-style tokens a moment later.
-			if _, err := a.API.Agent().Self(); err != nil {
-				return err
-			}
+			relaunched = true
+			a.Launch(t)
 		}
-		// Filled in by the leader once it has set up the CA, or found it off.
-		if servers, _, err := a.API.Catalog().Service("consul", "", nil); err != nil || len(servers) == 0 {
-			return cmp.Or(err, errors.New("no server in the catalog"))
-		}
-		return nil
+		return a.checkReady()
 	})
+}
+
+func (a *ConsulAgent) checkReady() error {
+	// Asked first because other reads block for seconds when there is none.
+	if leader, err := a.API.Status().Leader(); err != nil || leader == "" {
+		return cmp.Or(err, errors.New("no leader"))
+	}
+	if a.Config.ACL {
+		if _, _, err := a.API.ACL().TokenReadSelf(nil); err != nil {
+			return err
+		}
+		// A client agent of Consul 1.7 honours new-style tokens a moment later.
+		if _, err := a.API.Agent().Self(); err != nil {
+			return err
+		}
+	}
+	// Filled in by the leader once it has set up the CA, or found it off.
+	if servers, _, err := a.API.Catalog().Service("consul", "", nil); err != nil || len(servers) == 0 {
+		return cmp.Or(err, errors.New("no server in the catalog"))
+	}
+	return nil
 }
 
 // Start starts a stopped agent, and waits until it is ready.

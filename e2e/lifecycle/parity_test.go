@@ -229,6 +229,11 @@ func compareDrivers(t *testing.T, cases []parityCase) {
 				testkit.NeedRoot(t, "to run a task as another user")
 			}
 			raw, leaf := pc.observe(t, c, "raw_exec"), pc.observe(t, c, "leaf")
+			// At a stop, raw_exec can kill its executor before it has read the exit, and
+			// then reports -1. Such a run is no reference.
+			if strings.Contains(raw, " code=-1 ") {
+				raw = pc.observe(t, c, "raw_exec")
+			}
 			if leaf != raw {
 				t.Errorf("the drivers differ:\nraw_exec: %s\nleaf:     %s", raw, leaf)
 			}
