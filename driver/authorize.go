@@ -3,8 +3,10 @@ package driver
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/volume"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
@@ -21,14 +23,8 @@ func (d *Driver) authorize(spec TaskSpec) (policy.Grant, policy.User, error) {
 }
 
 func (d *Driver) applyPolicy(spec TaskSpec) (policy.Grant, policy.User, error) {
-	switch {
-	case len(spec.Mounts) > 0:
-		return policy.Grant{}, policy.User{}, fmt.Errorf(
-			"volume_mount (%q) is not supported, since a leaf task sees the host's own paths; open the path with unveil, or use deliver beside a task of another driver",
-			spec.Mounts[0])
-	case len(spec.Devices) > 0:
-		return policy.Grant{}, policy.User{}, fmt.Errorf(
-			"device blocks (%q) are not supported; use deliver beside a task of another driver", spec.Devices[0])
+	if err := checkMounts(spec); err != nil {
+		return policy.Grant{}, policy.User{}, err
 	}
 	grant, err := policy.Authorize(d.config, d.node.Issuer.Capabilities(), spec.task(), spec.Config)
 	if err != nil {
@@ -45,12 +41,29 @@ func (d *Driver) applyPolicy(spec TaskSpec) (policy.Grant, policy.User, error) {
 		if syserr.IsShortage(err) {
 			return grant, policy.User{}, err
 		}
-		if user, err := chooseUser(d.config, owner); err == nil && user.Dynamic || errors.Is(err, account.ErrUnavailable) {
+		if user, err := chooseUser(d.config, spec.task(), owner); err == nil && user.Dynamic || errors.Is(err, account.ErrUnavailable) {
 			return grant, user, err
 		}
 	}
-	user, err := chooseUser(d.config, spec.User)
+	user, err := chooseUser(d.config, spec.task(), spec.User)
 	return grant, user, err
+}
+
+// checkMounts refuses what it can before a certificate is asked for. The shim checks the rest.
+func checkMounts(spec TaskSpec) error {
+	for _, path := range spec.Mounts {
+		if !slices.ContainsFunc(spec.Volumes, func(v Volume) bool { return v.Destination == path }) {
+			return fmt.Errorf("volume_mount (%q) has no source; describe it in TaskSpec.Volumes", path)
+		}
+	}
+	switch {
+	case len(spec.Devices) > 0:
+		return fmt.Errorf("device blocks (%q) are not supported; use deliver beside a task of another driver", spec.Devices[0])
+	case len(spec.Volumes) > 0 && spec.Config.Command == "":
+		return errors.New("volume_mount has no effect without a command; move it to the task that uses the volume")
+	}
+	_, err := volume.Check(spec.volumes())
+	return err
 }
 
 // directoryOwner spells the owner of the task's directory as a dynamic user.

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"maps"
 	"path/filepath"
-	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -81,13 +80,19 @@ func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user 
 	}
 	secretsDir := cmp.Or(spec.Env["NOMAD_SECRETS_DIR"], filepath.Join(spec.AllocDir, spec.Name, "secrets"))
 	maps.Copy(spec.Env, certdir.Env(secretsDir, bundle, spec.Config.PKCS12 != nil))
+	r := spec.Resources
 	process, err := shim.Start(ctx, t.slot.RunDir(t.id), shim.Spec{
 		AllocID: spec.AllocID, Command: spec.Config.Command, Args: spec.Config.Args, Env: spec.Env, WorkDir: spec.Config.WorkDir,
-		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath, DNS: (*sandbox.DNS)(spec.DNS), Resources: cgroup.Resources(spec.Resources),
+		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath, DNS: (*sandbox.DNS)(spec.DNS), Event: t.event,
+		Resources: cgroup.Resources{
+			CPUShares: r.CPUShares, MemoryMB: r.MemoryMB, MemoryMaxMB: r.MemoryMaxMB, CPUSet: r.CPUSet, CgroupPath: r.CgroupPath,
+			Pids: spec.Config.PidsLimit,
+		},
 		Config: sandbox.Config{
-			AllocDir: spec.AllocDir, Task: spec.Name, User: user.User, NetworkNamespace: spec.NetworkNamespace,
-			LowPorts: d.config.AllowLowPorts, Landlock: d.config.Sandbox == config.SandboxLandlock,
-			Unveil: slices.Concat(d.config.UnveilPaths, spec.Config.Unveil), Hide: append(d.config.SecretFiles(), d.config.StateDir),
+			AllocDir: spec.AllocDir, Task: spec.Name, User: user.User, DynamicUser: user.Dynamic, NetworkNamespace: spec.NetworkNamespace,
+			LowPorts: d.config.AllowLowPorts, Landlock: d.config.Sandbox == config.SandboxLandlock, Ulimits: spec.Config.Ulimits,
+			Unveil: policy.Unveiled(d.config, t.Task, spec.Config), Hide: append(d.config.SecretFiles(), d.config.StateDir),
+			Volumes: spec.volumes(), MayRunAs: policy.AllowedUsers(d.config, t.Task),
 		},
 	})
 	if err == nil {

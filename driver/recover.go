@@ -34,6 +34,7 @@ func (d *Driver) Recover(handle Handle) error {
 	if err != nil {
 		return err
 	}
+	d.adoptFiles(stored)
 	if stored.BootID != bootID {
 		return startAfresh(stored, "the host has rebooted since the task started")
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
@@ -95,7 +96,16 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 		return Handle{}, err
 	}
 
-	// 6. Start the process.
+	// 6. Give the user what Nomad has written, and what the last allocation has left.
+	shared, err := d.handOverFiles(ctx, t)
+	if err != nil {
+		return Handle{}, err
+	}
+	if shared && user.Dynamic {
+		user.Groups = append(user.Groups, account.SharedGroup(spec.AllocID))
+	}
+
+	// 7. Start the process.
 	if err := d.startProcess(ctx, t, spec, user, bundle); err != nil {
 		return Handle{}, err
 	}

@@ -2,11 +2,13 @@ package driver
 
 import (
 	"errors"
+	"net/netip"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/volume"
 )
 
 // ErrTaskNotFound means that this plugin has neither started nor recovered a task.
@@ -39,16 +41,37 @@ type TaskSpec struct {
 	// NetworkNamespace is the path of the group's namespace, empty in host mode.
 	NetworkNamespace string
 	DNS              *DNS
+	// Addresses are those that Nomad gave the allocation.
+	Addresses []netip.Addr
 	// Mounts and Devices hold the task-side paths of what the job asked for.
 	Mounts  []string
 	Devices []string
+	// Volumes describes the Mounts. A path in Mounts that it lacks is refused.
+	Volumes []Volume
+}
+
+// Volume is one volume_mount block.
+type Volume struct {
+	// Source is the volume's path on the host.
+	Source      string
+	Destination string
+	ReadOnly    bool
+	// FollowHost shows what the host mounts within the volume after the start.
+	FollowHost bool
 }
 
 func (s TaskSpec) task() nomad.Task {
 	return nomad.Task{
-		AllocID: s.AllocID, Name: s.Name, Group: s.Group, AllocDir: s.AllocDir,
+		AllocID: s.AllocID, Name: s.Name, Group: s.Group, AllocDir: s.AllocDir, Addresses: s.Addresses,
 		Namespace: s.Namespace, JobID: s.JobID, ParentJobID: s.ParentJobID, JobName: s.JobName,
 	}
+}
+
+func (s TaskSpec) volumes() (mounts []volume.Mount) {
+	for _, v := range s.Volumes {
+		mounts = append(mounts, volume.Mount(v))
+	}
+	return mounts
 }
 
 // Resources are the limits that the scheduler gave a task.

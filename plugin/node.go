@@ -32,7 +32,8 @@ func capabilities(root bool) *proto.DriverCapabilities {
 		SendSignals:           true,
 		Exec:                  true,
 		NetworkIsolationModes: []proto.NetworkIsolationSpec_NetworkIsolationMode{proto.NetworkIsolationSpec_HOST, proto.NetworkIsolationSpec_GROUP},
-		MountConfigs:          proto.DriverCapabilities_NO_MOUNTS,
+		// Also where the client is not root, since our refusal gives the reason and Nomad's does not.
+		MountConfigs: proto.DriverCapabilities_ANY_MOUNTS,
 	}
 	// For these two, Nomad's client makes bind mounts and changes owners.
 	if root {

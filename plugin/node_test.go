@@ -47,7 +47,7 @@ func TestOnlyARootClientIsAskedForMountsAndDynamicUsers(t *testing.T) {
 		got := capabilities(root)
 		equal(t, got.GetFsIsolation() == proto.DriverCapabilities_UNVEIL, root)
 		equal(t, got.GetDynamicWorkloadUsers(), root)
-		equal(t, got.GetMountConfigs(), proto.DriverCapabilities_NO_MOUNTS)
+		equal(t, got.GetMountConfigs(), proto.DriverCapabilities_ANY_MOUNTS)
 	}
 }
 

@@ -31,6 +31,8 @@ func specOfKey(key config.Key) *proto.Spec {
 		attr.Type = "string" // bool would refuse 1 and "True"
 	case config.List:
 		attr.Type = "any" // list(string) would refuse one value without brackets
+	case config.Map:
+		attr.Type = "any" // a block arrives as a list of maps, and "=" as one map
 	case config.StrictList:
 		attr.Type = "list(string)"
 	}

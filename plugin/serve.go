@@ -21,6 +21,9 @@ func Serve() {
 	// log line would end this process. Ignoring the signal would pass to tasks.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
+	// Not the agent's, so that our files have the modes that we ask for.
+	syscall.Umask(0o022)
+
 	// The heap is small and mostly idle, so collecting sooner costs little.
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50)

@@ -2,6 +2,8 @@ package plugin
 
 import (
 	"context"
+	"net/netip"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -63,17 +65,40 @@ func taskSpec(task *proto.TaskConfig) (driver.TaskSpec, error) {
 			CgroupPath:  linux.GetCpusetCgroup(),
 		},
 		NetworkNamespace: task.GetNetworkIsolationSpec().GetPath(),
+		Addresses:        addresses(task),
 	}
 	if dns := task.GetDns(); dns != nil {
 		spec.DNS = &driver.DNS{Servers: dns.GetServers(), Searches: dns.GetSearches(), Options: dns.GetOptions()}
 	}
 	for _, mount := range task.GetMounts() {
 		spec.Mounts = append(spec.Mounts, mount.GetTaskPath())
+		spec.Volumes = append(spec.Volumes, driver.Volume{
+			Source: mount.GetHostPath(), Destination: mount.GetTaskPath(), ReadOnly: mount.GetReadonly(),
+			// A task can mount nothing, so to it these two are the same.
+			FollowHost: mount.GetPropagationMode() == "host-to-task" || mount.GetPropagationMode() == "bidirectional",
+		})
 	}
 	for _, device := range task.GetDevices() {
 		spec.Devices = append(spec.Devices, device.GetTaskPath())
 	}
 	return spec, nil
+}
+
+// addresses lists those that Nomad says it gave the allocation.
+func addresses(task *proto.TaskConfig) (list []netip.Addr) {
+	texts := []string{task.GetNetworkIsolationSpec().GetHostsConfig().GetAddress()}
+	for _, port := range task.GetResources().GetPorts() {
+		texts = append(texts, port.GetHostIp())
+	}
+	for _, network := range task.GetResources().GetAllocatedResources().GetNetworks() {
+		texts = append(texts, network.GetIp())
+	}
+	for _, text := range texts {
+		if address, err := netip.ParseAddr(text); err == nil && !slices.Contains(list, address.Unmap()) {
+			list = append(list, address.Unmap())
+		}
+	}
+	return list
 }
 
 // RecoverTask reads only the ID from the handle's config. After a restart of

@@ -3,6 +3,7 @@ package plugin
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -31,14 +32,16 @@ func TestStartThenRecover(t *testing.T) {
 		AllocDir: "/alloc", StdoutPath: "/out", StderrPath: "/err",
 		Resources: &proto.Resources{
 			AllocatedResources: &proto.AllocatedTaskResources{
-				Cpu:    &proto.AllocatedCpuResources{CpuShares: 100},
-				Memory: &proto.AllocatedMemoryResources{MemoryMb: 10, MemoryMaxMb: 20},
+				Cpu:      &proto.AllocatedCpuResources{CpuShares: 100},
+				Memory:   &proto.AllocatedMemoryResources{MemoryMb: 10, MemoryMaxMb: 20},
+				Networks: []*proto.NetworkResource{{Ip: "fd00::3"}},
 			},
+			Ports:          []*proto.PortMapping{{HostIp: "10.0.0.2"}, {HostIp: "10.0.0.2"}, {}},
 			LinuxResources: &proto.LinuxResources{CpusetCpus: "0-1", CpusetCgroup: "/cgroup"},
 		},
-		NetworkIsolationSpec: &proto.NetworkIsolationSpec{Path: "/netns"},
+		NetworkIsolationSpec: &proto.NetworkIsolationSpec{Path: "/netns", HostsConfig: &proto.HostsConfig{Address: "172.26.64.1"}},
 		Dns:                  &proto.DNSConfig{Servers: []string{"server"}, Searches: []string{"search"}, Options: []string{"option"}},
-		Mounts:               []*proto.Mount{{TaskPath: "/mount"}},
+		Mounts:               []*proto.Mount{{TaskPath: "/mount", HostPath: "/host", Readonly: true, PropagationMode: "host-to-task"}},
 		Devices:              []*proto.Device{{TaskPath: "/device"}},
 	}}))(t)
 	fake.wantCall(t, driver.TaskSpec{
@@ -50,6 +53,8 @@ func TestStartThenRecover(t *testing.T) {
 		NetworkNamespace: "/netns",
 		DNS:              &driver.DNS{Servers: []string{"server"}, Searches: []string{"search"}, Options: []string{"option"}},
 		Mounts:           []string{"/mount"}, Devices: []string{"/device"},
+		Volumes:   []driver.Volume{{Source: "/host", Destination: "/mount", ReadOnly: true, FollowHost: true}},
+		Addresses: []netip.Addr{netip.MustParseAddr("172.26.64.1"), netip.MustParseAddr("10.0.0.2"), netip.MustParseAddr("fd00::3")},
 	})
 	equal(t, started.GetHandle(), &proto.TaskHandle{
 		Version: 1, Config: &proto.TaskConfig{Id: "id"}, State: proto.TaskState_RUNNING, DriverState: []byte("state"),

@@ -28,6 +28,7 @@ var layers = [][]string{
 	{"config", "shim", "shim/supervisor"},
 	{"shim/protocol"},
 	{"shim/proc", "shim/sandbox"},
+	{"shim/volume", "shim/rlimit", "handover"},
 	{"identity", "endpoint", "taskfs", "nomad", "shim/cgroup", "discover/serverrpc"},
 	{"util/"},
 }

@@ -122,9 +122,9 @@ func TestRefusalsNameTheirFix(t *testing.T) {
 		"unveil_paths": func(j job) { j.task.Config["command"] = tool },
 		"work_dir":     func(j job) { j.task.Config["work_dir"] = "/no/such/dir" },
 		"allow_users":  func(j job) { j.task.User = "daemon" },
-		"volume": func(j job) {
+		"not an absolute path": func(j job) {
 			j.group.Volumes = map[string]*nomad.VolumeRequest{"files": {Name: "files", Type: "host", Source: "files"}}
-			j.task.VolumeMounts = []*nomad.VolumeMount{{Volume: new("files"), Destination: new("/files")}}
+			j.task.VolumeMounts = []*nomad.VolumeMount{{Volume: new("files"), Destination: new("files")}}
 		},
 	} {
 		t.Run(want, func(t *testing.T) {

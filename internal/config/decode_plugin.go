@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 )
@@ -12,7 +13,8 @@ const (
 	defaultStartTimeout   = 60 * time.Second
 	defaultRotationWindow = 30 * time.Second
 
-	needsServers = `issuer = "servers"`
+	needsServers  = `issuer = "servers"`
+	needsLandlock = `sandbox = "landlock"`
 )
 
 // DecodePlugin checks the plugin's config block, applies the defaults and
@@ -42,10 +44,10 @@ func DecodePlugin(raw map[string]any, getenv func(string) string) (Plugin, error
 		p.AllowUsers = []string{"nobody"}
 	}
 	if p.Sandbox == SandboxNone {
-		s.refuse(`sandbox = "landlock"`, "unveil_paths")
+		s.refuse(needsLandlock, "unveil_paths")
 	}
 	for _, block := range s.blocks["allow"] {
-		p.Rules = append(p.Rules, decodeRule(block, p.Issuer))
+		p.Rules = append(p.Rules, decodeRule(block, p))
 	}
 	p.Consul = decodeConsul(s.block("consul"), p.Issuer, getenv)
 	p.Nomad = decodeNomad(s.block("nomad"), getenv)
@@ -72,22 +74,38 @@ func defaultStateDir(uid int, getenv func(string) string) string {
 	return fmt.Sprintf("/tmp/%s-%d", name, uid)
 }
 
-func decodeRule(s *section, issuer Issuer) Rule {
+func decodeRule(s *section, p Plugin) Rule {
 	s.require("namespace", `name a Nomad namespace, or write "*" for any`)
 	s.require("job", `give a job's ID, or write "*" for any`)
-	if issuer != IssuerServers {
+	if p.Issuer != IssuerServers {
 		s.refuse(needsServers, "dns_names", "ip_ranges")
 	}
-	if !s.has("dns_names") && !s.has("ip_ranges") {
-		s.require("services", "a rule with no services, dns_names or ip_ranges grants nothing")
+	if p.Sandbox == SandboxNone {
+		s.refuse(needsLandlock, "unveil")
 	}
-	return Rule{
+	if !slices.ContainsFunc([]string{"dns_names", "ip_ranges", "users", "unveil"}, s.has) {
+		s.require("services", "a rule with no services, dns_names, ip_ranges, users or unveil grants nothing")
+	}
+	rule := Rule{
 		Namespace: value(s, "namespace", "", parseScopePattern),
 		Job:       value(s, "job", "", parseScopePattern),
 		Services:  values(s, "services", parseServicePattern),
 		DNSNames:  values(s, "dns_names", parseDNSPattern),
-		IPRanges:  values(s, "ip_ranges", parseIPRange),
+		Users:     values(s, "users", withoutPlaceholder(parseUser)),
+		Unveil:    values(s, "unveil", withoutPlaceholder(parseUnveil)),
 	}
+	for _, text := range s.lists["ip_ranges"] {
+		if text = strings.TrimSpace(text); strings.EqualFold(text, OwnPlaceholder) {
+			rule.OwnAddresses = true
+			continue
+		}
+		prefix, err := parseIPRange(text)
+		s.check("ip_ranges", err)
+		if !slices.Contains(rule.IPRanges, prefix) {
+			rule.IPRanges = append(rule.IPRanges, prefix)
+		}
+	}
+	return rule
 }
 
 func decodeConsul(s *section, issuer Issuer, getenv func(string) string) Consul {

@@ -30,6 +30,8 @@ func DecodeTask(raw map[string]any) (Task, error) {
 		Args:        arguments(s),
 		WorkDir:     value(s, "work_dir", "", parseAbsolutePath),
 		Unveil:      values(s, "unveil", parseUnveil),
+		Ulimits:     decodeUlimits(s),
+		PidsLimit:   value(s, "pids_limit", 0, parsePidsLimit),
 		DNSNames:    values(s, "dns_names", ParseDNSName),
 		IPAddresses: values(s, "ip_addresses", parseIPAddress),
 		KeyType:     value(s, "key_type", identity.EC256, oneOf(identity.EC256, identity.EC384, identity.RSA2048)),
@@ -38,7 +40,8 @@ func DecodeTask(raw map[string]any) (Task, error) {
 		Deliver:     decodeDeliveries(s),
 	}
 	if task.Command == "" {
-		s.refuse("a command", "args", "work_dir", "unveil", "change_signal", "change_script", "restart_signal", "restart_timeout")
+		s.refuse("a command", "args", "work_dir", "unveil", "ulimit", "pids_limit",
+			"change_signal", "change_script", "restart_signal", "restart_timeout")
 	}
 	decodeReload(s, &task)
 	decodeSplay(s, &task)

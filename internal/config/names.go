@@ -18,6 +18,7 @@ const (
 const (
 	JobPlaceholder     = "{job}"
 	ServicePlaceholder = "{service}"
+	OwnPlaceholder     = "{own}"
 )
 
 // madeOf reports whether text holds only ASCII letters, digits and the extras.
@@ -89,7 +90,7 @@ func parseIPRange(text string) (netip.Prefix, error) {
 	}
 	prefix, err := netip.ParsePrefix(text)
 	if err != nil || prefix.Addr().Is4In6() {
-		return prefix, errfix.With(fmt.Errorf("%.64q is not a range of addresses", text), `write one such as "10.0.0.0/8" or "fd00::/64"`)
+		return prefix, errfix.With(fmt.Errorf("%.64q is not a range of addresses", text), `write one such as "10.0.0.0/8" or "fd00::/64", or "{own}"`)
 	}
 	if prefix != prefix.Masked() {
 		return prefix, errfix.With(fmt.Errorf("%q could mean a network or one host", text),
@@ -105,6 +106,17 @@ func parseScopePattern(text string) (string, error) {
 			`write a name, or "*" for any`)
 	}
 	return text, nil
+}
+
+// withoutPlaceholder guards a rule's users and paths. Whoever submits a job chooses
+// its ID and its service, and so would choose those too.
+func withoutPlaceholder[T any](parse func(string) (T, error)) func(string) (T, error) {
+	return func(text string) (none T, _ error) {
+		if strings.Contains(text, JobPlaceholder) || strings.Contains(text, ServicePlaceholder) || strings.Contains(text, OwnPlaceholder) {
+			return none, errfix.With(fmt.Errorf("%.256q holds a placeholder, which users and unveil do not take", text), "write a rule for each job")
+		}
+		return parse(text)
+	}
 }
 
 func parseServicePattern(text string) (string, error) {

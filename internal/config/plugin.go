@@ -69,6 +69,10 @@ type Rule struct {
 	Services  []string
 	DNSNames  []string
 	IPRanges  []netip.Prefix
+	// OwnAddresses is set where ip_ranges holds OwnPlaceholder.
+	OwnAddresses bool
+	Users        []string
+	Unveil       []sandbox.Unveil
 }
 
 // Consul is the consul block.

@@ -26,6 +26,8 @@ const (
 	// StrictList needs its brackets. It is the only list that Blocks may hold:
 	// Nomad crashes on repeated blocks whose values differ in type.
 	StrictList Kind = "strict list"
+	// Map is a block whose keys the decoder checks. It may be written with "=".
+	Map Kind = "map"
 	// Block may appear once, Blocks up to the key's limit.
 	Block  Kind = "block"
 	Blocks Kind = "blocks"
@@ -57,6 +59,8 @@ func TaskSchema() Schema {
 		{Name: "args", Kind: List, Limit: maxArgs},
 		{Name: "work_dir", Kind: Text},
 		{Name: "unveil", Kind: List, Limit: maxEntries},
+		{Name: "ulimit", Kind: Map},
+		{Name: "pids_limit", Kind: Text},
 		{Name: "change_mode", Kind: Text},
 		{Name: "change_signal", Kind: Text},
 		{Name: "change_script", Kind: Block, Keys: Schema{
@@ -95,6 +99,8 @@ func PluginSchema() Schema {
 			{Name: "services", Kind: StrictList, Limit: maxEntries},
 			{Name: "dns_names", Kind: StrictList, Limit: maxEntries},
 			{Name: "ip_ranges", Kind: StrictList, Limit: maxEntries},
+			{Name: "users", Kind: StrictList, Limit: maxEntries},
+			{Name: "unveil", Kind: StrictList, Limit: maxEntries},
 		}},
 		{Name: "require_rule", Kind: Flag},
 		{Name: "metrics_address", Kind: Text},

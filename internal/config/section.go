@@ -78,6 +78,8 @@ func (s *section) add(key Key, value any) {
 			s.failf(key.Name, `write a list in brackets, as in %s = ["..."]`, key.Name)
 		}
 		s.addList(key.Name, value)
+	case Map:
+		s.addMap(key.Name, items)
 	case Block, Blocks:
 		s.addBlocks(key, items)
 	}
@@ -97,6 +99,28 @@ func (s *section) addList(name string, value any) {
 		list = append(list, text)
 	}
 	s.lists[name] = list
+}
+
+// addMap merges the blocks into one, whose values are all text.
+func (s *section) addMap(name string, items []any) {
+	merged := newSection(nil, nil, s.prefix+name+".", s.err)
+	for _, item := range items {
+		raw, ok := item.(map[string]any)
+		if !ok {
+			s.failf(name, "write it as a block: %s { ... }", name)
+			return
+		}
+		for _, key := range slices.Sorted(maps.Keys(raw)) {
+			short := fmt.Sprintf("%.64s", key)
+			if merged.has(short) {
+				merged.check(short, errRepeated)
+			}
+			merged.add(Key{Name: short, Kind: Text}, raw[key])
+		}
+	}
+	if len(merged.texts) > 0 {
+		s.blocks[name] = []*section{merged}
+	}
 }
 
 func (s *section) addBlocks(key Key, items []any) {

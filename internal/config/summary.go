@@ -100,6 +100,10 @@ func unveilText(u sandbox.Unveil) string {
 }
 
 func ruleText(r Rule) string {
-	return fmt.Sprintf("%q %q %s %s %s", r.Namespace, r.Job,
+	text := fmt.Sprintf("%q %q %s %s %s", r.Namespace, r.Job,
 		setText(r.Services, strconv.Quote), setText(r.DNSNames, strconv.Quote), setText(r.IPRanges, netip.Prefix.String))
+	if r.OwnAddresses || len(r.Users) > 0 || len(r.Unveil) > 0 {
+		text += fmt.Sprintf(" %t %s %s", r.OwnAddresses, setText(r.Users, strconv.Quote), setText(r.Unveil, unveilText))
+	}
+	return text
 }

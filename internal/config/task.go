@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/rlimit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
@@ -21,6 +22,10 @@ type Task struct {
 	Args    []string         `json:"args,omitempty"`
 	WorkDir string           `json:"work_dir,omitempty"`
 	Unveil  []sandbox.Unveil `json:"unveil,omitempty"`
+
+	Ulimits []rlimit.Limit `json:"ulimits,omitempty"`
+	// PidsLimit is 0 for no limit.
+	PidsLimit int64 `json:"pids_limit,omitempty"`
 
 	ChangeMode     ChangeMode     `json:"change_mode"`
 	ChangeSignal   syscall.Signal `json:"change_signal"`

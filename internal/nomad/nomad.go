@@ -1,6 +1,8 @@
 // Package nomad holds the names by which Nomad knows the driver and its tasks.
 package nomad
 
+import "net/netip"
+
 const (
 	// DriverName is what jobs call the driver.
 	DriverName = "leaf"
@@ -21,4 +23,6 @@ type Task struct {
 	ParentJobID string `json:"parent_job_id,omitempty"`
 	JobName     string `json:"job_name"`
 	AllocDir    string `json:"alloc_dir"`
+	// Addresses are those that Nomad gave the allocation.
+	Addresses []netip.Addr `json:"addresses,omitempty"`
 }

@@ -1,4 +1,4 @@
-// Package policy decides which token, names and user a job gets on this node.
+// Package policy decides which token, names, user and paths a job gets on this node.
 //
 // Decisions follow from the plugin's configuration and from what Nomad reports of the
 // job, never from anything that a job can set in its environment. Consul checks none
@@ -46,7 +46,11 @@ func Authorize(p config.Plugin, offered issuer.Capabilities, job nomad.Task, t c
 	hasRule := rules.grantService(t.Service)
 	grant := Grant{usePluginToken: hasRule && p.Consul.HasToken(), job: job, task: t, issuer: offered, consul: p.Consul}
 
-	missing := refusal{job: job}
+	paths, err := missingPaths(p, job, t)
+	if err != nil {
+		return Grant{}, err
+	}
+	missing := refusal{job: job, paths: paths}
 	if p.RequireRule && !hasRule {
 		missing.service = t.Service
 	}
@@ -77,10 +81,6 @@ func checkNode(p config.Plugin, offered issuer.Capabilities, t config.Task) erro
 	if t.Command != "" && !p.AllowCommands {
 		return errors.New("command: this node only supplies files; run the program in another task and add a deliver block, " +
 			"or set allow_commands = true in the plugin's config")
-	}
-	if len(t.Unveil) > 0 && !p.UnveilByTask {
-		return errors.New("unveil: jobs may not open paths on this node; " +
-			"list them in unveil_paths, or set unveil_by_task = true, in the plugin's config")
 	}
 	if offered.Names {
 		return nil

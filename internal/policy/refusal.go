@@ -3,9 +3,12 @@ package policy
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
@@ -15,6 +18,7 @@ type refusal struct {
 	service   string
 	names     []string
 	addresses []netip.Addr
+	paths     []sandbox.Unveil
 }
 
 // err returns nil if nothing is missing, and otherwise an error that ends in
@@ -35,22 +39,44 @@ func (r refusal) err() error {
 	var addresses, ranges []string
 	for _, address := range r.addresses {
 		addresses = append(addresses, address.String())
-		ranges = append(ranges, netip.PrefixFrom(address, address.BitLen()).String())
+		if slices.Contains(r.job.Addresses, address) {
+			ranges = append(ranges, config.OwnPlaceholder)
+		} else {
+			ranges = append(ranges, netip.PrefixFrom(address, address.BitLen()).String())
+		}
 	}
-	add("address", "ip_ranges", addresses, ranges)
+	add("address", "ip_ranges", addresses, slices.Compact(ranges))
+	var paths []string
+	for _, path := range r.paths {
+		paths = append(paths, path.String())
+	}
+	add("unveil", "unveil", paths, paths)
 	if len(wanted) == 0 {
 		return nil
 	}
 
 	what := strings.Join(wanted, " or ")
-	if !isKnown(r.job) {
+	var forAll string
+	if len(paths) > 0 {
+		forAll = "use unveil_paths or unveil_by_task, which apply to every job, or "
+	}
+	rule, canName := ruleFor(r.job, grants...)
+	switch {
+	case !isKnown(r.job):
 		return fmt.Errorf("no allow rule can grant %s: this Nomad does not tell drivers a task's job and namespace; "+
-			"upgrade the client to Nomad 1.6 or later", what)
+			"%supgrade the client to Nomad 1.6 or later", what, forAll)
+	case !canName:
+		return fmt.Errorf(`no allow rule grants this job %s, and none can name it alone, since its ID holds "*" or "{"; %srename the job`, what, forAll)
+	default:
+		return fmt.Errorf("no allow rule grants this job %s; %sadd to the plugin's config: %s", what, forAll, rule)
 	}
-	// An operator pastes the rule, so a job must not be able to widen it.
-	if strings.ContainsAny(r.job.Namespace+submittedID(r.job), "*{") {
-		return fmt.Errorf(`no allow rule grants this job %s, and none can name it alone, since its ID holds "*" or "{"; rename the job`, what)
+}
+
+// ruleFor returns the rule that gives grants to this job alone, if there can be
+// one. An operator pastes it, so a job must not be able to widen it.
+func ruleFor(job nomad.Task, grants ...string) (rule string, ok bool) {
+	if !isKnown(job) || strings.ContainsAny(job.Namespace+submittedID(job), "*{") {
+		return "", false
 	}
-	return fmt.Errorf("no allow rule grants this job %s; add to the plugin's config: allow { namespace = %q job = %q %s }",
-		what, r.job.Namespace, submittedID(r.job), strings.Join(grants, " "))
+	return fmt.Sprintf("allow { namespace = %q job = %q %s }", job.Namespace, submittedID(job), strings.Join(grants, " ")), true
 }

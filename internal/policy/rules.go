@@ -14,13 +14,15 @@ type jobRules struct {
 	rules []config.Rule
 	// jobID is what {job} stands for.
 	jobID string
+	// own is what {own} stands for.
+	own []netip.Addr
 }
 
 // isKnown is false under Nomad 1.4 and 1.5, where no rule can match.
 func isKnown(job nomad.Task) bool { return job.Namespace != "" && job.JobID != "" }
 
 func rulesFor(all []config.Rule, job nomad.Task) jobRules {
-	matching := jobRules{jobID: submittedID(job)}
+	matching := jobRules{jobID: submittedID(job), own: job.Addresses}
 	if !isKnown(job) {
 		return matching
 	}
@@ -70,7 +72,8 @@ func asLabel(value string) string {
 
 func (r jobRules) grantAddress(address netip.Addr) bool {
 	return slices.ContainsFunc(r.rules, func(rule config.Rule) bool {
-		return slices.ContainsFunc(rule.IPRanges, func(prefix netip.Prefix) bool { return prefix.Contains(address) })
+		return rule.OwnAddresses && slices.Contains(r.own, address) ||
+			slices.ContainsFunc(rule.IPRanges, func(prefix netip.Prefix) bool { return prefix.Contains(address) })
 	})
 }
 

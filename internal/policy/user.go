@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
@@ -36,44 +37,57 @@ type User struct {
 
 // RunAs returns the user for a task with a command. requested is the user that
 // Nomad sent: the job's, a dynamic one, or none.
-func RunAs(p config.Plugin, requested string) (User, error) {
-	return chooseUser(p, requested, uint32(os.Geteuid()), true)
+func RunAs(p config.Plugin, job nomad.Task, requested string) (User, error) {
+	return chooseUser(p, job, requested, uint32(os.Geteuid()), true)
 }
 
 // FileOwner is RunAs for a task with no command. It runs nothing, so a client
 // that is not root need not be listed in allow_users.
-func FileOwner(p config.Plugin, requested string) (User, error) {
-	return chooseUser(p, requested, uint32(os.Geteuid()), false)
+func FileOwner(p config.Plugin, job nomad.Task, requested string) (User, error) {
+	return chooseUser(p, job, requested, uint32(os.Geteuid()), false)
 }
 
-func chooseUser(p config.Plugin, requested string, clientUID uint32, runs bool) (User, error) {
+// AllowedUsers lists the users that a job may name.
+func AllowedUsers(p config.Plugin, job nomad.Task) []string {
+	users := slices.Clone(p.AllowUsers)
+	for _, rule := range rulesFor(p.Rules, job).rules {
+		users = append(users, rule.Users...)
+	}
+	return users
+}
+
+func chooseUser(p config.Plugin, job nomad.Task, requested string, clientUID uint32, runs bool) (User, error) {
+	allowed := AllowedUsers(p, job)
 	if clientUID != 0 {
-		return clientUser(p, requested, clientUID, runs)
+		return clientUser(allowed, requested, clientUID, runs)
 	}
 	if requested == "" {
 		if nobody, err := lookUp(fallbackUser); err == nil {
 			return nobody, nil
 		}
-		return User{User: account.User{Name: fallbackUser, UID: nobodyID, GID: nobodyID}}, nil
+		return User{User: account.User{Name: fallbackUser, UID: nobodyID, GID: nobodyID, NoAccount: true}}, nil
 	}
 	id, looksDynamic := dynamicID(requested)
 	switch {
 	case looksDynamic && (inRange(defaultDynamicUsers, id) ||
-		slices.ContainsFunc(p.AllowUsers, func(entry string) bool { return inRange(entry, id) })):
+		slices.ContainsFunc(allowed, func(entry string) bool { return inRange(entry, id) })):
 		return dynamicUser(requested, id)
-	case slices.Contains(p.AllowUsers, requested):
+	case slices.Contains(allowed, requested):
 		return lookUp(requested)
 	case looksDynamic:
 		return User{}, errfix.With(fmt.Errorf("user %q is outside Nomad's default range of dynamic users", requested),
 			`if the client sets its own, add that range to allow_users in the plugin's config, as in "nomad-70000-79999"`)
 	}
-	return User{}, errfix.With(fmt.Errorf("user %.64q is not allowed on this node", requested),
-		fmt.Sprintf("remove user from the task, or set allow_users = [%s] in the plugin's config",
-			printable.Quoted(append(slices.Clone(p.AllowUsers), requested))))
+	fix := fmt.Sprintf("remove user from the task, or set allow_users = [%s] in the plugin's config",
+		printable.Quoted(append(slices.Clone(p.AllowUsers), requested)))
+	if rule, ok := ruleFor(job, fmt.Sprintf("users = [%.64q]", requested)); ok {
+		fix += ", or for this job alone add there: " + rule
+	}
+	return User{}, errfix.With(fmt.Errorf("user %.64q is not allowed on this node", requested), fix)
 }
 
 // clientUser handles a client that is not root, and so cannot switch user.
-func clientUser(p config.Plugin, requested string, uid uint32, runs bool) (User, error) {
+func clientUser(allowed []string, requested string, uid uint32, runs bool) (User, error) {
 	number := strconv.FormatUint(uint64(uid), 10)
 	self, err := lookUp(number)
 	if err != nil {
@@ -86,7 +100,7 @@ func clientUser(p config.Plugin, requested string, uid uint32, runs bool) (User,
 		return User{}, errfix.With(fmt.Errorf("user %.64q: this Nomad client is not root and can run tasks only as %q", requested, self.Name),
 			"remove user from the task")
 	}
-	if runs && !slices.ContainsFunc(p.AllowUsers, isSelf) {
+	if runs && !slices.ContainsFunc(allowed, isSelf) {
 		return User{}, errfix.With(
 			errors.New("this Nomad client is not root, so the task would run as the client's own user and could read its data"),
 			fmt.Sprintf("to accept that, set allow_users = [%q] in the plugin's config", self.Name))
@@ -119,15 +133,17 @@ func parseID(text string) (uint32, bool) {
 // dynamicUser refuses a number that belongs to an account or a group, since a
 // job could otherwise choose it by name.
 func dynamicUser(name string, id uint32) (User, error) {
+	const fix = "move the client's users { dynamic_user_min, dynamic_user_max } to an unused range"
 	taken, err := account.Taken(id)
 	switch {
 	case err != nil:
 		return User{}, fmt.Errorf("check dynamic user %q: %w", name, err)
 	case taken:
-		return User{}, errfix.With(fmt.Errorf("dynamic user %q has the ID of an account or a group on this node", name),
-			"move the client's users { dynamic_user_min, dynamic_user_max } to an unused range")
+		return User{}, errfix.With(fmt.Errorf("dynamic user %q has the ID of an account or a group on this node", name), fix)
+	case account.IsReserved(id):
+		return User{}, errfix.With(fmt.Errorf("dynamic user %q has an ID that the driver reserves", name), fix)
 	}
-	return User{User: account.User{Name: name, UID: id, GID: id}, Dynamic: true}, nil
+	return User{User: account.User{Name: name, UID: id, GID: id, NoAccount: true}, Dynamic: true}, nil
 }
 
 // lookUp finds a user by name or number. A number needs no account, and then
@@ -137,7 +153,7 @@ func lookUp(name string) (User, error) {
 	var err error
 	if id, numeric := parseID(name); numeric {
 		if found, err = account.UserByID(id); errors.Is(err, account.ErrNotFound) {
-			return User{User: account.User{Name: name, UID: id, GID: id}}, nil
+			return User{User: account.User{Name: name, UID: id, GID: id, NoAccount: true}}, nil
 		}
 	} else {
 		found, err = account.UserByName(name)

@@ -40,7 +40,7 @@ func TestWhoRuns(t *testing.T) {
 		{client: ordinary, allowed: []string{"nobody"}, err: `allow_users = ["54321"]`},
 		{client: ordinary, allowed: []string{"54321", "nobody"}, requested: "nobody", err: "is not root"},
 	} {
-		got, err := chooseUser(config.Plugin{AllowUsers: c.allowed}, c.requested, c.client, !c.filesOnly)
+		got, err := chooseUser(config.Plugin{AllowUsers: c.allowed}, web, c.requested, c.client, !c.filesOnly)
 		wantError(t, c, err, c.err)
 		if got.UID != c.uid || got.Dynamic != c.dynamic {
 			t.Errorf("%+v: got %+v", c, got)

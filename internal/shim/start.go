@@ -116,6 +116,10 @@ func sendLaunch(ctx context.Context, c *jsonsock.Conn, dir protocol.Dir, ref Ref
 	}
 	l := protocol.Launch{Spec: spec, Dir: dir, Ref: ref}
 	l.Env, l.MountDir, l.Cgroup = jobEnvironment(spec.Env), filepath.Dir(spec.Env["NOMAD_TASK_DIR"]), ref.Cgroup
+	l.AccountDir = string(dir)
+	if l.Event == nil {
+		l.Event = func(string) {}
+	}
 	if spec.DNS != nil {
 		l.ResolvConf = dir.Path("resolv.conf")
 		if err := spec.DNS.WriteResolvConf(l.ResolvConf); err != nil {
@@ -142,6 +146,9 @@ func awaitLaunch(c *jsonsock.Conn, l protocol.Launch, timeout time.Duration) err
 			break
 		}
 		if report.Step == "" {
+			for _, notice := range report.Notices {
+				l.Event(notice)
+			}
 			return report.Err()
 		}
 		step = report.Step

@@ -53,3 +53,31 @@ func (d *Dir) Unmount(name string) error {
 		}
 	})
 }
+
+// CloneMount returns a copy of what is mounted at and beneath p. It is attached
+// nowhere, and ends with its descriptor unless MountOn attaches it.
+func (s *PathFDs) CloneMount(p PathFD) (PathFD, error) {
+	fd, err := unix.OpenTree(p.FD, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH|unix.AT_RECURSIVE)
+	return s.keep(hold(fd, p.Path, "copy the mount at", err))
+}
+
+// NewTmpfs returns an empty tmpfs of root's that is attached nowhere yet, and is
+// meant for path.
+func (s *PathFDs) NewTmpfs(path string) (PathFD, error) {
+	const op = "make a tmpfs for"
+	context, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return hold(-1, path, op, err)
+	}
+	defer unix.Close(context)
+	if err := errors.Join(unix.FsconfigSetString(context, "mode", "0755"), unix.FsconfigCreate(context)); err != nil {
+		return hold(-1, path, op, err)
+	}
+	fd, err := unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
+	return s.keep(hold(fd, path, op, err))
+}
+
+// MountOn attaches a mount from CloneMount or NewTmpfs.
+func (p PathFD) MountOn(point PathFD) error {
+	return unix.MoveMount(p.FD, "", point.FD, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+}

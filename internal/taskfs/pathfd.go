@@ -25,6 +25,11 @@ type PathFD struct {
 // effect on a device or a pipe, and needs no right to read.
 func openPath(parent int, name, path string, flags int) (PathFD, error) {
 	fd, err := unix.Openat(parent, name, flags|unix.O_PATH|unix.O_CLOEXEC, 0)
+	return hold(fd, path, "open", err)
+}
+
+// hold wraps the result of a system call that returns a descriptor.
+func hold(fd int, path, op string, err error) (PathFD, error) {
 	p := PathFD{Path: path, FD: fd}
 	if err == nil {
 		if err = unix.Fstat(fd, &p.Stat); err != nil {
@@ -32,7 +37,7 @@ func openPath(parent int, name, path string, flags int) (PathFD, error) {
 		}
 	}
 	if err != nil {
-		return PathFD{}, &fs.PathError{Op: "open", Path: path, Err: err}
+		return PathFD{}, &fs.PathError{Op: op, Path: path, Err: err}
 	}
 	return p, nil
 }
@@ -57,6 +62,11 @@ func (p PathFD) ProcPath() string { return "/proc/thread-self/fd/" + strconv.Ito
 func (p PathFD) IsAt(path string) bool {
 	var st unix.Stat_t
 	return unix.Stat(path, &st) == nil && st.Dev == p.Stat.Dev && st.Ino == p.Stat.Ino
+}
+
+// IsSame reports whether both hold the same file, by whatever path.
+func (p PathFD) IsSame(other PathFD) bool {
+	return p.Stat.Dev == other.Stat.Dev && p.Stat.Ino == other.Stat.Ino
 }
 
 // PathFDs opens descriptors, and closes them together.

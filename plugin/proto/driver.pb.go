@@ -257,7 +257,7 @@ func (x NetworkIsolationSpec_NetworkIsolationMode) Number() protoreflect.EnumNum
 
 // Deprecated: Use NetworkIsolationSpec_NetworkIsolationMode.Descriptor instead.
 func (NetworkIsolationSpec_NetworkIsolationMode) EnumDescriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{19, 0}
+	return file_driver_proto_rawDescGZIP(), []int{21, 0}
 }
 
 type CPUUsage_Fields int32
@@ -309,7 +309,7 @@ func (x CPUUsage_Fields) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use CPUUsage_Fields.Descriptor instead.
 func (CPUUsage_Fields) EnumDescriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{40, 0}
+	return file_driver_proto_rawDescGZIP(), []int{43, 0}
 }
 
 type MemoryUsage_Fields int32
@@ -361,7 +361,7 @@ func (x MemoryUsage_Fields) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MemoryUsage_Fields.Descriptor instead.
 func (MemoryUsage_Fields) EnumDescriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{41, 0}
+	return file_driver_proto_rawDescGZIP(), []int{44, 0}
 }
 
 type TaskConfigSchemaRequest struct {
@@ -1102,8 +1102,10 @@ type Resources struct {
 	state              protoimpl.MessageState  `protogen:"open.v1"`
 	AllocatedResources *AllocatedTaskResources `protobuf:"bytes,1,opt,name=allocated_resources,json=allocatedResources,proto3" json:"allocated_resources,omitempty"`
 	LinuxResources     *LinuxResources         `protobuf:"bytes,2,opt,name=linux_resources,json=linuxResources,proto3" json:"linux_resources,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The group's ports.
+	Ports         []*PortMapping `protobuf:"bytes,3,rep,name=ports,proto3" json:"ports,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Resources) Reset() {
@@ -1150,17 +1152,70 @@ func (x *Resources) GetLinuxResources() *LinuxResources {
 	return nil
 }
 
+func (x *Resources) GetPorts() []*PortMapping {
+	if x != nil {
+		return x.Ports
+	}
+	return nil
+}
+
+type PortMapping struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	HostIp        string                 `protobuf:"bytes,4,opt,name=host_ip,json=hostIp,proto3" json:"host_ip,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PortMapping) Reset() {
+	*x = PortMapping{}
+	mi := &file_driver_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PortMapping) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PortMapping) ProtoMessage() {}
+
+func (x *PortMapping) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PortMapping.ProtoReflect.Descriptor instead.
+func (*PortMapping) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *PortMapping) GetHostIp() string {
+	if x != nil {
+		return x.HostIp
+	}
+	return ""
+}
+
 type AllocatedTaskResources struct {
-	state         protoimpl.MessageState    `protogen:"open.v1"`
-	Cpu           *AllocatedCpuResources    `protobuf:"bytes,1,opt,name=cpu,proto3" json:"cpu,omitempty"`
-	Memory        *AllocatedMemoryResources `protobuf:"bytes,2,opt,name=memory,proto3" json:"memory,omitempty"`
+	state  protoimpl.MessageState    `protogen:"open.v1"`
+	Cpu    *AllocatedCpuResources    `protobuf:"bytes,1,opt,name=cpu,proto3" json:"cpu,omitempty"`
+	Memory *AllocatedMemoryResources `protobuf:"bytes,2,opt,name=memory,proto3" json:"memory,omitempty"`
+	// Only for a network block within the task's resources, which is deprecated.
+	Networks      []*NetworkResource `protobuf:"bytes,5,rep,name=networks,proto3" json:"networks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *AllocatedTaskResources) Reset() {
 	*x = AllocatedTaskResources{}
-	mi := &file_driver_proto_msgTypes[13]
+	mi := &file_driver_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1172,7 +1227,7 @@ func (x *AllocatedTaskResources) String() string {
 func (*AllocatedTaskResources) ProtoMessage() {}
 
 func (x *AllocatedTaskResources) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[13]
+	mi := &file_driver_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1185,7 +1240,7 @@ func (x *AllocatedTaskResources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AllocatedTaskResources.ProtoReflect.Descriptor instead.
 func (*AllocatedTaskResources) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{13}
+	return file_driver_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *AllocatedTaskResources) GetCpu() *AllocatedCpuResources {
@@ -1202,6 +1257,57 @@ func (x *AllocatedTaskResources) GetMemory() *AllocatedMemoryResources {
 	return nil
 }
 
+func (x *AllocatedTaskResources) GetNetworks() []*NetworkResource {
+	if x != nil {
+		return x.Networks
+	}
+	return nil
+}
+
+type NetworkResource struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ip            string                 `protobuf:"bytes,3,opt,name=ip,proto3" json:"ip,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NetworkResource) Reset() {
+	*x = NetworkResource{}
+	mi := &file_driver_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NetworkResource) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NetworkResource) ProtoMessage() {}
+
+func (x *NetworkResource) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NetworkResource.ProtoReflect.Descriptor instead.
+func (*NetworkResource) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *NetworkResource) GetIp() string {
+	if x != nil {
+		return x.Ip
+	}
+	return ""
+}
+
 type AllocatedCpuResources struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	CpuShares     int64                  `protobuf:"varint,1,opt,name=cpu_shares,json=cpuShares,proto3" json:"cpu_shares,omitempty"`
@@ -1211,7 +1317,7 @@ type AllocatedCpuResources struct {
 
 func (x *AllocatedCpuResources) Reset() {
 	*x = AllocatedCpuResources{}
-	mi := &file_driver_proto_msgTypes[14]
+	mi := &file_driver_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1223,7 +1329,7 @@ func (x *AllocatedCpuResources) String() string {
 func (*AllocatedCpuResources) ProtoMessage() {}
 
 func (x *AllocatedCpuResources) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[14]
+	mi := &file_driver_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1236,7 +1342,7 @@ func (x *AllocatedCpuResources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AllocatedCpuResources.ProtoReflect.Descriptor instead.
 func (*AllocatedCpuResources) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{14}
+	return file_driver_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *AllocatedCpuResources) GetCpuShares() int64 {
@@ -1256,7 +1362,7 @@ type AllocatedMemoryResources struct {
 
 func (x *AllocatedMemoryResources) Reset() {
 	*x = AllocatedMemoryResources{}
-	mi := &file_driver_proto_msgTypes[15]
+	mi := &file_driver_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1268,7 +1374,7 @@ func (x *AllocatedMemoryResources) String() string {
 func (*AllocatedMemoryResources) ProtoMessage() {}
 
 func (x *AllocatedMemoryResources) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[15]
+	mi := &file_driver_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1281,7 +1387,7 @@ func (x *AllocatedMemoryResources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AllocatedMemoryResources.ProtoReflect.Descriptor instead.
 func (*AllocatedMemoryResources) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{15}
+	return file_driver_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *AllocatedMemoryResources) GetMemoryMb() int64 {
@@ -1308,7 +1414,7 @@ type LinuxResources struct {
 
 func (x *LinuxResources) Reset() {
 	*x = LinuxResources{}
-	mi := &file_driver_proto_msgTypes[16]
+	mi := &file_driver_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1320,7 +1426,7 @@ func (x *LinuxResources) String() string {
 func (*LinuxResources) ProtoMessage() {}
 
 func (x *LinuxResources) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[16]
+	mi := &file_driver_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1333,7 +1439,7 @@ func (x *LinuxResources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinuxResources.ProtoReflect.Descriptor instead.
 func (*LinuxResources) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{16}
+	return file_driver_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *LinuxResources) GetCpusetCpus() string {
@@ -1351,15 +1457,18 @@ func (x *LinuxResources) GetCpusetCgroup() string {
 }
 
 type Mount struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	TaskPath      string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	TaskPath        string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
+	HostPath        string                 `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
+	Readonly        bool                   `protobuf:"varint,3,opt,name=readonly,proto3" json:"readonly,omitempty"`
+	PropagationMode string                 `protobuf:"bytes,4,opt,name=propagation_mode,json=propagationMode,proto3" json:"propagation_mode,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_driver_proto_msgTypes[17]
+	mi := &file_driver_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1371,7 +1480,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[17]
+	mi := &file_driver_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1384,12 +1493,33 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{17}
+	return file_driver_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Mount) GetTaskPath() string {
 	if x != nil {
 		return x.TaskPath
+	}
+	return ""
+}
+
+func (x *Mount) GetHostPath() string {
+	if x != nil {
+		return x.HostPath
+	}
+	return ""
+}
+
+func (x *Mount) GetReadonly() bool {
+	if x != nil {
+		return x.Readonly
+	}
+	return false
+}
+
+func (x *Mount) GetPropagationMode() string {
+	if x != nil {
+		return x.PropagationMode
 	}
 	return ""
 }
@@ -1403,7 +1533,7 @@ type Device struct {
 
 func (x *Device) Reset() {
 	*x = Device{}
-	mi := &file_driver_proto_msgTypes[18]
+	mi := &file_driver_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1415,7 +1545,7 @@ func (x *Device) String() string {
 func (*Device) ProtoMessage() {}
 
 func (x *Device) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[18]
+	mi := &file_driver_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1428,7 +1558,7 @@ func (x *Device) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Device.ProtoReflect.Descriptor instead.
 func (*Device) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{18}
+	return file_driver_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Device) GetTaskPath() string {
@@ -1441,14 +1571,16 @@ func (x *Device) GetTaskPath() string {
 type NetworkIsolationSpec struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The path of a network namespace.
-	Path          string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Set only where Docker made the namespace.
+	HostsConfig   *HostsConfig `protobuf:"bytes,4,opt,name=hostsConfig,proto3" json:"hostsConfig,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NetworkIsolationSpec) Reset() {
 	*x = NetworkIsolationSpec{}
-	mi := &file_driver_proto_msgTypes[19]
+	mi := &file_driver_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1460,7 +1592,7 @@ func (x *NetworkIsolationSpec) String() string {
 func (*NetworkIsolationSpec) ProtoMessage() {}
 
 func (x *NetworkIsolationSpec) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[19]
+	mi := &file_driver_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1473,12 +1605,63 @@ func (x *NetworkIsolationSpec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NetworkIsolationSpec.ProtoReflect.Descriptor instead.
 func (*NetworkIsolationSpec) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{19}
+	return file_driver_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *NetworkIsolationSpec) GetPath() string {
 	if x != nil {
 		return x.Path
+	}
+	return ""
+}
+
+func (x *NetworkIsolationSpec) GetHostsConfig() *HostsConfig {
+	if x != nil {
+		return x.HostsConfig
+	}
+	return nil
+}
+
+type HostsConfig struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Address       string                 `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HostsConfig) Reset() {
+	*x = HostsConfig{}
+	mi := &file_driver_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HostsConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HostsConfig) ProtoMessage() {}
+
+func (x *HostsConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HostsConfig.ProtoReflect.Descriptor instead.
+func (*HostsConfig) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *HostsConfig) GetAddress() string {
+	if x != nil {
+		return x.Address
 	}
 	return ""
 }
@@ -1494,7 +1677,7 @@ type DNSConfig struct {
 
 func (x *DNSConfig) Reset() {
 	*x = DNSConfig{}
-	mi := &file_driver_proto_msgTypes[20]
+	mi := &file_driver_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1506,7 +1689,7 @@ func (x *DNSConfig) String() string {
 func (*DNSConfig) ProtoMessage() {}
 
 func (x *DNSConfig) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[20]
+	mi := &file_driver_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1519,7 +1702,7 @@ func (x *DNSConfig) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DNSConfig.ProtoReflect.Descriptor instead.
 func (*DNSConfig) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{20}
+	return file_driver_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *DNSConfig) GetServers() []string {
@@ -1556,7 +1739,7 @@ type TaskHandle struct {
 
 func (x *TaskHandle) Reset() {
 	*x = TaskHandle{}
-	mi := &file_driver_proto_msgTypes[21]
+	mi := &file_driver_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1568,7 +1751,7 @@ func (x *TaskHandle) String() string {
 func (*TaskHandle) ProtoMessage() {}
 
 func (x *TaskHandle) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[21]
+	mi := &file_driver_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1581,7 +1764,7 @@ func (x *TaskHandle) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskHandle.ProtoReflect.Descriptor instead.
 func (*TaskHandle) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{21}
+	return file_driver_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *TaskHandle) GetVersion() int32 {
@@ -1622,7 +1805,7 @@ type RecoverTaskRequest struct {
 
 func (x *RecoverTaskRequest) Reset() {
 	*x = RecoverTaskRequest{}
-	mi := &file_driver_proto_msgTypes[22]
+	mi := &file_driver_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1634,7 +1817,7 @@ func (x *RecoverTaskRequest) String() string {
 func (*RecoverTaskRequest) ProtoMessage() {}
 
 func (x *RecoverTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[22]
+	mi := &file_driver_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1647,7 +1830,7 @@ func (x *RecoverTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoverTaskRequest.ProtoReflect.Descriptor instead.
 func (*RecoverTaskRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{22}
+	return file_driver_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *RecoverTaskRequest) GetHandle() *TaskHandle {
@@ -1665,7 +1848,7 @@ type RecoverTaskResponse struct {
 
 func (x *RecoverTaskResponse) Reset() {
 	*x = RecoverTaskResponse{}
-	mi := &file_driver_proto_msgTypes[23]
+	mi := &file_driver_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1677,7 +1860,7 @@ func (x *RecoverTaskResponse) String() string {
 func (*RecoverTaskResponse) ProtoMessage() {}
 
 func (x *RecoverTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[23]
+	mi := &file_driver_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1690,7 +1873,7 @@ func (x *RecoverTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoverTaskResponse.ProtoReflect.Descriptor instead.
 func (*RecoverTaskResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{23}
+	return file_driver_proto_rawDescGZIP(), []int{26}
 }
 
 type WaitTaskRequest struct {
@@ -1702,7 +1885,7 @@ type WaitTaskRequest struct {
 
 func (x *WaitTaskRequest) Reset() {
 	*x = WaitTaskRequest{}
-	mi := &file_driver_proto_msgTypes[24]
+	mi := &file_driver_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1714,7 +1897,7 @@ func (x *WaitTaskRequest) String() string {
 func (*WaitTaskRequest) ProtoMessage() {}
 
 func (x *WaitTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[24]
+	mi := &file_driver_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1727,7 +1910,7 @@ func (x *WaitTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitTaskRequest.ProtoReflect.Descriptor instead.
 func (*WaitTaskRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{24}
+	return file_driver_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *WaitTaskRequest) GetTaskId() string {
@@ -1747,7 +1930,7 @@ type WaitTaskResponse struct {
 
 func (x *WaitTaskResponse) Reset() {
 	*x = WaitTaskResponse{}
-	mi := &file_driver_proto_msgTypes[25]
+	mi := &file_driver_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1759,7 +1942,7 @@ func (x *WaitTaskResponse) String() string {
 func (*WaitTaskResponse) ProtoMessage() {}
 
 func (x *WaitTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[25]
+	mi := &file_driver_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1772,7 +1955,7 @@ func (x *WaitTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitTaskResponse.ProtoReflect.Descriptor instead.
 func (*WaitTaskResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{25}
+	return file_driver_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *WaitTaskResponse) GetResult() *ExitResult {
@@ -1800,7 +1983,7 @@ type ExitResult struct {
 
 func (x *ExitResult) Reset() {
 	*x = ExitResult{}
-	mi := &file_driver_proto_msgTypes[26]
+	mi := &file_driver_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1812,7 +1995,7 @@ func (x *ExitResult) String() string {
 func (*ExitResult) ProtoMessage() {}
 
 func (x *ExitResult) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[26]
+	mi := &file_driver_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1825,7 +2008,7 @@ func (x *ExitResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExitResult.ProtoReflect.Descriptor instead.
 func (*ExitResult) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{26}
+	return file_driver_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ExitResult) GetExitCode() int32 {
@@ -1861,7 +2044,7 @@ type StopTaskRequest struct {
 
 func (x *StopTaskRequest) Reset() {
 	*x = StopTaskRequest{}
-	mi := &file_driver_proto_msgTypes[27]
+	mi := &file_driver_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1873,7 +2056,7 @@ func (x *StopTaskRequest) String() string {
 func (*StopTaskRequest) ProtoMessage() {}
 
 func (x *StopTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[27]
+	mi := &file_driver_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1886,7 +2069,7 @@ func (x *StopTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopTaskRequest.ProtoReflect.Descriptor instead.
 func (*StopTaskRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{27}
+	return file_driver_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *StopTaskRequest) GetTaskId() string {
@@ -1918,7 +2101,7 @@ type StopTaskResponse struct {
 
 func (x *StopTaskResponse) Reset() {
 	*x = StopTaskResponse{}
-	mi := &file_driver_proto_msgTypes[28]
+	mi := &file_driver_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1930,7 +2113,7 @@ func (x *StopTaskResponse) String() string {
 func (*StopTaskResponse) ProtoMessage() {}
 
 func (x *StopTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[28]
+	mi := &file_driver_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1943,7 +2126,7 @@ func (x *StopTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopTaskResponse.ProtoReflect.Descriptor instead.
 func (*StopTaskResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{28}
+	return file_driver_proto_rawDescGZIP(), []int{31}
 }
 
 type DestroyTaskRequest struct {
@@ -1956,7 +2139,7 @@ type DestroyTaskRequest struct {
 
 func (x *DestroyTaskRequest) Reset() {
 	*x = DestroyTaskRequest{}
-	mi := &file_driver_proto_msgTypes[29]
+	mi := &file_driver_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1968,7 +2151,7 @@ func (x *DestroyTaskRequest) String() string {
 func (*DestroyTaskRequest) ProtoMessage() {}
 
 func (x *DestroyTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[29]
+	mi := &file_driver_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1981,7 +2164,7 @@ func (x *DestroyTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroyTaskRequest.ProtoReflect.Descriptor instead.
 func (*DestroyTaskRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{29}
+	return file_driver_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *DestroyTaskRequest) GetTaskId() string {
@@ -2006,7 +2189,7 @@ type DestroyTaskResponse struct {
 
 func (x *DestroyTaskResponse) Reset() {
 	*x = DestroyTaskResponse{}
-	mi := &file_driver_proto_msgTypes[30]
+	mi := &file_driver_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2018,7 +2201,7 @@ func (x *DestroyTaskResponse) String() string {
 func (*DestroyTaskResponse) ProtoMessage() {}
 
 func (x *DestroyTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[30]
+	mi := &file_driver_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2031,7 +2214,7 @@ func (x *DestroyTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroyTaskResponse.ProtoReflect.Descriptor instead.
 func (*DestroyTaskResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{30}
+	return file_driver_proto_rawDescGZIP(), []int{33}
 }
 
 type SignalTaskRequest struct {
@@ -2045,7 +2228,7 @@ type SignalTaskRequest struct {
 
 func (x *SignalTaskRequest) Reset() {
 	*x = SignalTaskRequest{}
-	mi := &file_driver_proto_msgTypes[31]
+	mi := &file_driver_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2057,7 +2240,7 @@ func (x *SignalTaskRequest) String() string {
 func (*SignalTaskRequest) ProtoMessage() {}
 
 func (x *SignalTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[31]
+	mi := &file_driver_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2070,7 +2253,7 @@ func (x *SignalTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalTaskRequest.ProtoReflect.Descriptor instead.
 func (*SignalTaskRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{31}
+	return file_driver_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *SignalTaskRequest) GetTaskId() string {
@@ -2095,7 +2278,7 @@ type SignalTaskResponse struct {
 
 func (x *SignalTaskResponse) Reset() {
 	*x = SignalTaskResponse{}
-	mi := &file_driver_proto_msgTypes[32]
+	mi := &file_driver_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2107,7 +2290,7 @@ func (x *SignalTaskResponse) String() string {
 func (*SignalTaskResponse) ProtoMessage() {}
 
 func (x *SignalTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[32]
+	mi := &file_driver_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2120,7 +2303,7 @@ func (x *SignalTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalTaskResponse.ProtoReflect.Descriptor instead.
 func (*SignalTaskResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{32}
+	return file_driver_proto_rawDescGZIP(), []int{35}
 }
 
 type InspectTaskRequest struct {
@@ -2132,7 +2315,7 @@ type InspectTaskRequest struct {
 
 func (x *InspectTaskRequest) Reset() {
 	*x = InspectTaskRequest{}
-	mi := &file_driver_proto_msgTypes[33]
+	mi := &file_driver_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2144,7 +2327,7 @@ func (x *InspectTaskRequest) String() string {
 func (*InspectTaskRequest) ProtoMessage() {}
 
 func (x *InspectTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[33]
+	mi := &file_driver_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2157,7 +2340,7 @@ func (x *InspectTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectTaskRequest.ProtoReflect.Descriptor instead.
 func (*InspectTaskRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{33}
+	return file_driver_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *InspectTaskRequest) GetTaskId() string {
@@ -2176,7 +2359,7 @@ type InspectTaskResponse struct {
 
 func (x *InspectTaskResponse) Reset() {
 	*x = InspectTaskResponse{}
-	mi := &file_driver_proto_msgTypes[34]
+	mi := &file_driver_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2188,7 +2371,7 @@ func (x *InspectTaskResponse) String() string {
 func (*InspectTaskResponse) ProtoMessage() {}
 
 func (x *InspectTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[34]
+	mi := &file_driver_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2201,7 +2384,7 @@ func (x *InspectTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectTaskResponse.ProtoReflect.Descriptor instead.
 func (*InspectTaskResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{34}
+	return file_driver_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *InspectTaskResponse) GetTask() *TaskStatus {
@@ -2225,7 +2408,7 @@ type TaskStatus struct {
 
 func (x *TaskStatus) Reset() {
 	*x = TaskStatus{}
-	mi := &file_driver_proto_msgTypes[35]
+	mi := &file_driver_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2237,7 +2420,7 @@ func (x *TaskStatus) String() string {
 func (*TaskStatus) ProtoMessage() {}
 
 func (x *TaskStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[35]
+	mi := &file_driver_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2250,7 +2433,7 @@ func (x *TaskStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskStatus.ProtoReflect.Descriptor instead.
 func (*TaskStatus) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{35}
+	return file_driver_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *TaskStatus) GetId() string {
@@ -2305,7 +2488,7 @@ type TaskStatsRequest struct {
 
 func (x *TaskStatsRequest) Reset() {
 	*x = TaskStatsRequest{}
-	mi := &file_driver_proto_msgTypes[36]
+	mi := &file_driver_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2317,7 +2500,7 @@ func (x *TaskStatsRequest) String() string {
 func (*TaskStatsRequest) ProtoMessage() {}
 
 func (x *TaskStatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[36]
+	mi := &file_driver_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2330,7 +2513,7 @@ func (x *TaskStatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskStatsRequest.ProtoReflect.Descriptor instead.
 func (*TaskStatsRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{36}
+	return file_driver_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *TaskStatsRequest) GetTaskId() string {
@@ -2356,7 +2539,7 @@ type TaskStatsResponse struct {
 
 func (x *TaskStatsResponse) Reset() {
 	*x = TaskStatsResponse{}
-	mi := &file_driver_proto_msgTypes[37]
+	mi := &file_driver_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2368,7 +2551,7 @@ func (x *TaskStatsResponse) String() string {
 func (*TaskStatsResponse) ProtoMessage() {}
 
 func (x *TaskStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[37]
+	mi := &file_driver_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2381,7 +2564,7 @@ func (x *TaskStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskStatsResponse.ProtoReflect.Descriptor instead.
 func (*TaskStatsResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{37}
+	return file_driver_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *TaskStatsResponse) GetStats() *TaskStats {
@@ -2403,7 +2586,7 @@ type TaskStats struct {
 
 func (x *TaskStats) Reset() {
 	*x = TaskStats{}
-	mi := &file_driver_proto_msgTypes[38]
+	mi := &file_driver_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2415,7 +2598,7 @@ func (x *TaskStats) String() string {
 func (*TaskStats) ProtoMessage() {}
 
 func (x *TaskStats) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[38]
+	mi := &file_driver_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2428,7 +2611,7 @@ func (x *TaskStats) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskStats.ProtoReflect.Descriptor instead.
 func (*TaskStats) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{38}
+	return file_driver_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *TaskStats) GetId() string {
@@ -2462,7 +2645,7 @@ type TaskResourceUsage struct {
 
 func (x *TaskResourceUsage) Reset() {
 	*x = TaskResourceUsage{}
-	mi := &file_driver_proto_msgTypes[39]
+	mi := &file_driver_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2474,7 +2657,7 @@ func (x *TaskResourceUsage) String() string {
 func (*TaskResourceUsage) ProtoMessage() {}
 
 func (x *TaskResourceUsage) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[39]
+	mi := &file_driver_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2487,7 +2670,7 @@ func (x *TaskResourceUsage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskResourceUsage.ProtoReflect.Descriptor instead.
 func (*TaskResourceUsage) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{39}
+	return file_driver_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *TaskResourceUsage) GetCpu() *CPUUsage {
@@ -2518,7 +2701,7 @@ type CPUUsage struct {
 
 func (x *CPUUsage) Reset() {
 	*x = CPUUsage{}
-	mi := &file_driver_proto_msgTypes[40]
+	mi := &file_driver_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2530,7 +2713,7 @@ func (x *CPUUsage) String() string {
 func (*CPUUsage) ProtoMessage() {}
 
 func (x *CPUUsage) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[40]
+	mi := &file_driver_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2543,7 +2726,7 @@ func (x *CPUUsage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CPUUsage.ProtoReflect.Descriptor instead.
 func (*CPUUsage) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{40}
+	return file_driver_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *CPUUsage) GetSystemMode() float64 {
@@ -2594,7 +2777,7 @@ type MemoryUsage struct {
 
 func (x *MemoryUsage) Reset() {
 	*x = MemoryUsage{}
-	mi := &file_driver_proto_msgTypes[41]
+	mi := &file_driver_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2606,7 +2789,7 @@ func (x *MemoryUsage) String() string {
 func (*MemoryUsage) ProtoMessage() {}
 
 func (x *MemoryUsage) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[41]
+	mi := &file_driver_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2619,7 +2802,7 @@ func (x *MemoryUsage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryUsage.ProtoReflect.Descriptor instead.
 func (*MemoryUsage) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{41}
+	return file_driver_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *MemoryUsage) GetRss() uint64 {
@@ -2668,7 +2851,7 @@ type ExecTaskRequest struct {
 
 func (x *ExecTaskRequest) Reset() {
 	*x = ExecTaskRequest{}
-	mi := &file_driver_proto_msgTypes[42]
+	mi := &file_driver_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2680,7 +2863,7 @@ func (x *ExecTaskRequest) String() string {
 func (*ExecTaskRequest) ProtoMessage() {}
 
 func (x *ExecTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[42]
+	mi := &file_driver_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2693,7 +2876,7 @@ func (x *ExecTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecTaskRequest.ProtoReflect.Descriptor instead.
 func (*ExecTaskRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{42}
+	return file_driver_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *ExecTaskRequest) GetTaskId() string {
@@ -2729,7 +2912,7 @@ type ExecTaskResponse struct {
 
 func (x *ExecTaskResponse) Reset() {
 	*x = ExecTaskResponse{}
-	mi := &file_driver_proto_msgTypes[43]
+	mi := &file_driver_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2741,7 +2924,7 @@ func (x *ExecTaskResponse) String() string {
 func (*ExecTaskResponse) ProtoMessage() {}
 
 func (x *ExecTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[43]
+	mi := &file_driver_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2754,7 +2937,7 @@ func (x *ExecTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecTaskResponse.ProtoReflect.Descriptor instead.
 func (*ExecTaskResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{43}
+	return file_driver_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *ExecTaskResponse) GetStdout() []byte {
@@ -2791,7 +2974,7 @@ type ExecTaskStreamingRequest struct {
 
 func (x *ExecTaskStreamingRequest) Reset() {
 	*x = ExecTaskStreamingRequest{}
-	mi := &file_driver_proto_msgTypes[44]
+	mi := &file_driver_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2803,7 +2986,7 @@ func (x *ExecTaskStreamingRequest) String() string {
 func (*ExecTaskStreamingRequest) ProtoMessage() {}
 
 func (x *ExecTaskStreamingRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[44]
+	mi := &file_driver_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2816,7 +2999,7 @@ func (x *ExecTaskStreamingRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecTaskStreamingRequest.ProtoReflect.Descriptor instead.
 func (*ExecTaskStreamingRequest) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{44}
+	return file_driver_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *ExecTaskStreamingRequest) GetSetup() *ExecTaskStreamingRequest_Setup {
@@ -2852,7 +3035,7 @@ type ExecTaskStreamingResponse struct {
 
 func (x *ExecTaskStreamingResponse) Reset() {
 	*x = ExecTaskStreamingResponse{}
-	mi := &file_driver_proto_msgTypes[45]
+	mi := &file_driver_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2864,7 +3047,7 @@ func (x *ExecTaskStreamingResponse) String() string {
 func (*ExecTaskStreamingResponse) ProtoMessage() {}
 
 func (x *ExecTaskStreamingResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[45]
+	mi := &file_driver_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2877,7 +3060,7 @@ func (x *ExecTaskStreamingResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecTaskStreamingResponse.ProtoReflect.Descriptor instead.
 func (*ExecTaskStreamingResponse) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{45}
+	return file_driver_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *ExecTaskStreamingResponse) GetStdout() *ExecTaskStreamingIOOperation {
@@ -2918,7 +3101,7 @@ type ExecTaskStreamingIOOperation struct {
 
 func (x *ExecTaskStreamingIOOperation) Reset() {
 	*x = ExecTaskStreamingIOOperation{}
-	mi := &file_driver_proto_msgTypes[46]
+	mi := &file_driver_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2930,7 +3113,7 @@ func (x *ExecTaskStreamingIOOperation) String() string {
 func (*ExecTaskStreamingIOOperation) ProtoMessage() {}
 
 func (x *ExecTaskStreamingIOOperation) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[46]
+	mi := &file_driver_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2943,7 +3126,7 @@ func (x *ExecTaskStreamingIOOperation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecTaskStreamingIOOperation.ProtoReflect.Descriptor instead.
 func (*ExecTaskStreamingIOOperation) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{46}
+	return file_driver_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *ExecTaskStreamingIOOperation) GetData() []byte {
@@ -2971,7 +3154,7 @@ type ExecTaskStreamingRequest_Setup struct {
 
 func (x *ExecTaskStreamingRequest_Setup) Reset() {
 	*x = ExecTaskStreamingRequest_Setup{}
-	mi := &file_driver_proto_msgTypes[49]
+	mi := &file_driver_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2983,7 +3166,7 @@ func (x *ExecTaskStreamingRequest_Setup) String() string {
 func (*ExecTaskStreamingRequest_Setup) ProtoMessage() {}
 
 func (x *ExecTaskStreamingRequest_Setup) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[49]
+	mi := &file_driver_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2996,7 +3179,7 @@ func (x *ExecTaskStreamingRequest_Setup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecTaskStreamingRequest_Setup.ProtoReflect.Descriptor instead.
 func (*ExecTaskStreamingRequest_Setup) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{44, 0}
+	return file_driver_proto_rawDescGZIP(), []int{47, 0}
 }
 
 func (x *ExecTaskStreamingRequest_Setup) GetTaskId() string {
@@ -3030,7 +3213,7 @@ type ExecTaskStreamingRequest_TerminalSize struct {
 
 func (x *ExecTaskStreamingRequest_TerminalSize) Reset() {
 	*x = ExecTaskStreamingRequest_TerminalSize{}
-	mi := &file_driver_proto_msgTypes[50]
+	mi := &file_driver_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3042,7 +3225,7 @@ func (x *ExecTaskStreamingRequest_TerminalSize) String() string {
 func (*ExecTaskStreamingRequest_TerminalSize) ProtoMessage() {}
 
 func (x *ExecTaskStreamingRequest_TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[50]
+	mi := &file_driver_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3055,7 +3238,7 @@ func (x *ExecTaskStreamingRequest_TerminalSize) ProtoReflect() protoreflect.Mess
 
 // Deprecated: Use ExecTaskStreamingRequest_TerminalSize.ProtoReflect.Descriptor instead.
 func (*ExecTaskStreamingRequest_TerminalSize) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{44, 1}
+	return file_driver_proto_rawDescGZIP(), []int{47, 1}
 }
 
 func (x *ExecTaskStreamingRequest_TerminalSize) GetHeight() int32 {
@@ -3150,13 +3333,19 @@ const file_driver_proto_rawDesc = "" +
 	"\rparent_job_id\x18\x16 \x01(\tR\vparentJobId\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xdb\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa5\x02\n" +
 	"\tResources\x12n\n" +
 	"\x13allocated_resources\x18\x01 \x01(\v2=.hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResourcesR\x12allocatedResources\x12^\n" +
-	"\x0flinux_resources\x18\x02 \x01(\v25.hashicorp.nomad.plugins.drivers.proto.LinuxResourcesR\x0elinuxResources\"\xc1\x01\n" +
+	"\x0flinux_resources\x18\x02 \x01(\v25.hashicorp.nomad.plugins.drivers.proto.LinuxResourcesR\x0elinuxResources\x12H\n" +
+	"\x05ports\x18\x03 \x03(\v22.hashicorp.nomad.plugins.drivers.proto.PortMappingR\x05ports\"&\n" +
+	"\vPortMapping\x12\x17\n" +
+	"\ahost_ip\x18\x04 \x01(\tR\x06hostIp\"\x95\x02\n" +
 	"\x16AllocatedTaskResources\x12N\n" +
 	"\x03cpu\x18\x01 \x01(\v2<.hashicorp.nomad.plugins.drivers.proto.AllocatedCpuResourcesR\x03cpu\x12W\n" +
-	"\x06memory\x18\x02 \x01(\v2?.hashicorp.nomad.plugins.drivers.proto.AllocatedMemoryResourcesR\x06memory\"6\n" +
+	"\x06memory\x18\x02 \x01(\v2?.hashicorp.nomad.plugins.drivers.proto.AllocatedMemoryResourcesR\x06memory\x12R\n" +
+	"\bnetworks\x18\x05 \x03(\v26.hashicorp.nomad.plugins.drivers.proto.NetworkResourceR\bnetworks\"!\n" +
+	"\x0fNetworkResource\x12\x0e\n" +
+	"\x02ip\x18\x03 \x01(\tR\x02ip\"6\n" +
 	"\x15AllocatedCpuResources\x12\x1d\n" +
 	"\n" +
 	"cpu_shares\x18\x01 \x01(\x03R\tcpuShares\"[\n" +
@@ -3166,16 +3355,22 @@ const file_driver_proto_rawDesc = "" +
 	"\x0eLinuxResources\x12\x1f\n" +
 	"\vcpuset_cpus\x18\x06 \x01(\tR\n" +
 	"cpusetCpus\x12#\n" +
-	"\rcpuset_cgroup\x18\t \x01(\tR\fcpusetCgroup\"$\n" +
+	"\rcpuset_cgroup\x18\t \x01(\tR\fcpusetCgroup\"\x88\x01\n" +
 	"\x05Mount\x12\x1b\n" +
-	"\ttask_path\x18\x01 \x01(\tR\btaskPath\"%\n" +
+	"\ttask_path\x18\x01 \x01(\tR\btaskPath\x12\x1b\n" +
+	"\thost_path\x18\x02 \x01(\tR\bhostPath\x12\x1a\n" +
+	"\breadonly\x18\x03 \x01(\bR\breadonly\x12)\n" +
+	"\x10propagation_mode\x18\x04 \x01(\tR\x0fpropagationMode\"%\n" +
 	"\x06Device\x12\x1b\n" +
-	"\ttask_path\x18\x01 \x01(\tR\btaskPath\"W\n" +
+	"\ttask_path\x18\x01 \x01(\tR\btaskPath\"\xad\x01\n" +
 	"\x14NetworkIsolationSpec\x12\x12\n" +
-	"\x04path\x18\x02 \x01(\tR\x04path\"+\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12T\n" +
+	"\vhostsConfig\x18\x04 \x01(\v22.hashicorp.nomad.plugins.drivers.proto.HostsConfigR\vhostsConfig\"+\n" +
 	"\x14NetworkIsolationMode\x12\b\n" +
 	"\x04HOST\x10\x00\x12\t\n" +
-	"\x05GROUP\x10\x01\"[\n" +
+	"\x05GROUP\x10\x01\"'\n" +
+	"\vHostsConfig\x12\x18\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\"[\n" +
 	"\tDNSConfig\x12\x18\n" +
 	"\aservers\x18\x01 \x03(\tR\aservers\x12\x1a\n" +
 	"\bsearches\x18\x02 \x03(\tR\bsearches\x12\x18\n" +
@@ -3325,7 +3520,7 @@ func file_driver_proto_rawDescGZIP() []byte {
 }
 
 var file_driver_proto_enumTypes = make([]protoimpl.EnumInfo, 7)
-var file_driver_proto_msgTypes = make([]protoimpl.MessageInfo, 51)
+var file_driver_proto_msgTypes = make([]protoimpl.MessageInfo, 54)
 var file_driver_proto_goTypes = []any{
 	(TaskState)(0),                                 // 0: hashicorp.nomad.plugins.drivers.proto.TaskState
 	(DriverCapabilities_FSIsolation)(0),            // 1: hashicorp.nomad.plugins.drivers.proto.DriverCapabilities.FSIsolation
@@ -3347,130 +3542,136 @@ var file_driver_proto_goTypes = []any{
 	(*StartTaskResponse)(nil),                      // 17: hashicorp.nomad.plugins.drivers.proto.StartTaskResponse
 	(*TaskConfig)(nil),                             // 18: hashicorp.nomad.plugins.drivers.proto.TaskConfig
 	(*Resources)(nil),                              // 19: hashicorp.nomad.plugins.drivers.proto.Resources
-	(*AllocatedTaskResources)(nil),                 // 20: hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources
-	(*AllocatedCpuResources)(nil),                  // 21: hashicorp.nomad.plugins.drivers.proto.AllocatedCpuResources
-	(*AllocatedMemoryResources)(nil),               // 22: hashicorp.nomad.plugins.drivers.proto.AllocatedMemoryResources
-	(*LinuxResources)(nil),                         // 23: hashicorp.nomad.plugins.drivers.proto.LinuxResources
-	(*Mount)(nil),                                  // 24: hashicorp.nomad.plugins.drivers.proto.Mount
-	(*Device)(nil),                                 // 25: hashicorp.nomad.plugins.drivers.proto.Device
-	(*NetworkIsolationSpec)(nil),                   // 26: hashicorp.nomad.plugins.drivers.proto.NetworkIsolationSpec
-	(*DNSConfig)(nil),                              // 27: hashicorp.nomad.plugins.drivers.proto.DNSConfig
-	(*TaskHandle)(nil),                             // 28: hashicorp.nomad.plugins.drivers.proto.TaskHandle
-	(*RecoverTaskRequest)(nil),                     // 29: hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest
-	(*RecoverTaskResponse)(nil),                    // 30: hashicorp.nomad.plugins.drivers.proto.RecoverTaskResponse
-	(*WaitTaskRequest)(nil),                        // 31: hashicorp.nomad.plugins.drivers.proto.WaitTaskRequest
-	(*WaitTaskResponse)(nil),                       // 32: hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse
-	(*ExitResult)(nil),                             // 33: hashicorp.nomad.plugins.drivers.proto.ExitResult
-	(*StopTaskRequest)(nil),                        // 34: hashicorp.nomad.plugins.drivers.proto.StopTaskRequest
-	(*StopTaskResponse)(nil),                       // 35: hashicorp.nomad.plugins.drivers.proto.StopTaskResponse
-	(*DestroyTaskRequest)(nil),                     // 36: hashicorp.nomad.plugins.drivers.proto.DestroyTaskRequest
-	(*DestroyTaskResponse)(nil),                    // 37: hashicorp.nomad.plugins.drivers.proto.DestroyTaskResponse
-	(*SignalTaskRequest)(nil),                      // 38: hashicorp.nomad.plugins.drivers.proto.SignalTaskRequest
-	(*SignalTaskResponse)(nil),                     // 39: hashicorp.nomad.plugins.drivers.proto.SignalTaskResponse
-	(*InspectTaskRequest)(nil),                     // 40: hashicorp.nomad.plugins.drivers.proto.InspectTaskRequest
-	(*InspectTaskResponse)(nil),                    // 41: hashicorp.nomad.plugins.drivers.proto.InspectTaskResponse
-	(*TaskStatus)(nil),                             // 42: hashicorp.nomad.plugins.drivers.proto.TaskStatus
-	(*TaskStatsRequest)(nil),                       // 43: hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest
-	(*TaskStatsResponse)(nil),                      // 44: hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse
-	(*TaskStats)(nil),                              // 45: hashicorp.nomad.plugins.drivers.proto.TaskStats
-	(*TaskResourceUsage)(nil),                      // 46: hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage
-	(*CPUUsage)(nil),                               // 47: hashicorp.nomad.plugins.drivers.proto.CPUUsage
-	(*MemoryUsage)(nil),                            // 48: hashicorp.nomad.plugins.drivers.proto.MemoryUsage
-	(*ExecTaskRequest)(nil),                        // 49: hashicorp.nomad.plugins.drivers.proto.ExecTaskRequest
-	(*ExecTaskResponse)(nil),                       // 50: hashicorp.nomad.plugins.drivers.proto.ExecTaskResponse
-	(*ExecTaskStreamingRequest)(nil),               // 51: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest
-	(*ExecTaskStreamingResponse)(nil),              // 52: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse
-	(*ExecTaskStreamingIOOperation)(nil),           // 53: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingIOOperation
-	nil,                                            // 54: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry
-	nil,                                            // 55: hashicorp.nomad.plugins.drivers.proto.TaskConfig.EnvEntry
-	(*ExecTaskStreamingRequest_Setup)(nil),         // 56: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.Setup
-	(*ExecTaskStreamingRequest_TerminalSize)(nil),  // 57: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.TerminalSize
-	(*Spec)(nil),                                   // 58: hashicorp.nomad.plugins.shared.hclspec.Spec
-	(*timestamppb.Timestamp)(nil),                  // 59: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),                    // 60: google.protobuf.Duration
-	(*Attribute)(nil),                              // 61: hashicorp.nomad.plugins.shared.structs.Attribute
+	(*PortMapping)(nil),                            // 20: hashicorp.nomad.plugins.drivers.proto.PortMapping
+	(*AllocatedTaskResources)(nil),                 // 21: hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources
+	(*NetworkResource)(nil),                        // 22: hashicorp.nomad.plugins.drivers.proto.NetworkResource
+	(*AllocatedCpuResources)(nil),                  // 23: hashicorp.nomad.plugins.drivers.proto.AllocatedCpuResources
+	(*AllocatedMemoryResources)(nil),               // 24: hashicorp.nomad.plugins.drivers.proto.AllocatedMemoryResources
+	(*LinuxResources)(nil),                         // 25: hashicorp.nomad.plugins.drivers.proto.LinuxResources
+	(*Mount)(nil),                                  // 26: hashicorp.nomad.plugins.drivers.proto.Mount
+	(*Device)(nil),                                 // 27: hashicorp.nomad.plugins.drivers.proto.Device
+	(*NetworkIsolationSpec)(nil),                   // 28: hashicorp.nomad.plugins.drivers.proto.NetworkIsolationSpec
+	(*HostsConfig)(nil),                            // 29: hashicorp.nomad.plugins.drivers.proto.HostsConfig
+	(*DNSConfig)(nil),                              // 30: hashicorp.nomad.plugins.drivers.proto.DNSConfig
+	(*TaskHandle)(nil),                             // 31: hashicorp.nomad.plugins.drivers.proto.TaskHandle
+	(*RecoverTaskRequest)(nil),                     // 32: hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest
+	(*RecoverTaskResponse)(nil),                    // 33: hashicorp.nomad.plugins.drivers.proto.RecoverTaskResponse
+	(*WaitTaskRequest)(nil),                        // 34: hashicorp.nomad.plugins.drivers.proto.WaitTaskRequest
+	(*WaitTaskResponse)(nil),                       // 35: hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse
+	(*ExitResult)(nil),                             // 36: hashicorp.nomad.plugins.drivers.proto.ExitResult
+	(*StopTaskRequest)(nil),                        // 37: hashicorp.nomad.plugins.drivers.proto.StopTaskRequest
+	(*StopTaskResponse)(nil),                       // 38: hashicorp.nomad.plugins.drivers.proto.StopTaskResponse
+	(*DestroyTaskRequest)(nil),                     // 39: hashicorp.nomad.plugins.drivers.proto.DestroyTaskRequest
+	(*DestroyTaskResponse)(nil),                    // 40: hashicorp.nomad.plugins.drivers.proto.DestroyTaskResponse
+	(*SignalTaskRequest)(nil),                      // 41: hashicorp.nomad.plugins.drivers.proto.SignalTaskRequest
+	(*SignalTaskResponse)(nil),                     // 42: hashicorp.nomad.plugins.drivers.proto.SignalTaskResponse
+	(*InspectTaskRequest)(nil),                     // 43: hashicorp.nomad.plugins.drivers.proto.InspectTaskRequest
+	(*InspectTaskResponse)(nil),                    // 44: hashicorp.nomad.plugins.drivers.proto.InspectTaskResponse
+	(*TaskStatus)(nil),                             // 45: hashicorp.nomad.plugins.drivers.proto.TaskStatus
+	(*TaskStatsRequest)(nil),                       // 46: hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest
+	(*TaskStatsResponse)(nil),                      // 47: hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse
+	(*TaskStats)(nil),                              // 48: hashicorp.nomad.plugins.drivers.proto.TaskStats
+	(*TaskResourceUsage)(nil),                      // 49: hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage
+	(*CPUUsage)(nil),                               // 50: hashicorp.nomad.plugins.drivers.proto.CPUUsage
+	(*MemoryUsage)(nil),                            // 51: hashicorp.nomad.plugins.drivers.proto.MemoryUsage
+	(*ExecTaskRequest)(nil),                        // 52: hashicorp.nomad.plugins.drivers.proto.ExecTaskRequest
+	(*ExecTaskResponse)(nil),                       // 53: hashicorp.nomad.plugins.drivers.proto.ExecTaskResponse
+	(*ExecTaskStreamingRequest)(nil),               // 54: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest
+	(*ExecTaskStreamingResponse)(nil),              // 55: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse
+	(*ExecTaskStreamingIOOperation)(nil),           // 56: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingIOOperation
+	nil,                                            // 57: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry
+	nil,                                            // 58: hashicorp.nomad.plugins.drivers.proto.TaskConfig.EnvEntry
+	(*ExecTaskStreamingRequest_Setup)(nil),         // 59: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.Setup
+	(*ExecTaskStreamingRequest_TerminalSize)(nil),  // 60: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.TerminalSize
+	(*Spec)(nil),                                   // 61: hashicorp.nomad.plugins.shared.hclspec.Spec
+	(*timestamppb.Timestamp)(nil),                  // 62: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),                    // 63: google.protobuf.Duration
+	(*Attribute)(nil),                              // 64: hashicorp.nomad.plugins.shared.structs.Attribute
 }
 var file_driver_proto_depIdxs = []int32{
-	58, // 0: hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse.spec:type_name -> hashicorp.nomad.plugins.shared.hclspec.Spec
+	61, // 0: hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse.spec:type_name -> hashicorp.nomad.plugins.shared.hclspec.Spec
 	11, // 1: hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse.capabilities:type_name -> hashicorp.nomad.plugins.drivers.proto.DriverCapabilities
 	1,  // 2: hashicorp.nomad.plugins.drivers.proto.DriverCapabilities.fs_isolation:type_name -> hashicorp.nomad.plugins.drivers.proto.DriverCapabilities.FSIsolation
 	4,  // 3: hashicorp.nomad.plugins.drivers.proto.DriverCapabilities.network_isolation_modes:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkIsolationSpec.NetworkIsolationMode
 	2,  // 4: hashicorp.nomad.plugins.drivers.proto.DriverCapabilities.mount_configs:type_name -> hashicorp.nomad.plugins.drivers.proto.DriverCapabilities.MountConfigs
-	54, // 5: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.attributes:type_name -> hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry
+	57, // 5: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.attributes:type_name -> hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry
 	3,  // 6: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.health:type_name -> hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.HealthState
-	59, // 7: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.timestamp:type_name -> google.protobuf.Timestamp
+	62, // 7: hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent.timestamp:type_name -> google.protobuf.Timestamp
 	18, // 8: hashicorp.nomad.plugins.drivers.proto.StartTaskRequest.task:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskConfig
-	28, // 9: hashicorp.nomad.plugins.drivers.proto.StartTaskResponse.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskHandle
-	55, // 10: hashicorp.nomad.plugins.drivers.proto.TaskConfig.env:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskConfig.EnvEntry
+	31, // 9: hashicorp.nomad.plugins.drivers.proto.StartTaskResponse.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskHandle
+	58, // 10: hashicorp.nomad.plugins.drivers.proto.TaskConfig.env:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskConfig.EnvEntry
 	19, // 11: hashicorp.nomad.plugins.drivers.proto.TaskConfig.resources:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources
-	24, // 12: hashicorp.nomad.plugins.drivers.proto.TaskConfig.mounts:type_name -> hashicorp.nomad.plugins.drivers.proto.Mount
-	25, // 13: hashicorp.nomad.plugins.drivers.proto.TaskConfig.devices:type_name -> hashicorp.nomad.plugins.drivers.proto.Device
-	26, // 14: hashicorp.nomad.plugins.drivers.proto.TaskConfig.network_isolation_spec:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkIsolationSpec
-	27, // 15: hashicorp.nomad.plugins.drivers.proto.TaskConfig.dns:type_name -> hashicorp.nomad.plugins.drivers.proto.DNSConfig
-	20, // 16: hashicorp.nomad.plugins.drivers.proto.Resources.allocated_resources:type_name -> hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources
-	23, // 17: hashicorp.nomad.plugins.drivers.proto.Resources.linux_resources:type_name -> hashicorp.nomad.plugins.drivers.proto.LinuxResources
-	21, // 18: hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.AllocatedCpuResources
-	22, // 19: hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.AllocatedMemoryResources
-	18, // 20: hashicorp.nomad.plugins.drivers.proto.TaskHandle.config:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskConfig
-	0,  // 21: hashicorp.nomad.plugins.drivers.proto.TaskHandle.state:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskState
-	28, // 22: hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskHandle
-	33, // 23: hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse.result:type_name -> hashicorp.nomad.plugins.drivers.proto.ExitResult
-	60, // 24: hashicorp.nomad.plugins.drivers.proto.StopTaskRequest.timeout:type_name -> google.protobuf.Duration
-	42, // 25: hashicorp.nomad.plugins.drivers.proto.InspectTaskResponse.task:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskStatus
-	0,  // 26: hashicorp.nomad.plugins.drivers.proto.TaskStatus.state:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskState
-	59, // 27: hashicorp.nomad.plugins.drivers.proto.TaskStatus.started_at:type_name -> google.protobuf.Timestamp
-	59, // 28: hashicorp.nomad.plugins.drivers.proto.TaskStatus.completed_at:type_name -> google.protobuf.Timestamp
-	33, // 29: hashicorp.nomad.plugins.drivers.proto.TaskStatus.result:type_name -> hashicorp.nomad.plugins.drivers.proto.ExitResult
-	60, // 30: hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest.collection_interval:type_name -> google.protobuf.Duration
-	45, // 31: hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse.stats:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskStats
-	59, // 32: hashicorp.nomad.plugins.drivers.proto.TaskStats.timestamp:type_name -> google.protobuf.Timestamp
-	46, // 33: hashicorp.nomad.plugins.drivers.proto.TaskStats.agg_resource_usage:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage
-	47, // 34: hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage
-	48, // 35: hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage
-	5,  // 36: hashicorp.nomad.plugins.drivers.proto.CPUUsage.measured_fields:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage.Fields
-	6,  // 37: hashicorp.nomad.plugins.drivers.proto.MemoryUsage.measured_fields:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage.Fields
-	60, // 38: hashicorp.nomad.plugins.drivers.proto.ExecTaskRequest.timeout:type_name -> google.protobuf.Duration
-	33, // 39: hashicorp.nomad.plugins.drivers.proto.ExecTaskResponse.result:type_name -> hashicorp.nomad.plugins.drivers.proto.ExitResult
-	56, // 40: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.setup:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.Setup
-	57, // 41: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.tty_size:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.TerminalSize
-	53, // 42: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.stdin:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingIOOperation
-	53, // 43: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse.stdout:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingIOOperation
-	53, // 44: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse.stderr:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingIOOperation
-	33, // 45: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse.result:type_name -> hashicorp.nomad.plugins.drivers.proto.ExitResult
-	61, // 46: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
-	7,  // 47: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaRequest
-	9,  // 48: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:input_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesRequest
-	12, // 49: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:input_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintRequest
-	16, // 50: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StartTaskRequest
-	29, // 51: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:input_type -> hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest
-	31, // 52: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:input_type -> hashicorp.nomad.plugins.drivers.proto.WaitTaskRequest
-	34, // 53: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StopTaskRequest
-	36, // 54: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:input_type -> hashicorp.nomad.plugins.drivers.proto.DestroyTaskRequest
-	40, // 55: hashicorp.nomad.plugins.drivers.proto.Driver.InspectTask:input_type -> hashicorp.nomad.plugins.drivers.proto.InspectTaskRequest
-	43, // 56: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest
-	14, // 57: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskEventsRequest
-	38, // 58: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:input_type -> hashicorp.nomad.plugins.drivers.proto.SignalTaskRequest
-	49, // 59: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecTaskRequest
-	51, // 60: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest
-	8,  // 61: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse
-	10, // 62: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:output_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse
-	13, // 63: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:output_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintResponse
-	17, // 64: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StartTaskResponse
-	30, // 65: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:output_type -> hashicorp.nomad.plugins.drivers.proto.RecoverTaskResponse
-	32, // 66: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:output_type -> hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse
-	35, // 67: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StopTaskResponse
-	37, // 68: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:output_type -> hashicorp.nomad.plugins.drivers.proto.DestroyTaskResponse
-	41, // 69: hashicorp.nomad.plugins.drivers.proto.Driver.InspectTask:output_type -> hashicorp.nomad.plugins.drivers.proto.InspectTaskResponse
-	44, // 70: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse
-	15, // 71: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:output_type -> hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent
-	39, // 72: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:output_type -> hashicorp.nomad.plugins.drivers.proto.SignalTaskResponse
-	50, // 73: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecTaskResponse
-	52, // 74: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse
-	61, // [61:75] is the sub-list for method output_type
-	47, // [47:61] is the sub-list for method input_type
-	47, // [47:47] is the sub-list for extension type_name
-	47, // [47:47] is the sub-list for extension extendee
-	0,  // [0:47] is the sub-list for field type_name
+	26, // 12: hashicorp.nomad.plugins.drivers.proto.TaskConfig.mounts:type_name -> hashicorp.nomad.plugins.drivers.proto.Mount
+	27, // 13: hashicorp.nomad.plugins.drivers.proto.TaskConfig.devices:type_name -> hashicorp.nomad.plugins.drivers.proto.Device
+	28, // 14: hashicorp.nomad.plugins.drivers.proto.TaskConfig.network_isolation_spec:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkIsolationSpec
+	30, // 15: hashicorp.nomad.plugins.drivers.proto.TaskConfig.dns:type_name -> hashicorp.nomad.plugins.drivers.proto.DNSConfig
+	21, // 16: hashicorp.nomad.plugins.drivers.proto.Resources.allocated_resources:type_name -> hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources
+	25, // 17: hashicorp.nomad.plugins.drivers.proto.Resources.linux_resources:type_name -> hashicorp.nomad.plugins.drivers.proto.LinuxResources
+	20, // 18: hashicorp.nomad.plugins.drivers.proto.Resources.ports:type_name -> hashicorp.nomad.plugins.drivers.proto.PortMapping
+	23, // 19: hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.AllocatedCpuResources
+	24, // 20: hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.AllocatedMemoryResources
+	22, // 21: hashicorp.nomad.plugins.drivers.proto.AllocatedTaskResources.networks:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkResource
+	29, // 22: hashicorp.nomad.plugins.drivers.proto.NetworkIsolationSpec.hostsConfig:type_name -> hashicorp.nomad.plugins.drivers.proto.HostsConfig
+	18, // 23: hashicorp.nomad.plugins.drivers.proto.TaskHandle.config:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskConfig
+	0,  // 24: hashicorp.nomad.plugins.drivers.proto.TaskHandle.state:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskState
+	31, // 25: hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskHandle
+	36, // 26: hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse.result:type_name -> hashicorp.nomad.plugins.drivers.proto.ExitResult
+	63, // 27: hashicorp.nomad.plugins.drivers.proto.StopTaskRequest.timeout:type_name -> google.protobuf.Duration
+	45, // 28: hashicorp.nomad.plugins.drivers.proto.InspectTaskResponse.task:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskStatus
+	0,  // 29: hashicorp.nomad.plugins.drivers.proto.TaskStatus.state:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskState
+	62, // 30: hashicorp.nomad.plugins.drivers.proto.TaskStatus.started_at:type_name -> google.protobuf.Timestamp
+	62, // 31: hashicorp.nomad.plugins.drivers.proto.TaskStatus.completed_at:type_name -> google.protobuf.Timestamp
+	36, // 32: hashicorp.nomad.plugins.drivers.proto.TaskStatus.result:type_name -> hashicorp.nomad.plugins.drivers.proto.ExitResult
+	63, // 33: hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest.collection_interval:type_name -> google.protobuf.Duration
+	48, // 34: hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse.stats:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskStats
+	62, // 35: hashicorp.nomad.plugins.drivers.proto.TaskStats.timestamp:type_name -> google.protobuf.Timestamp
+	49, // 36: hashicorp.nomad.plugins.drivers.proto.TaskStats.agg_resource_usage:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage
+	50, // 37: hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage
+	51, // 38: hashicorp.nomad.plugins.drivers.proto.TaskResourceUsage.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage
+	5,  // 39: hashicorp.nomad.plugins.drivers.proto.CPUUsage.measured_fields:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage.Fields
+	6,  // 40: hashicorp.nomad.plugins.drivers.proto.MemoryUsage.measured_fields:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage.Fields
+	63, // 41: hashicorp.nomad.plugins.drivers.proto.ExecTaskRequest.timeout:type_name -> google.protobuf.Duration
+	36, // 42: hashicorp.nomad.plugins.drivers.proto.ExecTaskResponse.result:type_name -> hashicorp.nomad.plugins.drivers.proto.ExitResult
+	59, // 43: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.setup:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.Setup
+	60, // 44: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.tty_size:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.TerminalSize
+	56, // 45: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest.stdin:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingIOOperation
+	56, // 46: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse.stdout:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingIOOperation
+	56, // 47: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse.stderr:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingIOOperation
+	36, // 48: hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse.result:type_name -> hashicorp.nomad.plugins.drivers.proto.ExitResult
+	64, // 49: hashicorp.nomad.plugins.drivers.proto.FingerprintResponse.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
+	7,  // 50: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaRequest
+	9,  // 51: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:input_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesRequest
+	12, // 52: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:input_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintRequest
+	16, // 53: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StartTaskRequest
+	32, // 54: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:input_type -> hashicorp.nomad.plugins.drivers.proto.RecoverTaskRequest
+	34, // 55: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:input_type -> hashicorp.nomad.plugins.drivers.proto.WaitTaskRequest
+	37, // 56: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StopTaskRequest
+	39, // 57: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:input_type -> hashicorp.nomad.plugins.drivers.proto.DestroyTaskRequest
+	43, // 58: hashicorp.nomad.plugins.drivers.proto.Driver.InspectTask:input_type -> hashicorp.nomad.plugins.drivers.proto.InspectTaskRequest
+	46, // 59: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskStatsRequest
+	14, // 60: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskEventsRequest
+	41, // 61: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:input_type -> hashicorp.nomad.plugins.drivers.proto.SignalTaskRequest
+	52, // 62: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecTaskRequest
+	54, // 63: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingRequest
+	8,  // 64: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskConfigSchemaResponse
+	10, // 65: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:output_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesResponse
+	13, // 66: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:output_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintResponse
+	17, // 67: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StartTaskResponse
+	33, // 68: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:output_type -> hashicorp.nomad.plugins.drivers.proto.RecoverTaskResponse
+	35, // 69: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:output_type -> hashicorp.nomad.plugins.drivers.proto.WaitTaskResponse
+	38, // 70: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StopTaskResponse
+	40, // 71: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:output_type -> hashicorp.nomad.plugins.drivers.proto.DestroyTaskResponse
+	44, // 72: hashicorp.nomad.plugins.drivers.proto.Driver.InspectTask:output_type -> hashicorp.nomad.plugins.drivers.proto.InspectTaskResponse
+	47, // 73: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskStatsResponse
+	15, // 74: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:output_type -> hashicorp.nomad.plugins.drivers.proto.DriverTaskEvent
+	42, // 75: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:output_type -> hashicorp.nomad.plugins.drivers.proto.SignalTaskResponse
+	53, // 76: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecTaskResponse
+	55, // 77: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecTaskStreamingResponse
+	64, // [64:78] is the sub-list for method output_type
+	50, // [50:64] is the sub-list for method input_type
+	50, // [50:50] is the sub-list for extension type_name
+	50, // [50:50] is the sub-list for extension extendee
+	0,  // [0:50] is the sub-list for field type_name
 }
 
 func init() { file_driver_proto_init() }
@@ -3486,7 +3687,7 @@ func file_driver_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_driver_proto_rawDesc), len(file_driver_proto_rawDesc)),
 			NumEnums:      7,
-			NumMessages:   51,
+			NumMessages:   54,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

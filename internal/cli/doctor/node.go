@@ -1,11 +1,13 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -13,6 +15,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
@@ -97,29 +100,40 @@ func (c *checker) checkUsers(context.Context) Result {
 	if !c.plugin.AllowCommands {
 		choose = policy.FileOwner
 	}
-	fallback, err := choose(c.plugin, "")
+	fallback, err := choose(c.plugin, nomad.Task{}, "")
 	if err != nil {
 		return failWith(err, "correct allow_users")
 	}
 	if os.Geteuid() != 0 {
 		return ok("every task belongs to %s, the client's own user", fallback.Name)
 	}
-	for _, name := range c.plugin.AllowUsers {
-		user, err := choose(c.plugin, name)
+	everyone := c.plugin
+	everyone.AllowUsers = slices.Clone(c.plugin.AllowUsers)
+	for _, rule := range c.plugin.Rules {
+		everyone.AllowUsers = append(everyone.AllowUsers, rule.Users...)
+	}
+	for _, name := range everyone.AllowUsers {
+		user, err := choose(everyone, nomad.Task{}, name)
+		forAnyJob := slices.Contains(c.plugin.AllowUsers, name)
 		switch {
 		case strings.HasPrefix(name, "nomad-") && strings.Count(name, "-") == 2: // a range of dynamic users
-		case err != nil:
+		case err != nil && forAnyJob:
 			return failWith(err, "correct allow_users")
-		case user.UID == 0 && c.plugin.AllowCommands:
+		case err != nil:
+			return failWith(err, "correct the users of the allow rule")
+		case user.UID == 0 && c.plugin.AllowCommands && forAnyJob:
 			return warn("allow_users lets any job run a program as root").fix("remove %q, unless all who may submit jobs are trusted with this node", name)
+		case user.UID == 0 && c.plugin.AllowCommands:
+			return warn("an allow rule lets its jobs run a program as root").fix("remove %q, unless all who may submit those jobs are trusted with this node", name)
 		case strings.Trim(name, "0123456789") == "":
 			return warn("Nomad 1.8 and later refuse a task whose user is a number, such as %q", name).fix("list the account's name")
 		}
 	}
-	if len(c.plugin.AllowUsers) == 0 {
-		return ok("jobs may name no user")
+	summary := "jobs may name " + cmp.Or(strings.Join(c.plugin.AllowUsers, ", "), "no user")
+	if byRule := everyone.AllowUsers[len(c.plugin.AllowUsers):]; len(byRule) > 0 {
+		summary += "; rules grant " + strings.Join(slices.Compact(slices.Sorted(slices.Values(byRule))), ", ")
 	}
-	return ok("jobs may name %s", strings.Join(c.plugin.AllowUsers, ", "))
+	return ok("%s", summary)
 }
 
 // checkTaskDirs needs no look at the modes of a root client's directories: the

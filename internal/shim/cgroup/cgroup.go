@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/kernelfile"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
@@ -63,6 +64,8 @@ type Resources struct {
 	CPUSet string
 	// CgroupPath is Nomad's cpuset_cgroup, empty where Nomad manages no cgroups.
 	CgroupPath string
+	// Pids is the most processes and threads, or 0 for no limit.
+	Pids int64
 }
 
 // Group names one task's cgroups. The zero value has none, and its methods do
@@ -76,6 +79,8 @@ type Group struct {
 	Memory  string `json:"memory,omitempty"`
 	CPU     string `json:"cpu,omitempty"`
 	CPUSet  string `json:"cpuset,omitempty"`
+	// Pids is set only for a task that has such a limit.
+	Pids string `json:"pids,omitempty"`
 
 	// Ours lists those that Nomad did not make, and so will not remove.
 	Ours []string `json:"ours,omitempty"`
@@ -84,12 +89,20 @@ type Group struct {
 // Locate names a task's cgroups and changes nothing.
 func Locate(allocID, task string, r Resources) (Group, error) {
 	mode := Detect()
-	if mode == Off || r.CgroupPath == "" {
+	unmanaged := mode == Off || r.CgroupPath == ""
+	if r.Pids > 0 && (unmanaged || !canLimitPids(mode)) {
+		return Group{}, errfix.JobErrorf("pids_limit needs a Nomad client that runs as root and manages cgroups, with the pids controller; " +
+			"remove it, or constrain the job to such nodes")
+	}
+	if unmanaged {
 		return Group{}, nil
 	}
 	g, err := layout(mode, allocID, task, r.CgroupPath)
 	if err != nil {
 		return Group{}, err
+	}
+	if mode == V1 && r.Pids > 0 {
+		g.Pids = filepath.Join(root, "pids", "nomad", filepath.Base(g.Freezer))
 	}
 	for _, dir := range []*string{&g.Memory, &g.CPU, &g.CPUSet} {
 		if *dir != "" && !isWritableMount(controllerOf(*dir), unix.CGROUP_SUPER_MAGIC) {
@@ -102,6 +115,13 @@ func Locate(allocID, task string, r Resources) (Group, error) {
 		}
 	}
 	return g, nil
+}
+
+func canLimitPids(mode Mode) bool {
+	if mode == V1 {
+		return isWritableMount(filepath.Join(root, "pids"), unix.CGROUP_SUPER_MAGIC)
+	}
+	return hasController("pids.max")
 }
 
 func layout(mode Mode, allocID, task, nomadPath string) (Group, error) {
@@ -138,7 +158,7 @@ func (g Group) Enabled() bool { return g.members() != "" }
 func (g Group) members() string { return cmp.Or(g.Unified, g.Freezer) }
 
 func (g Group) dirs() []string {
-	all := []string{g.Unified, g.Freezer, g.Memory, g.CPU, g.CPUSet}
+	all := []string{g.Unified, g.Freezer, g.Memory, g.CPU, g.CPUSet, g.Pids}
 	return slices.DeleteFunc(all, func(dir string) bool { return dir == "" })
 }
 

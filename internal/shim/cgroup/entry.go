@@ -1,10 +1,12 @@
 package cgroup
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -19,7 +21,14 @@ type Entry struct {
 	unified *os.File
 	// Writing 0 to these moves the caller in, and back to where it was.
 	enter, leave []*os.File
+	// pidsMax is set where the caller, while inside, would count against pids.
+	pidsMax *os.File
+	// visitors is how many of the caller's threads enter.
+	pids, visitors int64
 }
+
+// maxThreads is more than a shim has. On v2 without clone3 they all enter together.
+const maxThreads = 32
 
 // Open returns the way into the task's cgroups.
 func (g Group) Open() (*Entry, error) {
@@ -37,6 +46,12 @@ func (e *Entry) open(g Group) (err error) {
 	}
 	if g.Unified != "" && canCloneIntoCgroup() {
 		e.unified, err = os.Open(g.Unified)
+		return err
+	}
+	if e.visitors = 1; g.Unified != "" {
+		e.visitors = maxThreads
+	}
+	if err := e.openPidsLimit(cmp.Or(g.Unified, g.Pids)); err != nil {
 		return err
 	}
 	membership, err := os.ReadFile("/proc/self/cgroup")
@@ -68,6 +83,26 @@ func (e *Entry) open(g Group) (err error) {
 	return nil
 }
 
+func (e *Entry) openPidsLimit(dir string) (err error) {
+	if dir == "" {
+		return nil
+	}
+	text, _ := read(dir, "pids.max")
+	if e.pids, _ = strconv.ParseInt(text, 10, 64); e.pids > 0 { // else it is "max", or missing
+		e.pidsMax, err = os.OpenFile(filepath.Join(dir, "pids.max"), os.O_WRONLY, 0)
+	}
+	return err
+}
+
+// allowPids sets the limit to the task's own and so many more.
+func (e *Entry) allowPids(more int64) error {
+	if e.pidsMax == nil {
+		return nil
+	}
+	_, err := e.pidsMax.WriteString(strconv.FormatInt(min(e.pids+more, MaxPids), 10))
+	return err
+}
+
 // canCloneIntoCgroup asks for a clone into a descriptor that is not open. Only
 // a kernel that knows the flag (5.7) and permits clone3 gets as far as EBADF.
 func canCloneIntoCgroup() bool {
@@ -93,10 +128,10 @@ func (e *Entry) ForkExec(path string, argv []string, attr *syscall.ProcAttr) (pi
 	if e.unified != nil {
 		attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(e.unified.Fd())
 	}
-	if err = move(e.enter); err == nil {
+	if err = errors.Join(move(e.enter), e.allowPids(e.visitors)); err == nil {
 		pid, err = syscall.ForkExec(path, argv, attr)
 	}
-	if leaveErr := move(e.leave); leaveErr != nil {
+	if leaveErr := errors.Join(e.allowPids(0), move(e.leave)); leaveErr != nil {
 		if pid > 0 {
 			_ = unix.Kill(pid, unix.SIGKILL) // our own unreaped child
 		}
@@ -116,7 +151,7 @@ func move(files []*os.File) error {
 
 // Close releases the descriptors.
 func (e *Entry) Close() {
-	for _, f := range append(append(e.enter, e.leave...), e.unified) {
+	for _, f := range append(append(e.enter, e.leave...), e.unified, e.pidsMax) {
 		_ = f.Close() // nothing is buffered, and a nil file only returns an error
 	}
 }

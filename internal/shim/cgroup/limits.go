@@ -16,6 +16,9 @@ const (
 	maxShares = 262144
 )
 
+// MaxPids is the highest limit on processes that the kernel takes.
+const MaxPids = 1 << 22
+
 // setting is a value for one control file.
 type setting struct {
 	dir, file, value string
@@ -27,7 +30,7 @@ type setting struct {
 // earlier start left in them, and sets their limits.
 func (g Group) Prepare(r Resources) error {
 	for _, dir := range g.dirs() {
-		if err := os.MkdirAll(dir, 0o755); err != nil {
+		if err := errors.Join(os.MkdirAll(dir, 0o755), makeReadable(dir)); err != nil {
 			return fmt.Errorf("make cgroup: %w", err)
 		}
 	}
@@ -54,6 +57,21 @@ func (g Group) Prepare(r Resources) error {
 		}
 		if err != nil {
 			return fmt.Errorf("set %s to %s: %w", s.file, s.value, err)
+		}
+	}
+	return nil
+}
+
+// makeReadable opens a cgroup, and those above it, to the task. Nomad makes them under
+// the agent's umask, and a runtime that cannot read its limits sizes itself for the host.
+func makeReadable(dir string) error {
+	for ; strings.HasPrefix(dir, root+"/"); dir = filepath.Dir(dir) {
+		info, err := os.Stat(dir)
+		if err == nil && info.Mode()&0o055 != 0o055 {
+			err = os.Chmod(dir, info.Mode()|0o055)
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return nil
@@ -96,6 +114,10 @@ func (g Group) settings(r Resources, scale weightScale) []setting {
 		weight := scale.weight(shares)
 		add(g.CPU, "cpu.shares", strconv.FormatInt(shares, 10), "cpu.weight", strconv.FormatInt(weight, 10), false)
 	}
+	if r.Pids > 0 {
+		limit := strconv.FormatInt(r.Pids, 10)
+		add(g.Pids, "pids.max", limit, "pids.max", limit, false)
+	}
 	if r.CPUSet != "" {
 		cpuset := g.CPUSet
 		if name := filepath.Base(cpuset); name == "share" || name == "shared" {
@@ -109,13 +131,13 @@ func (g Group) settings(r Resources, scale weightScale) []setting {
 // enableControllers hands our controllers down to a v2 cgroup, which Nomad
 // before 1.7 does not do for all of them. A failure shows when a limit is set.
 func enableControllers(dir string) {
-	if dir == root || exists(filepath.Join(dir, "memory.max")) &&
+	if dir == root || exists(filepath.Join(dir, "memory.max")) && exists(filepath.Join(dir, "pids.max")) &&
 		exists(filepath.Join(dir, "cpu.weight")) && exists(filepath.Join(dir, "cpuset.cpus")) {
 		return
 	}
 	parent := filepath.Dir(dir)
 	enableControllers(parent)
-	for _, controller := range []string{"+memory", "+cpu", "+cpuset"} {
+	for _, controller := range []string{"+memory", "+cpu", "+cpuset", "+pids"} {
 		_ = write(parent, "cgroup.subtree_control", controller)
 	}
 }

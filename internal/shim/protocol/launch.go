@@ -30,6 +30,9 @@ type Spec struct {
 
 	DNS       *sandbox.DNS
 	Resources cgroup.Resources
+
+	// Event, if set, is told what the job should know of a start that has succeeded.
+	Event func(message string) `json:"-"`
 }
 
 // Launch tells a new shim what to run. Both ends are the same build, so it is not
@@ -46,5 +49,6 @@ type Launch struct {
 type LaunchReport struct {
 	Reply
 
-	Step string `json:"step,omitempty"`
+	Step    string   `json:"step,omitempty"`
+	Notices []string `json:"notices,omitempty"`
 }

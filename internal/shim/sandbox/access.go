@@ -22,8 +22,10 @@ type accessPlan struct {
 	task     taskfs.PathFD
 	shared   taskfs.PathFD
 	logs     taskfs.PathFD
-	unveiled []rule
-	hidden   []string
+	// taskPaths are the paths that the task's directory has on the host.
+	taskPaths []string
+	unveiled  []rule
+	hidden    []string
 	// privateTmp is whether the task gets a /tmp of its own.
 	privateTmp bool
 	masks      masks

@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"net/netip"
 	"os"
@@ -10,9 +9,6 @@ import (
 	"strings"
 	"unicode"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
@@ -86,18 +82,4 @@ func orElse(list, fallback []string) []string {
 		return list
 	}
 	return fallback
-}
-
-// replaceResolvConf mounts on the name itself, even where that is a link.
-// Resolvers replace the link's target by rename, which would undo a mount there.
-func replaceResolvConf(path string, fds *taskfs.PathFDs) error {
-	source, err := fds.Open(path, 0)
-	if err != nil {
-		return err
-	}
-	target, err := fds.Open(resolvConf, unix.O_NOFOLLOW)
-	if err != nil {
-		return fmt.Errorf("the dns block needs a resolv.conf to replace: %w", err)
-	}
-	return bind(source, target.ProcPath(), 0)
 }

@@ -50,6 +50,9 @@ func (s *Sandbox) mayBeHidden(path string) bool {
 	for _, u := range c.Unveil {
 		given = append(given, u.Path)
 	}
+	for _, v := range c.Volumes {
+		given = append(given, v.Destination)
+	}
 	return !slices.ContainsFunc(given, func(dir string) bool {
 		_, ok := within(dir, path)
 		return ok
@@ -78,6 +81,8 @@ func (s *Sandbox) explainFailure(cmd Command, program pathInfo, cause error) err
 		return errfix.JobErrorf("program %q is not built for this node, or is a script without a #! line", path)
 	case unix.E2BIG:
 		return errfix.JobErrorf("the arguments and environment of %q are too long for the kernel: pass large values in a file", path)
+	case unix.EAGAIN:
+		return errfix.With(fmt.Errorf("start %q: %w", path, cause), "the task has reached its pids_limit, or the node has no processes left")
 	default:
 		return fmt.Errorf("start %q: %w", path, cause)
 	}
@@ -129,5 +134,5 @@ func (s *Sandbox) blocked(what string, info pathInfo) error {
 }
 
 func unveilFix(rights, dir string) string {
-	return fmt.Sprintf("add %q to the plugin's unveil_paths, or to the task's unveil where unveil_by_task is set", rights+":"+dir)
+	return fmt.Sprintf("add %q to the plugin's unveil_paths, or to the unveil of an allow rule for this job", rights+":"+dir)
 }

@@ -123,13 +123,21 @@ func (c *masks) mountPoint(path string, isDir bool, fds *taskfs.PathFDs) (taskfs
 		return taskfs.PathFD{}, fmt.Errorf("%s %w", path, errNotOnMask)
 	}
 	name := filepath.Base(path)
+	if err := makeEntry(parent, name, isDir); err != nil {
+		return taskfs.PathFD{}, err
+	}
+	return fds.OpenBeneath(parent, name)
+}
+
+// makeEntry makes an empty directory or file to mount on.
+func makeEntry(parent taskfs.PathFD, name string, isDir bool) (err error) {
 	if isDir {
 		err = unix.Mkdirat(parent.FD, name, 0o755)
 	} else {
 		err = unix.Mknodat(parent.FD, name, unix.S_IFREG|0o600, 0)
 	}
 	if err != nil {
-		return taskfs.PathFD{}, err
+		return &fs.PathError{Op: "create", Path: filepath.Join(parent.Path, name), Err: err}
 	}
-	return fds.OpenBeneath(parent, name)
+	return nil
 }

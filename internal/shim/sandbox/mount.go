@@ -24,6 +24,20 @@ func bind(source taskfs.PathFD, target string, flags uintptr) error {
 	return nil
 }
 
+// replaceFile mounts a file on the name itself, even where that is a link.
+// Resolvers replace the link's target by rename, which would undo a mount there.
+func replaceFile(path, with string, fds *taskfs.PathFDs) error {
+	source, err := fds.Open(with, 0)
+	if err != nil {
+		return err
+	}
+	target, err := fds.Open(path, unix.O_NOFOLLOW)
+	if err != nil {
+		return err
+	}
+	return bind(source, target.ProcPath(), 0)
+}
+
 // remount adds restrictions to a bind mount.
 func remount(path string, restrictions uintptr) error {
 	flags := unix.MS_REMOUNT | unix.MS_BIND | mountFlags(path) | restrictions

@@ -17,6 +17,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/rlimit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/volume"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
@@ -31,6 +33,10 @@ type Config struct {
 	// directory. A job can forge those, so it is only a hint.
 	MountDir string
 	User     account.User
+	// DynamicUser marks a user that only this allocation has.
+	DynamicUser bool
+	// AccountDir takes the files that give the user an account, if it has none.
+	AccountDir string
 	// LowPorts leaves the task CAP_NET_BIND_SERVICE.
 	LowPorts bool
 
@@ -46,7 +52,12 @@ type Config struct {
 	Unveil   []Unveil
 	Hide     []string
 
-	Cgroup cgroup.Group
+	Volumes []volume.Mount
+	// MayRunAs lists the users that the job could name, for volume.Mapping.
+	MayRunAs []string
+
+	Cgroup  cgroup.Group
+	Ulimits []rlimit.Limit
 
 	// Progress, if set, is told of each step that a file system could hold up.
 	Progress func(step string) `json:"-"`
@@ -58,6 +69,15 @@ func (c Config) step(format string, args ...any) {
 	}
 }
 
+// umask is the task's. A dynamic user has a group to itself, and shares another only
+// in alloc/, so what it makes can be left open to its group.
+func (c Config) umask() int {
+	if c.DynamicUser {
+		return 0o002
+	}
+	return 0o022
+}
+
 // Sandbox starts confined processes. They are killed if the caller dies.
 type Sandbox struct {
 	config Config
@@ -66,6 +86,8 @@ type Sandbox struct {
 	dir        string
 	entry      *cgroup.Entry
 	work       chan func()
+	// volumes are held until the first process starts.
+	volumes []*volume.Volume
 }
 
 // New builds the sandbox, which lasts as long as this process. The task can
@@ -75,14 +97,20 @@ func New(c Config, logs ...*os.File) (*Sandbox, error) {
 	if err := s.checkNode(); err != nil {
 		return nil, err
 	}
-	var err error
+	err := rlimit.Check(c.Ulimits)
+	if err != nil {
+		return nil, err
+	}
 	if s.entry, err = c.Cgroup.Open(); err != nil {
 		return nil, err
 	}
 	go s.serve()
-	s.do(func() { err = s.confineThread(logs) })
+	if err = s.openVolumes(); err == nil {
+		s.do(func() { err = s.confineThread(logs) })
+	}
 	if err != nil {
 		close(s.work)
+		s.closeVolumes()
 		s.entry.Close()
 		return nil, err
 	}
@@ -105,6 +133,8 @@ func (s *Sandbox) checkNode() error {
 		return errfix.JobErrorf("bridge networking needs a Nomad client that runs as root")
 	case c.ResolvConf != "":
 		return errfix.JobErrorf("a dns block needs a Nomad client that runs as root")
+	case len(c.Volumes) > 0:
+		return errfix.JobErrorf("volume_mount needs a Nomad client that runs as root, since no other can mount; open the path with unveil instead")
 	default:
 		return nil
 	}
@@ -161,11 +191,19 @@ func (s *Sandbox) confineThread(logs []*os.File) error {
 			}
 		}
 	}
+	var rules []rule
+	if c.Landlock {
+		rules = p.rules(s.privileged, logs, &fds)
+	}
+	if rules, err = s.attachVolumes(p, rules, &fds); err != nil {
+		return err
+	}
+	unix.Umask(c.umask())
 	if err := dropPrivileges(s.privileged, c.LowPorts); err != nil {
 		return err
 	}
 	if c.Landlock {
-		if err := restrict(p.rules(s.privileged, logs, &fds)); err != nil {
+		if err := restrict(rules); err != nil {
 			return fmt.Errorf("apply Landlock: %w", err)
 		}
 	}
@@ -201,4 +239,15 @@ type Unveil struct {
 	Write   bool   `json:"write,omitempty"`
 	Execute bool   `json:"execute,omitempty"`
 	Create  bool   `json:"create,omitempty"`
+}
+
+// String returns the entry as a job or the plugin block writes it.
+func (u Unveil) String() string {
+	var modes []byte
+	for i, granted := range []bool{u.Read, u.Write, u.Execute, u.Create} {
+		if granted {
+			modes = append(modes, "rwxc"[i])
+		}
+	}
+	return string(modes) + ":" + u.Path
 }

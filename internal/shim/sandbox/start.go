@@ -13,6 +13,7 @@ import (
 	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/rlimit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
@@ -56,10 +57,15 @@ func (s *Sandbox) Start(cmd Command) (pid int, err error) {
 	}
 	s.do(func() {
 		s.config.step("start program %q", program.path)
+		if err = s.claimVolumes(); err != nil {
+			return
+		}
 		if cmd.MakeExecutable {
 			s.makeExecutable(program.path)
 		}
-		if pid, err = s.entry.ForkExec(program.path, cmd.Argv, s.attributes(cmd)); err != nil {
+		attr := s.attributes(cmd)
+		fork := func() (int, error) { return s.entry.ForkExec(program.path, cmd.Argv, attr) }
+		if pid, err = rlimit.Start(s.config.Ulimits, attr.Sys, fork); err != nil {
 			err = s.explainFailure(cmd, program, err)
 		}
 	})
@@ -156,14 +162,17 @@ func (s *Sandbox) makeExecutable(path string) {
 }
 
 // mayExecute reports whether a file's mode lets the user run it, or search it.
-func mayExecute(u account.User, st *unix.Stat_t) bool {
+func mayExecute(u account.User, st *unix.Stat_t) bool { return permits(u, st, unix.X_OK) }
+
+// permits reports whether a file's mode gives the user a right, such as unix.W_OK.
+func permits(u account.User, st *unix.Stat_t, right uint32) bool {
 	switch {
 	case st.Uid == u.UID:
-		return st.Mode&0o100 != 0
+		return st.Mode&(right<<6) != 0
 	case st.Gid == u.GID || slices.Contains(u.Groups, st.Gid):
-		return st.Mode&0o010 != 0
+		return st.Mode&(right<<3) != 0
 	default:
-		return st.Mode&0o001 != 0
+		return st.Mode&right != 0
 	}
 }
 

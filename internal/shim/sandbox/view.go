@@ -26,7 +26,6 @@ import (
 //  5. Under Landlock, the mounts that the task cannot use are dropped.
 func (s *Sandbox) buildView(p *accessPlan, fds *taskfs.PathFDs) (dir string, err error) {
 	c := s.config
-	defer unix.Umask(unix.Umask(0o022)) // this thread's own, like its mounts
 	if err := p.mountAgain(c, fds); err != nil {
 		return "", err
 	}
@@ -34,7 +33,16 @@ func (s *Sandbox) buildView(p *accessPlan, fds *taskfs.PathFDs) (dir string, err
 	if err != nil {
 		return "", err
 	}
+	p.taskPaths = taskPaths
 	lost := p.hasLostMountPoint(c)
+	// These hold every task's directories.
+	allocParents := []string{filepath.Dir(p.allocDir)}
+	for _, alias := range taskPaths[1:] {
+		allocParents = append(allocParents, filepath.Dir(alias))
+	}
+	if err := s.checkVolumeSources(allocParents); err != nil {
+		return "", err
+	}
 	if lost || len(taskPaths) > 1 {
 		if sharedPaths, err = p.shareWithinTask(sharedPaths, fds); err != nil {
 			return "", err
@@ -54,15 +62,13 @@ func (s *Sandbox) buildView(p *accessPlan, fds *taskfs.PathFDs) (dir string, err
 	if err != nil {
 		return "", err
 	}
-	if c.ResolvConf != "" {
-		if err := replaceResolvConf(c.ResolvConf, fds); err != nil {
-			return "", err
-		}
+	dir = taskPaths[len(taskPaths)-1]
+	home := dir
+	if lost {
+		home = c.MountDir
 	}
-	// These hold every task's directories.
-	allocParents := []string{filepath.Dir(p.allocDir)}
-	for _, alias := range taskPaths[1:] {
-		allocParents = append(allocParents, filepath.Dir(alias))
+	if err := replaceEtcFiles(c, home, fds); err != nil {
+		return "", err
 	}
 	concealed := slices.Concat(p.hidden, withTargets(allocParents))
 	if c.Landlock {
@@ -77,7 +83,6 @@ func (s *Sandbox) buildView(p *accessPlan, fds *taskfs.PathFDs) (dir string, err
 	if err := p.restoreUnveiled(concealed, restoreOwn, fds); err != nil {
 		return "", err
 	}
-	dir = taskPaths[len(taskPaths)-1]
 	if lost {
 		switch err := s.remakeMountPoint(p, fds); {
 		case err == nil:
@@ -90,6 +95,18 @@ func (s *Sandbox) buildView(p *accessPlan, fds *taskfs.PathFDs) (dir string, err
 		err = p.pivotToMinimalRoot(allocParents, fds)
 	}
 	return dir, err
+}
+
+func replaceEtcFiles(c Config, home string, fds *taskfs.PathFDs) error {
+	if c.ResolvConf != "" {
+		if err := replaceFile(resolvConf, c.ResolvConf, fds); err != nil {
+			return fmt.Errorf("the dns block needs a resolv.conf to replace: %w", err)
+		}
+	}
+	if c.User.NoAccount {
+		return addAccount(c, home, fds)
+	}
+	return nil
 }
 
 func (p *accessPlan) restoreOwn(own []taskfs.PathFD, user account.User, fds *taskfs.PathFDs) error {

@@ -45,12 +45,17 @@ func Main() int {
 	}
 	// This fails once the start is over, when nobody asks any more.
 	l.Progress = func(step string) { _ = c.Send(protocol.LaunchReport{Step: step}) }
+	var report protocol.LaunchReport
 	s, err := newSupervisor(l)
 	if err == nil {
-		err = s.startTask()
+		notices := s.sandbox.Notices()
+		if err = s.startTask(); err == nil {
+			report.Notices = notices
+		}
 	}
+	report.Reply = protocol.ReplyFor(err)
 	// If the plugin has died by now, the next one finds us by our directory.
-	_ = c.Send(protocol.ReplyFor(err))
+	_ = c.Send(report)
 	_ = c.Close()
 	if err != nil {
 		return 1
@@ -113,6 +118,7 @@ func stopIgnoringSignals() {
 
 func becomeSupervisor() error {
 	_ = os.WriteFile("/proc/self/comm", []byte("leaf-shim"), 0) // ps would say "exe"
+	unix.Umask(0o022)                                           // not the agent's, so that our files have the modes that we ask for
 	// Nomad's usual unit exempts it from OOM kills. A task that inherited that
 	// would hang at its memory limit.
 	if score, _ := os.ReadFile("/proc/self/oom_score_adj"); strings.HasPrefix(string(score), "-") {

@@ -23,12 +23,14 @@ var (
 	ErrUnavailable = errors.New("the host's accounts cannot be read")
 )
 
-// User is a user of this host. Home is empty for one that has no account.
+// User is a user of this host.
 type User struct {
 	Name, Home string
 	UID, GID   uint32
 	// Groups includes GID. For a user in /etc/passwd they come from /etc/group.
 	Groups []uint32
+	// NoAccount marks a user that the host does not know. It has no Home.
+	NoAccount bool
 }
 
 // UserByName finds a user by name. A number is not a name.
@@ -68,6 +70,18 @@ func GroupByName(name string) (uint32, error) {
 		return 0, err
 	}
 	return parseID(fields[2])
+}
+
+// GroupExists reports whether a group has this ID.
+func GroupExists(gid uint32) (bool, error) {
+	if _, err := user.LookupGroupId(formatID(gid)); err == nil {
+		return true, nil
+	}
+	_, err := getent("group", formatID(gid))
+	if errors.Is(err, ErrNotFound) {
+		return false, nil
+	}
+	return err == nil, err
 }
 
 // Taken reports whether a user or a group has this ID.
