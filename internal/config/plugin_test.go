@@ -152,6 +152,10 @@ func TestPluginErrorsNameTheKeyAndHoldNoSecret(t *testing.T) {
 	)
 	for text, want := range map[string]string{
 		`issuer = "vault"`:                                             `issuer: "vault" is not known; write one of ["agent" "servers"]`,
+		rule + `users = ["{job}"] }`:                                   `users: "{job}" holds a placeholder`,
+		rule + `unveil = ["r:/srv/{job}"] }`:                           `unveil: "r:/srv/{job}" holds a placeholder`,
+		`sandbox = "none" ` + rule + `unveil = ["r:/srv"] }`:           `unveil: has no effect without sandbox = "landlock"`,
+		servers + rule + `ip_ranges = ["own"] }`:                       `or "{own}"`,
 		`start_timeout = 60`:                                           `start_timeout: 60 has no unit`,
 		`start_timeout = "0s"`:                                         `start_timeout: "0s" leaves no time`,
 		`state_dir = "state"`:                                          `state_dir: "state" is not an absolute path`,

@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/hcl"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/rlimit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
@@ -69,6 +70,16 @@ func TestTaskValuesAsPeopleTypeThem(t *testing.T) {
 				{Path: "/bin", Execute: true},
 			}
 		},
+		`command = "app" change_mode = "noop" pids_limit = -1 ulimit {}`: func(k *Task) { k.Command = "app" },
+		`command = "app" change_mode = "noop" pids_limit = "100"
+		 ulimit { NOFILE = " 4096 : 8192" core = 0 stack = "" }
+		 ulimit = { memlock = -1 nproc = "10:Unlimited" }`: func(k *Task) {
+			k.Command, k.PidsLimit = "app", 100
+			k.Ulimits = []rlimit.Limit{
+				{Name: "nofile", Soft: 4096, Hard: 8192}, {Name: "core"},
+				{Name: "memlock", Soft: rlimit.Unlimited, Hard: rlimit.Unlimited}, {Name: "nproc", Soft: 10, Hard: rlimit.Unlimited},
+			}
+		},
 		`command = "app" change_mode = "restart" restart_signal = "SIGQUIT" restart_timeout = "1m 30s" splay = "1h"`: func(k *Task) {
 			k.Command, k.ChangeMode, k.Splay = "app", ChangeRestart, new(time.Hour)
 			k.RestartSignal, k.RestartTimeout = syscall.SIGQUIT, 90*time.Second
@@ -109,6 +120,15 @@ func TestTaskErrorsNameTheKeyAndTheFix(t *testing.T) {
 		`command = "a\u0000b"`:                                          `command: remove the NUL`,
 		`command = "app" change_mode = "hup"`:                           `change_mode: "hup" is not known; write one of ["restart" "signal" "script" "noop"]`,
 		`change_mode = "signal"`:                                        `change_mode: has no effect without a command`,
+		`ulimit { nofile = 1 }`:                                         `ulimit: has no effect without a command`,
+		`pids_limit = 1`:                                                `pids_limit: has no effect without a command`,
+		signalled + `ulimit { nofiles = 1 }`:                            `ulimit.nofiles: unknown limit; the limits are as, core,`,
+		signalled + `ulimit { nofile = "4k" }`:                          `ulimit.nofile: "4k" is not a limit; write a number`,
+		signalled + `ulimit { nofile = "2:1" }`:                         `write the soft one first`,
+		signalled + `ulimit { nofile = 1 NOFILE = 2 }`:                  `ulimit.nofile: is set twice`,
+		signalled + `ulimit { core = 1 } ulimit { core = 2 }`:           `ulimit.core: is set twice`,
+		signalled + `ulimit = "nofile=1"`:                               `ulimit: write it as a block`,
+		signalled + `pids_limit = 5000000`:                              `pids_limit: "5000000" is not a number of processes; write one from 1 to 4194304`,
 		`args = ["-v"]`:                                                 `args: has no effect without a command`,
 		`work_dir = "/srv"`:                                             `work_dir: has no effect without a command`,
 		`unveil = ["r:/srv"]`:                                           `unveil: has no effect without a command`,

@@ -222,10 +222,58 @@ func TestKeysThatTheNodeCannotHonour(t *testing.T) {
 		{servers, config.Task{Service: "web", KeyType: identity.RSA2048}, ``},
 		{`allow_commands = false`, config.Task{Service: "web", Command: "app"}, `allow_commands = true`},
 		{`allow_commands = false`, asks("web"), ``},
-		{``, config.Task{Service: "web", Unveil: []sandbox.Unveil{{Path: "/"}}}, `unveil_by_task = true`},
-		{`unveil_by_task = true`, config.Task{Service: "web", Unveil: []sandbox.Unveil{{Path: "/"}}}, ``},
+		{``, opens("/"), `unveil_by_task`},
+		{`sandbox = "none"`, opens("/"), `remove unveil`},
+		{`unveil_by_task = true`, opens("/"), ``},
 	} {
 		_, err := decide(pluginConfig(t, c.plugin), web, c.task)
 		wantError(t, c, err, c.want)
+	}
+}
+
+func opens(path string) config.Task {
+	return config.Task{Service: "web", Unveil: []sandbox.Unveil{{Path: path, Read: true}}}
+}
+
+func TestRuleOpensAPathToItsJobsAlone(t *testing.T) {
+	const rule = `allow { namespace = "prod" job = "web" unveil = ["r:/srv/www"] }`
+	_, err := decide(pluginConfig(t, ``), web, opens("/srv/www"))
+	wantError(t, "no rule", err, rule)
+
+	p, writes := pluginConfig(t, rule), opens("/srv/www")
+	writes.Unveil[0].Write = true
+	other := nomad.Task{Namespace: "prod", JobID: "other"}
+	for _, c := range []struct {
+		job  nomad.Task
+		task config.Task
+		want string
+	}{
+		{web, opens("/srv/www"), ""}, {web, opens("/srv/www/link"), ""},
+		{web, opens("/srv"), `unveil = ["r:/srv"]`}, {web, opens("/srv/www2"), "no allow rule"}, {web, writes, `"rw:/srv/www"`},
+		{other, opens("/srv/www"), `job = "other"`},
+	} {
+		_, err := decide(p, c.job, c.task)
+		wantError(t, c, err, c.want)
+	}
+	// The task's own entry could be a link that leads out of the rule's path.
+	if got := Unveiled(p, web, opens("/srv/www/link")); !slices.Equal(got, opens("/srv/www").Unveil) {
+		t.Errorf("the job gets %v, want the rule's path alone", got)
+	}
+	if got := Unveiled(p, other, asks("web")); len(got) > 0 {
+		t.Errorf("another job gets %v", got)
+	}
+}
+
+func TestOwnStandsForTheAllocationsAddressesAlone(t *testing.T) {
+	const rule = `allow { namespace = "prod" job = "web" ip_ranges = ["{own}"] }`
+	job := web
+	job.Addresses = asks("", "10.0.0.5", "fd00::5").IPAddresses
+	_, err := decide(pluginConfig(t, servers), job, asks("web", "10.0.0.5", "fd00::5"))
+	wantError(t, "no rule", err, rule)
+
+	p := pluginConfig(t, servers+rule)
+	for address, want := range map[string]string{"10.0.0.5": "", "fd00::5": "", "10.0.0.6": `["10.0.0.6/32"]`, "127.0.0.1": "no allow rule"} {
+		_, err := decide(p, job, asks("web", address))
+		wantError(t, address, err, want)
 	}
 }

@@ -1,9 +1,11 @@
 package policy
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 )
 
 func TestWhoRuns(t *testing.T) {
@@ -33,6 +35,7 @@ func TestWhoRuns(t *testing.T) {
 		{client: root, requested: "nomad-4294967296", err: "not allowed"},
 		{client: root, requested: "nomad-1000", err: "outside Nomad's default range"},
 		{client: root, allowed: []string{"nomad-0-70000"}, requested: "nomad-65534", err: "the ID of an account"},
+		{client: root, allowed: []string{"nomad-0-70000"}, requested: "nomad-67000", err: "the driver reserves"},
 		{client: root, allowed: []string{"no-such-user"}, requested: "no-such-user", err: "has no account on this node"},
 
 		{client: ordinary, allowed: []string{"54321"}, uid: ordinary},
@@ -45,5 +48,19 @@ func TestWhoRuns(t *testing.T) {
 		if got.UID != c.uid || got.Dynamic != c.dynamic {
 			t.Errorf("%+v: got %+v", c, got)
 		}
+	}
+}
+
+func TestRuleGrantsAUserToItsJobsAlone(t *testing.T) {
+	const rule = `allow { namespace = "prod" job = "web" users = ["root"] }`
+	_, err := chooseUser(pluginConfig(t, ``), web, "root", 0, true)
+	wantError(t, "no rule", err, rule)
+	p := pluginConfig(t, rule)
+	for job, want := range map[string]string{"web": "", "web/periodic-1": "", "other": `job = "other"`} {
+		_, err := chooseUser(p, nomad.Task{Namespace: "prod", JobID: job}, "root", 0, true)
+		wantError(t, job, err, want)
+	}
+	if _, err := chooseUser(p, nomad.Task{Namespace: "prod", JobID: "*"}, "root", 0, true); err == nil || strings.Contains(err.Error(), "allow {") {
+		t.Errorf("got %v, want a refusal without a rule that every job would match", err)
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/volume"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -382,6 +383,8 @@ func TestWhatNeedsRootIsRefusedWithout(t *testing.T) {
 		"as user": func(s *Spec) { s.User.UID++ },
 		"bridge":  func(s *Spec) { s.NetworkNamespace = "/proc/self/ns/net" },
 		"dns":     func(s *Spec) { s.DNS = &sandbox.DNS{} },
+		"volume_mount needs a Nomad client that runs as root": func(s *Spec) { s.Volumes = []volume.Mount{{Source: "/mnt", Destination: "/mnt"}} },
+		"pids_limit needs": func(s *Spec) { s.Resources.Pids = 10 },
 	} {
 		k := newTask(t, "")
 		change(&k.spec)

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -11,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/rlimit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -129,4 +131,52 @@ func TestGuestTemporaryFilesCountAgainstTheLimit(t *testing.T) {
 		equal(t, "whether filling "+dir+" ended in an OOM kill", waitExit(t, k.start()).OOMKilled, true)
 		k.stdout.await(t, "fits", 1)
 	}
+}
+
+func TestGuestPidsLimitCountsTheTaskAlone(t *testing.T) {
+	needGuest(t)
+	t.Parallel()
+	// The shell ends at the first fork that fails.
+	k := newTask(t, `for i in 1 2 3 4 5 6; do sleep 1000 & echo $i; done`)
+	k.spec.Resources.Pids = 4
+	p := k.start()
+	waitExit(t, p)
+	testkit.Must(t, p.Destroy())
+	<-k.stdout.closed
+	equal(t, "the children that started", k.stdout.String(), "1\n2\n3\n")
+
+	k = newTask(t, "echo ready; exec sleep 1000")
+	k.spec.Resources.Pids = 1
+	p = k.startReady()
+	if _, err := p.Exec(bounded(t), Session{Command: []string{"true"}}); err == nil || !strings.Contains(err.Error(), "pids_limit") {
+		t.Errorf("a session past the limit: got %v, want the cause", err)
+	}
+	testkit.Must(t, p.Destroy())
+	if _, err := os.Stat(cmp.Or(p.Ref().Cgroup.Unified, p.Ref().Cgroup.Pids)); err == nil {
+		t.Error("the cgroup is left")
+	}
+}
+
+func TestGuestUlimitsHoldBesideCgroups(t *testing.T) {
+	needGuest(t)
+	t.Parallel()
+	k := newTask(t, "ulimit -Sn; ulimit -Hn")
+	k.spec.Resources.Pids, k.spec.Ulimits = 8, []rlimit.Limit{{Name: "nofile", Soft: 100, Hard: 200}}
+	equal(t, "the limits", k.run(), "100\n200\n")
+}
+
+func TestGuestTaskReadsItsCgroupWhateverTheAgentsUmask(t *testing.T) {
+	needGuest(t)
+	k := newTask(t, "")
+	g, err := cgroup.Locate(k.spec.AllocID, "web", k.spec.Resources)
+	testkit.Must(t, err)
+	dir, file := g.Memory, "memory.limit_in_bytes"
+	if g.Unified != "" {
+		dir, file = g.Unified, "memory.max"
+	}
+	// As Nomad makes them under umask 077.
+	testkit.Must(t, os.MkdirAll(dir, 0o700))
+	testkit.Must(t, os.Chmod(filepath.Dir(dir), 0o700))
+	k.spec.Args[1] = "cat " + filepath.Join(dir, file)
+	equal(t, "the limit that the task reads", k.run(), "268435456\n")
 }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -40,16 +41,16 @@ type Chown struct {
 	// TooDeep counts the directories that were not entered, at MaxWalkDepth.
 	TooDeep int
 
-	links map[inode]*linked
+	// links holds the names that each file with several has been seen under.
+	links map[inode]map[link]bool
+	// linksSince is when we met the first such file.
+	linksSince time.Time
 }
 
 type inode struct{ device, number uint64 }
 
-// linked holds the names that a file was seen under, since it last changed.
-type linked struct {
-	changed unix.Timespec
-	names   map[link]bool
-}
+// ctimeTick is more than the kernel's tick, by which a file's ctime may lag.
+const ctimeTick = 20 * time.Millisecond
 
 type link struct {
 	parent uint64
@@ -130,6 +131,10 @@ func isMountPoint(held, parent PathFD) bool {
 
 // hasSeenEveryName reports whether the file has no name outside the trees.
 func (c *Chown) hasSeenEveryName(held, parent PathFD, name string) bool {
+	if held.Stat.Nlink > 1 && c.links == nil {
+		c.links, c.linksSince = map[inode]map[link]bool{}, time.Now()
+		time.Sleep(ctimeTick)
+	}
 	// A task could have removed its own link after we opened it, leaving one outside.
 	var now unix.Stat_t
 	if unix.Fstatat(parent.FD, name, &now, unix.AT_SYMLINK_NOFOLLOW) != nil ||
@@ -139,16 +144,16 @@ func (c *Chown) hasSeenEveryName(held, parent PathFD, name string) bool {
 	if now.Nlink == 1 {
 		return true
 	}
-	if c.links == nil {
-		c.links = map[inode]*linked{}
+	// A rename changes the file's ctime, and could have us count one name twice.
+	if time.Unix(now.Ctim.Unix()).After(c.linksSince) {
+		return false
 	}
-	// A rename changes the file's ctime, so one name cannot be counted twice.
 	id := inode{now.Dev, now.Ino}
-	if seen := c.links[id]; seen == nil || seen.changed != now.Ctim {
-		c.links[id] = &linked{now.Ctim, map[link]bool{}}
+	if c.links[id] == nil {
+		c.links[id] = map[link]bool{}
 	}
-	c.links[id].names[link{parent.Stat.Ino, name}] = true
-	return len(c.links[id].names) == int(now.Nlink)
+	c.links[id][link{parent.Stat.Ino, name}] = true
+	return len(c.links[id]) == int(now.Nlink)
 }
 
 func unlessGone(err error) error {

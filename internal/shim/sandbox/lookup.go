@@ -52,6 +52,9 @@ func (s *Sandbox) inspect(path string) (pathInfo, error) {
 		}
 		return info, nil
 	case fromSystem && errors.Is(err, unix.EACCES):
+		if s.isUnclaimedVolume(filepath.Dir(failed.Path)) {
+			return pathInfo{path: path}, nil // it is empty, and about to be opened
+		}
 		return pathInfo{path: path, blocker: filepath.Dir(failed.Path)}, nil
 	case isBadPath(err), !isErrno: // EvalSymlinks has no errno for a loop
 		return pathInfo{path: path}, nil

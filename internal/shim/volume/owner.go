@@ -65,7 +65,7 @@ func (v *Volume) chooseOwner(mayRunAs []string) (_ owner, whyNot string, _ error
 	case top == owner{account.VolumeOwner, account.VolumeOwner}:
 		return top, "", checkReserved()
 	case top.uid == 0 && empty:
-		v.unclaimed = !v.ReadOnly
+		v.Unclaimed = !v.ReadOnly
 		return owner{account.VolumeOwner, account.VolumeOwner}, "", checkReserved()
 	case top.uid == 0:
 		return owner{}, fmt.Sprintf("it is root's and is not empty. To make it the task's own, run chown -R %d:%[1]d %s", account.VolumeOwner, v.source.Path), nil
@@ -120,12 +120,12 @@ func (v *Volume) isEmpty() bool {
 // alone. It is the only change that we make to a volume, so call it when nothing
 // else can refuse the start.
 func (v *Volume) Claim() error {
-	if !v.unclaimed {
+	if !v.Unclaimed {
 		return nil
 	}
 	if err := unix.Fchownat(v.source.FD, "", int(account.VolumeOwner), int(account.VolumeOwner), unix.AT_EMPTY_PATH); err != nil {
 		return fmt.Errorf("give the volume for %s an owner: %w", v.Destination, err)
 	}
-	v.unclaimed = false
+	v.Unclaimed = false
 	return nil
 }

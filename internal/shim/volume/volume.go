@@ -66,12 +66,12 @@ type Volume struct {
 	Tree taskfs.PathFD
 	// Notice, if set, tells the job why the volume may not be its own.
 	Notice string
+	// Unclaimed marks an empty volume of root's, which Claim gives an owner.
+	Unclaimed bool
 
-	source taskfs.PathFD
-	// unclaimed marks an empty volume of root's, which Claim gives an owner.
-	unclaimed bool
-	attached  bool
-	fds       taskfs.PathFDs
+	source   taskfs.PathFD
+	attached bool
+	fds      taskfs.PathFDs
 }
 
 // Open prepares a mount, and changes nothing. mapping is nil for a task with a named user.
