@@ -3,6 +3,7 @@ module github.com/nomad-driver-leaf/nomad-driver-leaf
 go 1.26.7
 
 require (
+	github.com/container-storage-interface/spec v1.12.0
 	github.com/creack/pty v1.1.24
 	github.com/google/go-cmp v0.7.0
 	github.com/hashicorp/consul/api v1.34.5

@@ -41,6 +41,17 @@ func TestLimitIsMemoryMaxWhereSet(t *testing.T) {
 	equal(t, "the exit", r.ending(t), "code=137 signal=9 oom=true")
 }
 
+func TestCoreLimitOnProcessesAndOpenFiles(t *testing.T) {
+	c := limitedCluster(t)
+	// The shell ends at the first fork that fails.
+	j := newJob("leaf", "ulimit -n; for i in 1 2 3 4 5 6; do sleep 1000 & echo $i; done")
+	j.task.Config["pids_limit"], j.task.Config["ulimit"] = 4, map[string]any{"nofile": 100}
+	r := j.submit(t, c)
+	r.WaitDead(t)
+	r.WaitLog(t, "fork", 1)
+	equal(t, "output", r.Stdout(), "100\n1\n2\n3\n")
+}
+
 func TestLimitOnCPUIsTheSameWeightAsUnderRawExec(t *testing.T) {
 	c := limitedCluster(t)
 	if !c.Client.Version.AtLeast(1, 7) {

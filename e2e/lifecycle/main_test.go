@@ -99,6 +99,11 @@ type run struct {
 func (j job) submit(t testing.TB, c *cluster.Cluster) run {
 	t.Helper()
 	submitted := c.Submit(t, j.Job)
+	if j.ParameterizedJob != nil {
+		launch, _, err := c.Nomad.Jobs().Dispatch(*j.ID, nil, []byte("payload"), "", nil)
+		testkit.Must(t, err)
+		submitted = c.Adopt(t, submitted.Namespace, launch.DispatchedJobID)
+	}
 	return run{submitted.Task(t, j.task.Name), submitted, c}
 }
 

@@ -87,7 +87,9 @@ func nomadAsDaemon(t *testing.T, c *cluster.Cluster, runtimeDir string) string {
 func TestClientThatIsNotRoot(t *testing.T) {
 	c := share(t)
 	runtimeDir := filepath.Join(c.Dir, "runtime")
-	n := addNode(t, c, cluster.NomadConfig{Binary: nomadAsDaemon(t, c, runtimeDir), Plugin: `state_dir = ""`})
+	n := addNode(t, c, cluster.NomadConfig{
+		Binary: nomadAsDaemon(t, c, runtimeDir), Plugin: `state_dir = ""`, HCL: "client {\nhost_volume \"files\" { path = \"@BIN@\" }\n}",
+	})
 	equal(t, "driver.leaf.cgroups", n.client.Node(t).Attributes["driver.leaf.cgroups"], "off")
 	wantOutcomes(t, n, map[string]outcome{
 		"files alone":         {job{}, ""},
@@ -101,5 +103,13 @@ func TestClientThatIsNotRoot(t *testing.T) {
 	n.client.Config.Plugin += "\nallow_users = [\"daemon\", \"nobody\"]"
 	n.client.Restart(t)
 	wantOutput(t, job{script: `id -un; head -n 1 "$LEAF_KEY_FILE"`}.run(t, n), "daemon\n-----BEGIN PRIVATE KEY-----\n")
-	wantOutcomes(t, n, map[string]outcome{"another user": {asUser("nobody", "true"), `can run tasks only as "daemon"`}})
+	mounting := job{
+		script: "true", group: "volume \"files\" {\ntype = \"host\"\nsource = \"files\"\n}",
+		task: "volume_mount {\nvolume = \"files\"\ndestination = \"/files\"\n}",
+	}
+	wantOutcomes(t, n, map[string]outcome{
+		"another user": {asUser("nobody", "true"), `can run tasks only as "daemon"`},
+		"a volume":     {mounting, "volume_mount needs a Nomad client that runs as root"},
+	})
+	wantOutput(t, job{script: "ulimit -n", config: "ulimit { nofile = 100 }"}.run(t, n), "100\n")
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"sync"
 	"testing"
 
@@ -18,7 +19,13 @@ func MountHung(t testing.TB, dir string) (unmount func()) {
 	// This is FUSE, and nobody reads its requests.
 	device, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	Must(t, err)
-	unmount = sync.OnceFunc(func() { Must(t, errors.Join(unix.Close(device), unix.Unmount(dir, unix.MNT_DETACH))) })
+	// By its parent, which may have been moved by then.
+	parent, err := unix.Open(filepath.Dir(dir), unix.O_PATH|unix.O_CLOEXEC, 0)
+	Must(t, err)
+	point := fmt.Sprintf("/proc/self/fd/%d/%s", parent, filepath.Base(dir))
+	unmount = sync.OnceFunc(func() {
+		Must(t, errors.Join(unix.Close(device), unix.Unmount(point, unix.MNT_DETACH), unix.Close(parent)))
+	})
 	t.Cleanup(unmount)
 	Must(t, unix.Mount("hung", dir, "fuse", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other", device)))
 	return unmount
