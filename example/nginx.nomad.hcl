@@ -44,6 +44,24 @@ job "nginx" {
         change_mode = "signal"
       }
 
+      # Consul's HTTP check has no certificate to present. A script runs inside the
+      # task, so it has the task's own, and reads it anew each time.
+      service {
+        name = "api"
+        port = "https"
+        check {
+          type     = "script"
+          command  = "/bin/sh"
+          interval = "5s"
+          timeout  = "3s"
+          args = ["-c", <<-EOT
+            curl -fsS --max-time 2 --cert "$LEAF_COMBINED_FILE" --cacert "$LEAF_CA_FILE" \
+              --connect-to "::$NOMAD_ADDR_https" https://api.service.consul/health || exit 2
+          EOT
+          ]
+        }
+      }
+
       template {
         destination = "secrets/nginx.conf"
         data        = local.preamble
@@ -60,6 +78,10 @@ job "nginx" {
             ssl_client_certificate tls/ca.pem;
             ssl_verify_client      on;
             ssl_verify_depth       3;
+
+            location = /health {
+              return 200 "healthy\n";
+            }
 
             location / {
               if ($http_authorization != "Bearer {{ with nomadVar "nomad/jobs/nginx" }}{{ .token }}{{ end }}") {

@@ -1,6 +1,6 @@
 # PostgreSQL that requires a mesh certificate, and psql with sslmode=verify-full.
-# The name db.service.consul needs issuer = "servers", and the plugin needs
-# allow_users = ["nobody", "postgres"].
+# The name db.service.consul needs issuer = "servers". The data is on a host volume
+# named "postgresql", which is an empty directory at first.
 #
 # PostgreSQL cannot read a SPIFFE ID, so the certificate of any service gets
 # through the handshake. A SCRAM password is the second check.
@@ -20,9 +20,19 @@ job "postgresql" {
       port "db" {}
     }
 
+    volume "data" {
+      type   = "host"
+      source = "postgresql"
+    }
+
     task "server" {
       driver = "leaf"
-      user   = "postgres" # initdb needs an account, which Nomad's dynamic users lack
+
+      # Each allocation has a new user, and each user finds the volume its own.
+      volume_mount {
+        volume      = "data"
+        destination = "/data"
+      }
 
       # PostgreSQL refuses a key that is not its own with mode 0600. Both are
       # the driver's defaults.
@@ -33,10 +43,9 @@ job "postgresql" {
         change_mode = "signal"
       }
 
-      # This data goes with the allocation. To keep it, name a host path here
-      # and open it with unveil = ["rwc:/var/lib/postgresql/data"].
+      # Not the top of the volume, where a disk of its own has lost+found.
       env {
-        PGDATA = "${NOMAD_ALLOC_DIR}/data/postgresql"
+        PGDATA = "/data/postgresql"
       }
 
       template {
@@ -61,6 +70,7 @@ job "postgresql" {
 
       template {
         destination = "secrets/password"
+        perms       = "0600"
         change_mode = "noop"
         data        = "{{ with nomadVar \"nomad/jobs/postgresql\" }}{{ .password }}{{ end }}"
       }
@@ -72,7 +82,6 @@ job "postgresql" {
 
     task "client" {
       driver = "leaf"
-      user   = "nobody"
       lifecycle {
         hook    = "poststart"
         sidecar = true

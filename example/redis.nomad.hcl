@@ -14,6 +14,12 @@ job "redis" {
       port "db" {}
     }
 
+    # The data follows the job through updates, and to another node.
+    ephemeral_disk {
+      sticky  = true
+      migrate = true
+    }
+
     task "redis" {
       driver = "leaf"
       config {
@@ -45,6 +51,7 @@ job "redis" {
           unixsocket       /tmp/redis.sock
           unixsocketperm   600
           dir              {{ env "NOMAD_ALLOC_DIR" }}/data
+          appendonly       yes
           requirepass      {{ with nomadVar "nomad/jobs/redis" }}{{ .password.Value | toJSON }}{{ end }}
         EOT
       }

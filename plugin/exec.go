@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 	"sync"
 	"time"
 
@@ -42,7 +43,8 @@ func (s *driverService) ExecTask(ctx context.Context, req *proto.ExecTaskRequest
 	if err := errors.Join(err, exit.Err); err != nil {
 		return nil, failure(codes.Unknown, err)
 	}
-	return &proto.ExecTaskResponse{Stdout: stdout.Bytes(), Stderr: stderr.Bytes(), Result: exitResult(exit)}, nil
+	// Nomad shows only the first of the two, in which raw_exec puts both.
+	return &proto.ExecTaskResponse{Stdout: slices.Concat(stdout.Bytes(), stderr.Bytes()), Stderr: stderr.Bytes(), Result: exitResult(exit)}, nil
 }
 
 type execStream = grpc.BidiStreamingServer[proto.ExecTaskStreamingRequest, proto.ExecTaskStreamingResponse]

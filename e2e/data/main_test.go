@@ -212,6 +212,12 @@ func (v version) wantDenied(t *testing.T, scripts ...string) {
 	}
 }
 
+// wantHidden wants the task to get nothing at path, from what the host has at onHost.
+func (v version) wantHidden(t *testing.T, onHost, path string) {
+	t.Helper()
+	equal(t, "what the task sees of "+onHost, v.inside(t, "set +e; "+testkit.Peek(t, onHost, path)), "looked")
+}
+
 // wantRefusal wants the job to fail at once, with one event that holds the phrases.
 func (j job) wantRefusal(t *testing.T, n node, phrases ...string) {
 	t.Helper()

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
@@ -30,8 +31,12 @@ func TestPluginKilledWhileChangingOwnersLosesNothing(t *testing.T) {
 	markers, err := os.ReadDir(next.Path("local/.leaf-owners"))
 	equal(t, "the number of markers", fmt.Sprint(len(markers), err), "2 <nil>")
 
-	n.client().KillPlugin(t)
+	// Nomad would start the task again at once.
+	plugin := n.client().PluginPID(t)
+	n.client().Signal(t, syscall.SIGSTOP)
+	testkit.Must(t, syscall.Kill(plugin, syscall.SIGKILL))
 	resume()
+	n.client().Signal(t, syscall.SIGCONT)
 	next.waitReady(t, 1)
 	equal(t, "the output", next.Stdout(), "one\ntwo\nready\n")
 }
@@ -48,17 +53,16 @@ func TestFilesStayTheTasksThroughAClientRestartAndAReboot(t *testing.T) {
 
 	// Nomad resets the modes in alloc/ at each start of its client.
 	wantSharing := func(name string) {
-		waitUntil(t, "alloc/ to be shared", func() bool {
-			info, err := os.Stat(v.Path("../alloc/tmp"))
-			return err == nil && info.Mode()&os.ModeSetgid != 0
+		dirs := fmt.Sprintf("../alloc/%s ../alloc/data/%[1]s ../alloc/tmp/%[1]s", name)
+		v.inside(t, "mkdir "+dirs)
+		waitUntil(t, "the other task to be able to write there", func() bool {
+			return side.inside(t, "for dir in "+dirs+"; do touch $dir/file || echo failed; done") == ""
 		})
-		v.inside(t, "for dir in alloc alloc/data alloc/tmp; do mkdir ../$dir/"+name+"; done")
-		side.inside(t, "for dir in alloc alloc/data alloc/tmp; do touch ../$dir/"+name+"/file; done")
 	}
 	n.client().Restart(t)
+	wantSharing("restarted")
 	v.Restart(t)
 	v.waitReady(t, 2)
-	wantSharing("restarted")
 
 	n.client().PowerOff(t)
 	n.client().Start(t)
@@ -87,7 +91,7 @@ func TestCoreEachTaskKeepsItsOwnFilesOnAStickyDisk(t *testing.T) {
 
 func TestLinksOnAStickyDiskChangeNoOwnerOutside(t *testing.T) {
 	onEachNode(t, func(t *testing.T, n node) {
-		roots := n.WriteFile(t, fmt.Sprint("outside", n.index, "/roots"), "text")
+		roots := n.WriteFile(t, n.client().Name+"/outside/roots", "text")
 		testkit.Must(t, os.Chmod(roots, 0o600))
 		outside := filepath.Dir(roots)
 		old := job{
@@ -95,7 +99,7 @@ func TestLinksOnAStickyDiskChangeNoOwnerOutside(t *testing.T) {
 			group:  sticky,
 		}.start(t, n)
 		// As a task could on a host that does not protect hard links.
-		own := n.WriteFile(t, fmt.Sprint("outside", n.index, "/own"), "text")
+		own := n.WriteFile(t, n.client().Name+"/outside/own", "text")
 		testkit.Must(t, os.Chown(own, int(old.uid(t)), -1))
 		for _, dir := range []string{"local", "../alloc/data"} {
 			testkit.Must(t, os.Link(roots, old.Path(dir+"/hard-roots")))
@@ -103,7 +107,9 @@ func TestLinksOnAStickyDiskChangeNoOwnerOutside(t *testing.T) {
 		}
 		next := old.update(t, "")
 		next.waitReady(t, 1)
-		next.wantDenied(t, "cat local/file", "cat local/dir/roots", "cat local/hard-roots", "cat ../alloc/data/hard-roots")
+		for _, path := range []string{"local/file", "local/dir/roots", "local/hard-roots", "../alloc/data/hard-roots"} {
+			next.wantHidden(t, roots, path)
+		}
 		equal(t, "the owners outside", fmt.Sprint(ownerOf(t, outside), ownerOf(t, roots), ownerOf(t, own)), fmt.Sprint(0, 0, old.uid(t)))
 		equal(t, "the owner of the link itself", ownerOf(t, next.Path("local/file")), next.uid(t))
 	})

@@ -74,7 +74,7 @@ func TestRuleGrantsAUserAPathAndAnAddressToOneJob(t *testing.T) {
 	equal(t, "the certificate's addresses", fmt.Sprint(v.Certificate(t).Leaf.IPAddresses), "[127.0.0.1]")
 	job{id: "granted-unasked", script: "cat @DIR@/granted/file"}.start(t, n)
 
-	job{}.start(t, n).wantDenied(t, "cat "+n.Dir+"/granted/file")
+	job{}.start(t, n).wantHidden(t, n.Dir+"/granted/file", n.Dir+"/granted/file")
 	job{id: "user", task: user}.wantRefusal(t, n, `allow { namespace = "default" job = "user" users = ["daemon"] }`)
 	job{id: "path", config: unveil}.wantRefusal(t, n, `allow { namespace = "default" job = "path" unveil = ["r:`+n.Dir+`/granted"] }`)
 	job{id: "address", group: port, config: address}.wantRefusal(t, n, `job = "address" ip_ranges = ["{own}"] }`)

@@ -62,8 +62,9 @@ func TestDynamicHostVolumeIsSharedOnlyByTheJobsThatMountIt(t *testing.T) {
 	equal(t, "what another job that mounts it reads", reader.Stdout(), "private\nready\n")
 	reader.wantDenied(t, "echo more >>/var/lib/app/file", "touch /var/lib/app/new")
 
+	file := created.Volume.HostPath + "/file"
 	for index := range n.Clients {
-		job{}.start(t, node{n.Cluster, index}).wantDenied(t, "cat "+created.Volume.HostPath+"/file")
+		job{}.start(t, node{n.Cluster, index}).wantHidden(t, file, file)
 	}
 	wantNothingOfRoots(t, created.Volume.HostPath)
 }
@@ -168,7 +169,8 @@ func TestVolumeThatIsRootsIsMountedAsItIsWithAnEvent(t *testing.T) {
 	v.waitReady(t, 1)
 	v = v.update(t, "")
 	v.waitReady(t, 1)
-	v.wantDenied(t, "cat /data/file", "ls /data/dir/")
+	v.wantHidden(t, outside, "/data/file")
+	v.wantHidden(t, outside, "/data/dir/file")
 	equal(t, "the owner of the file outside", ownerOf(t, outside), 0)
 	wantNothingOfRoots(t, n.volume("links"))
 }

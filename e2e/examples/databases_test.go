@@ -31,7 +31,7 @@ func testRedis(t *testing.T, s stage) {
 	task.WaitRunning(t)
 	address := task.Addr(t, "db")
 	as := func(peer mesh.Peer, password string) mesh.Call {
-		return func() (mesh.Reply, error) { return pingRedis(address, peer.TLS(t, "cache"), password) }
+		return func() (mesh.Reply, error) { return askRedis(address, peer.TLS(t, "cache"), password, "PING") }
 	}
 
 	before := mesh.WaitFor(t, "+PONG", as(s.caller, password))
@@ -43,28 +43,37 @@ func testRedis(t *testing.T, s stage) {
 	wantNoRestart(t, task)
 }
 
-func pingRedis(address string, config *tls.Config, password string) (mesh.Reply, error) {
+func askRedis(address string, config *tls.Config, password, command string) (mesh.Reply, error) {
 	plain, err := dial(address)
 	if err != nil {
 		return mesh.Reply{}, err
 	}
 	conn := tls.Client(plain, config)
 	defer conn.Close()
-	if _, err := fmt.Fprintf(conn, "AUTH %s\r\nPING\r\n", password); err != nil {
+	if _, err := fmt.Fprintf(conn, "AUTH %s\r\n%s\r\n", password, command); err != nil {
 		return mesh.Reply{}, err
 	}
 	replies := bufio.NewReader(conn)
 	_, _ = replies.ReadString('\n') // to AUTH; a failure repeats below
-	pong, err := replies.ReadString('\n')
-	return mesh.Reply{Text: pong, Served: conn.ConnectionState().PeerCertificates[0]}, err
+	answer, err := replies.ReadString('\n')
+	return mesh.Reply{Text: answer, Served: conn.ConnectionState().PeerCertificates[0]}, err
 }
 
-func testPostgreSQL(t *testing.T, s stage) {
+func postgresqlBinDir(t *testing.T) string {
 	installed, _ := filepath.Glob("/usr/lib/postgresql/*/bin/initdb")
 	if len(installed) == 0 {
 		t.Fatal("no PostgreSQL in /usr/lib/postgresql; install Debian's postgresql")
 	}
-	binDir := filepath.Dir(installed[0])
+	return filepath.Dir(installed[0])
+}
+
+// postgresqlVolume returns the client's block for a new, empty volume.
+func postgresqlVolume(t *testing.T) string {
+	return fmt.Sprintf("\nclient {\nhost_volume \"postgresql\" { path = %q }\n}", t.TempDir())
+}
+
+func testPostgreSQL(t *testing.T, s stage) {
+	binDir := postgresqlBinDir(t)
 	mesh.PutVariable(t, s.Cluster, "postgresql", "password", password)
 	job := s.run(t, "postgresql", "bin_dir="+binDir)
 	server, client := job.Task(t, "server"), job.Task(t, "client")
@@ -73,7 +82,7 @@ func testPostgreSQL(t *testing.T, s stage) {
 		return func() (mesh.Reply, error) {
 			reply, err := greetPostgreSQL(address, peer.TLS(t, "db"))
 			if err == nil {
-				reply.Text = psql(binDir, address, peer, password)
+				reply.Text = psql(binDir, address, peer, password, "select 'admit' || 'ted'")
 			}
 			return reply, err
 		}
@@ -114,10 +123,10 @@ func greetPostgreSQL(address string, config *tls.Config) (mesh.Reply, error) {
 }
 
 // psql returns the result of a query, or the reason why there is none.
-func psql(binDir, address string, peer mesh.Peer, password string) string {
+func psql(binDir, address string, peer mesh.Peer, password, query string) string {
 	host, port, _ := strings.Cut(address, ":")
 	files := peer.Task.Path("secrets/tls")
-	cmd := exec.Command(filepath.Join(binDir, "psql"), "-Atc", "select 'admit' || 'ted'")
+	cmd := exec.Command(filepath.Join(binDir, "psql"), "-Atc", query)
 	cmd.Env = []string{
 		"PGHOST=db.service.consul", "PGHOSTADDR=" + host, "PGPORT=" + port, "PGUSER=postgres", "PGPASSWORD=" + password,
 		"PGSSLMODE=verify-full", "PGSSLROOTCERT=" + files + "/ca.pem", "PGCONNECT_TIMEOUT=20", "HOME=/nonexistent",

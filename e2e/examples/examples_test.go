@@ -37,7 +37,7 @@ func TestExamples(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{Client: cluster.NomadConfig{
 		Plugin:  pluginSettings(t, page) + `rotation_window = "1s"`,
 		Drivers: []string{"exec"},
-		HCL:     smallChroot(t),
+		HCL:     smallChroot(t) + postgresqlVolume(t),
 	}})
 	caller, stranger := mesh.NewPeer(t, c, "caller"), mesh.NewPeer(t, c, "caller-2")
 	oldCaller, oldStranger := caller.Task.Certificate(t), stranger.Task.Certificate(t)

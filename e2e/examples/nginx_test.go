@@ -1,6 +1,7 @@
 package examples_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"strings"
 	"testing"
@@ -31,9 +32,32 @@ func testNginx(t *testing.T, s stage) {
 
 	server := mesh.Nginx{Task: job.Task(t, "server"), Service: "api", Greeting: greeting, Caller: s.caller, Stranger: s.stranger}
 	oldClient := client.Certificate(t)
+	waitForCheck(t, s, "passing", "healthy")
 	server.Check(t, s.rotate)
 	mesh.WaitFor(t, fmt.Sprintf("to serial %X\n", client.WaitNewCertificate(t, oldClient).Leaf.SerialNumber.Bytes()), throughClient)
 	wantNoRestart(t, client)
+
+	// With the new certificate the check fails for a server that has stopped answering, and passes again.
+	signalNginx := func(name string) {
+		s.NomadCLI(t, "alloc", "exec", "-i=false", "-task", "server", server.Task.AllocID, "/bin/sh", "-c",
+			`master=$(cat local/nginx.pid); kill -`+name+` -$master`)
+	}
+	signalNginx("STOP")
+	waitForCheck(t, s, "critical", "curl: (28)")
+	signalNginx("CONT")
+	waitForCheck(t, s, "passing", "healthy")
+}
+
+func waitForCheck(t *testing.T, s stage, status, output string) {
+	t.Helper()
+	cluster.Eventually(t, "the health check to be "+status, func() error {
+		checks, _, err := s.Consul.Health().Checks("api", nil)
+		if err == nil && (len(checks) != 1 || checks[0].Status != status || !strings.Contains(checks[0].Output, output)) {
+			seen, _ := json.Marshal(checks)
+			err = fmt.Errorf("the checks are %s", seen)
+		}
+		return err
+	})
 }
 
 func testSiblings(t *testing.T, s stage) {

@@ -175,10 +175,10 @@ func runningCases() []parityCase {
 			},
 		},
 		{
-			name: "script check", script: serving, want: []string{`warning "checked web\n"`},
+			name: "script check", script: serving, want: []string{`warning "checked web\ncomplaint\n"`},
 			change: func(j job) {
 				j.task.Services = []*nomad.Service{{Name: strings.ReplaceAll(*j.ID, "_", "-"), Checks: []nomad.ServiceCheck{{
-					Type: "script", Command: "/bin/sh", Args: []string{"-c", `echo "checked $NOMAD_TASK_NAME"; exit 1`},
+					Type: "script", Command: "/bin/sh", Args: []string{"-c", `echo "checked $NOMAD_TASK_NAME"; echo complaint >&2; exit 1`},
 					Interval: time.Second, Timeout: 30 * time.Second,
 				}}}}
 			},
