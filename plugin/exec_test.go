@@ -38,7 +38,7 @@ func TestExecKeepsTheEndOfEachOutput(t *testing.T) {
 	got := must(serve(t, fake).ExecTask(t.Context(), &proto.ExecTaskRequest{TaskId: "id", Command: []string{"check"}}))(t)
 	fake.wantCall(t, "id", []string{"check"}, false)
 	equal(t, got, &proto.ExecTaskResponse{
-		Stdout: append(filler[3:], "end"...), Stderr: []byte("warning"),
+		Stdout: append(filler[3:], "endwarning"...), Stderr: []byte("warning"),
 		Result: &proto.ExitResult{}, // Nomad's client would crash on none
 	})
 }

@@ -135,6 +135,18 @@ func (j *Job) Task(t TB, name string) *Task {
 	return j.Tasks(t, name, 1)[0]
 }
 
+// Replacement waits until the task has a newer allocation than old, and returns it there.
+func (j *Job) Replacement(t TB, old *Task) (next *Task) {
+	t.Helper()
+	Eventually(t, "a new allocation of job "+j.ID, func() error {
+		if next = j.Task(t, old.Name); next.AllocID == old.AllocID {
+			return errors.New("there is none")
+		}
+		return nil
+	})
+	return next
+}
+
 // Tasks is Task for the newest count allocations.
 func (j *Job) Tasks(t TB, name string, count int) (tasks []*Task) {
 	t.Helper()

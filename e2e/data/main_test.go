@@ -189,10 +189,7 @@ func (v version) update(t *testing.T, script string) version {
 	next := v
 	next.spec.script = script + serving
 	next.spec.submit(t, v.node)
-	waitUntil(t, "a new allocation", func() bool {
-		next.Task = v.job.Task(t, "web")
-		return next.AllocID != v.AllocID
-	})
+	next.Task = v.job.Replacement(t, v.Task)
 	return next
 }
 

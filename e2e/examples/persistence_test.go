@@ -1,7 +1,6 @@
 package examples_test
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -27,19 +26,6 @@ func TestDatabasesKeepTheirData(t *testing.T) {
 	})
 }
 
-// replacement waits for the task's next allocation, which has another user.
-func replacement(t *testing.T, job *cluster.Job, old *cluster.Task) (next *cluster.Task) {
-	t.Helper()
-	cluster.Eventually(t, "a new allocation", func() error {
-		if next = job.Task(t, old.Name); next.AllocID == old.AllocID {
-			return errors.New("there is none")
-		}
-		return nil
-	})
-	next.WaitRunning(t)
-	return next
-}
-
 // changed returns a recipe with a change that makes Nomad replace its allocation.
 func (s stage) changed(t *testing.T, name string) string {
 	return strings.Replace(s.source(t, name), `driver = "leaf"`, "driver = \"leaf\"\nmeta { version = 2 }", 1)
@@ -59,7 +45,7 @@ func testPostgreSQLOnAVolume(t *testing.T, s stage) {
 	query("create table rows (n int); insert into rows select generate_series(1, 100)", "INSERT 0 100")
 
 	s.Run(t, s.changed(t, "postgresql"), "bin_dir="+binDir)
-	server = replacement(t, job, server)
+	server = job.Replacement(t, server)
 	query("insert into rows values (1000)", "INSERT 0 1")
 
 	s.Client.Restart(t)
@@ -91,7 +77,7 @@ func testRedisOnAStickyDisk(t *testing.T, s stage, another cluster.NomadConfig) 
 	count(1)
 
 	s.Run(t, s.changed(t, "redis"))
-	task = replacement(t, job, task)
+	task = job.Replacement(t, task)
 	count(2)
 
 	second := s.AddNomad(t, another)
@@ -100,7 +86,7 @@ func testRedisOnAStickyDisk(t *testing.T, s stage, another cluster.NomadConfig) 
 	testkit.Must(t, err)
 	_, err = s.Nomad.Allocations().Stop(&nomad.Allocation{ID: task.AllocID}, nil)
 	testkit.Must(t, err)
-	if task = replacement(t, job, task); task.Client != second {
+	if task = job.Replacement(t, task); task.Client != second {
 		t.Fatalf("the task is on %s, want it moved", task.Client.Name)
 	}
 	count(3)

@@ -1,24 +1,23 @@
 package upgrade
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // stickyJob takes its version, and counts its starts in a private file.
 const stickyJob = `job "sticky" {
-  datacenters = ["servers"]
   group "sticky" {
     ephemeral_disk { sticky = true }
     task "sticky" {
       driver = "leaf"
       meta { version = %d }
       config {
-        service     = "ruled"
+        service     = "web"
         command     = "/bin/sh"
         args        = ["-ec", "umask 077; echo >>local/starts; echo start $(wc -l <local/starts); exec sleep 1000"]
         change_mode = "noop"
@@ -27,38 +26,30 @@ const stickyJob = `job "sticky" {
   }
 }`
 
-func (f *fleet) startStickyJob(t *testing.T) *cluster.Task {
-	t.Helper()
-	task := f.Run(t, fmt.Sprintf(stickyJob, 1)).Task(t, "sticky")
-	task.WaitLog(t, "start 1", 1)
-	return task
-}
+// The release left no marker of a sticky disk's owner.
+func TestStickyDiskFromTheReleaseIsKept(t *testing.T) {
+	testkit.NeedRoot(t, "for dynamic users")
+	release := releaseBinary(t)
+	c := cluster.Start(t, cluster.Config{Client: cluster.NomadConfig{PluginBinary: release}})
+	job := c.Run(t, fmt.Sprintf(stickyJob, 1))
+	old := job.Task(t, "sticky")
+	old.WaitRunning(t)
+	old.WaitLog(t, "start 1", 1)
 
-// wantStickyDiskKept updates a job that the release started, and so left no marker for.
-func (f *fleet) wantStickyDiskKept(t *testing.T, old *cluster.Task) {
-	t.Helper()
-	job, next := f.Run(t, fmt.Sprintf(stickyJob, 2)), old
-	cluster.Eventually(t, "a new allocation", func() error {
-		if next = job.Task(t, "sticky"); next.AllocID == old.AllocID {
-			return errors.New("there is none")
-		}
-		return nil
-	})
-	next.WaitLog(t, "start 2", 1)
-	job.Stop(t)
-}
+	c.Client.Config.PluginBinary = c.PluginBinary(t)
+	c.Client.Restart(t)
+	c.Run(t, fmt.Sprintf(stickyJob, 2))
+	job.Replacement(t, old).WaitLog(t, "start 2", 1)
 
-// wantReleaseToRefuseNewKeys shows why the first step of a rollback is to remove them.
-func (f *fleet) wantReleaseToRefuseNewKeys(t *testing.T) {
-	t.Helper()
-	client := f.AddNomad(t, cluster.NomadConfig{
-		ACL: true, PluginBinary: f.release, Plugin: "allow {\nnamespace = \"*\"\njob = \"*\"\nusers = [\"daemon\"]\n}",
-	})
-	f.Clients = f.Clients[:len(f.Clients)-1]
-	cluster.Eventually(t, "the agent to stop", func() error {
-		if client.Running() || !strings.Contains(client.Log(), "users") {
-			return fmt.Errorf("it has logged:\n%s", client.Log())
-		}
-		return nil
+	t.Run("a rollback must first remove new plugin keys", func(t *testing.T) {
+		client := c.AddNomad(t, cluster.NomadConfig{
+			PluginBinary: release, Plugin: "allow {\nnamespace = \"*\"\njob = \"*\"\nservices = [\"web\"]\nusers = [\"daemon\"]\n}",
+		})
+		cluster.Eventually(t, "the agent to stop", func() error {
+			if client.Running() || !strings.Contains(client.Log(), `"users"`) {
+				return fmt.Errorf("it has logged:\n%s", client.Log())
+			}
+			return nil
+		})
 	})
 }

@@ -270,6 +270,13 @@ func hostFaults() []fault {
 			testkit.NeedRoot(n.t, "only a root client chooses among users")
 			n.plugin(`allow_users = ["nomad-70000-79999", "no-such-user"]`)
 		}},
+		{"missing path in a rule", "landlock", Warn, "/nowhere", "correct the path", func(n *fixture) {
+			n.plugin(fmt.Sprintf(`allow { namespace = "*" job = "*" unveil = ["r:%s"] }`, n.path("nowhere")))
+		}},
+		{"unknown user in a rule", "users", Fail, "no-such-user", "create it", func(n *fixture) {
+			testkit.NeedRoot(n.t, "only root runs tasks as other users")
+			n.plugin(`allow { namespace = "*" job = "*" users = ["no-such-user"] }`)
+		}},
 		{"client not listed", "users", Fail, "not root", "allow_users", func(n *fixture) {
 			if os.Geteuid() == 0 {
 				n.t.Skip("needs a user other than root")

@@ -48,9 +48,13 @@ func (c *checker) checkLandlock(context.Context) Result {
 		return fail("this kernel has no Landlock, so every task with a command is refused").
 			fix(`boot Linux 5.13 or later with landlock in its lsm= list, or set sandbox = "none"`)
 	}
-	for _, unveil := range c.plugin.UnveilPaths {
+	unveiled := slices.Clone(c.plugin.UnveilPaths)
+	for _, rule := range c.plugin.Rules {
+		unveiled = append(unveiled, rule.Unveil...)
+	}
+	for _, unveil := range unveiled {
 		if _, err := os.Stat(unveil.Path); errors.Is(err, fs.ErrNotExist) {
-			return warn("unveil_paths names %s, which does not exist", unveil.Path).fix("correct the path, or create it before tasks start")
+			return warn("unveil_paths or a rule names %s, which does not exist", unveil.Path).fix("correct the path, or create it before tasks start")
 		}
 	}
 	return ok("ABI %d", c.host.LandlockABI)
