@@ -3,6 +3,7 @@ package driver
 import (
 	"errors"
 	"net/netip"
+	"path/filepath"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
@@ -69,6 +70,10 @@ func (s TaskSpec) task() nomad.Task {
 
 func (s TaskSpec) volumes() (mounts []volume.Mount) {
 	for _, v := range s.Volumes {
+		// A relative one starts from the agent's directory, which is ours but not the shim's.
+		if source, err := filepath.Abs(v.Source); err == nil && v.Source != "" {
+			v.Source = source
+		}
 		mounts = append(mounts, volume.Mount(v))
 	}
 	return mounts

@@ -58,6 +58,12 @@ ln -s /proc/self/fd dev/fd
 ln -s fd/0 dev/stdin
 ln -s fd/1 dev/stdout
 ln -s fd/2 dev/stderr
+# Neither an overlay nor this kernel's tmpfs can have an id-mapped mount.
+mkdir -p /dev disk
+mount -t devtmpfs dev /dev
+truncate -s 16M /layer/disk
+mke2fs -F /layer/disk >/dev/null
+mount -t ext4 -o loop /layer/disk disk
 if [ "$cgroup_v1" ]; then
 	mount -t tmpfs -o mode=755 cgroup sys/fs/cgroup
 	for controllers in cpu,cpuacct cpuset freezer memory pids; do

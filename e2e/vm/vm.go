@@ -25,6 +25,9 @@ import (
 // insideVariable is set in the environment of a guest's command.
 const insideVariable = "LEAF_GUEST"
 
+// Disk is an ext4 file system in a guest, for root.
+const Disk = "/disk"
+
 // Inside reports whether this process runs in a guest.
 func Inside() bool { return os.Getenv(insideVariable) != "" }
 

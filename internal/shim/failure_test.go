@@ -17,7 +17,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
@@ -181,9 +180,6 @@ func probeAttachStarved(dir string) error {
 
 func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
 	testkit.NeedRoot(t, "to mount")
-	if vm.Inside() {
-		t.Skip("the guest has no FUSE")
-	}
 	t.Parallel()
 	hung := hostDir(t) + "/hung"
 	testkit.MountHung(t, hung)

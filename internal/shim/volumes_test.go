@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/vm"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/volume"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
@@ -36,7 +37,14 @@ func newTaskWithVolume(t *testing.T, source string, uid uint32) withVolume {
 // newVolume is empty and root's, as Nomad makes a dynamic host volume.
 func newVolume(t *testing.T) string {
 	testkit.NeedRoot(t, "to mount")
-	dir := filepath.Join(hostDir(t), "volume")
+	parent := hostDir(t)
+	if vm.Inside() {
+		disk, err := os.MkdirTemp(vm.Disk, "")
+		testkit.Must(t, err)
+		testkit.Must(t, unix.Mount(disk, parent, "", unix.MS_BIND, ""))
+		t.Cleanup(func() { testkit.Must(t, unix.Unmount(parent, unix.MNT_DETACH)) })
+	}
+	dir := filepath.Join(parent, "volume")
 	testkit.Must(t, os.Mkdir(dir, 0o700))
 	return dir
 }
@@ -283,6 +291,18 @@ func TestLinksOnAVolumeOpenNothing(t *testing.T) {
 	inner := newTaskWithVolume(t, k.source+"/inner", 80002)
 	inner.requireNodeError("is a symbolic link", "give the volume its real path")
 	equal(t, "the owner of the file outside", ownerOf(t, outside+"/file"), "0:0")
+}
+
+func TestProgramOnAVolumeIsNotMadeExecutable(t *testing.T) {
+	forEachSandbox(t, func(t *testing.T, k withVolume) {
+		writeFile(t, k.source+"/private", "#!/bin/sh\n", 0o600)
+		testkit.Must(t, os.Chmod(k.source, 0o755))
+		k.spec.Volumes[0].Destination, k.spec.Command = k.path("local/data"), "local/data/private"
+		k.requireRefusal("may not use program")
+		info, err := os.Stat(k.source + "/private")
+		testkit.Must(t, err)
+		equal(t, "the file's mode", info.Mode(), 0o600)
+	})
 }
 
 func TestLinkThatTheOperatorMadeToAVolumeIsFollowed(t *testing.T) {

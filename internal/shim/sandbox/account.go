@@ -6,11 +6,13 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 )
 
 // sharedGroupName is what a task sees its allocation's group called.
@@ -25,10 +27,8 @@ func addAccount(c Config, home string, fds *taskfs.PathFDs) error {
 	u := c.User
 	user := fmt.Sprintf("%s:x:%d:%d:Nomad task:%s:/bin/sh\n", u.Name, u.UID, u.GID, home)
 	groups := fmt.Sprintf("%s:x:%d:\n", u.Name, u.GID)
-	for _, gid := range u.Groups {
-		if gid != u.GID {
-			groups += fmt.Sprintf("%s:x:%d:%s\n", sharedGroupName, gid, u.Name)
-		}
+	if i := slices.IndexFunc(u.Groups, account.IsSharedGroup); i >= 0 {
+		groups += fmt.Sprintf("%s:x:%d:%s\n", sharedGroupName, u.Groups[i], u.Name)
 	}
 	return errors.Join(appendInView("/etc/passwd", user, c.AccountDir, fds), appendInView("/etc/group", groups, c.AccountDir, fds))
 }

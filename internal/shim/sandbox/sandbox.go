@@ -88,6 +88,8 @@ type Sandbox struct {
 	work       chan func()
 	// volumes are held until the first process starts.
 	volumes []*volume.Volume
+	// volumeTops outlast them, for IsSame alone.
+	volumeTops []taskfs.PathFD
 }
 
 // New builds the sandbox, which lasts as long as this process. The task can

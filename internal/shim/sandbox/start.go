@@ -140,7 +140,7 @@ func (s *Sandbox) attributes(cmd Command) *syscall.ProcAttr {
 }
 
 // makeExecutable changes only a regular file that has no name outside the
-// task's directories. If it changes nothing, the start reports why.
+// task's directories, and is not on a volume. If it changes nothing, the start reports why.
 func (s *Sandbox) makeExecutable(path string) {
 	var fds taskfs.PathFDs
 	defer fds.Close()
@@ -154,6 +154,9 @@ func (s *Sandbox) makeExecutable(path string) {
 			return
 		}
 		file, err := fds.OpenBeneath(dir, relative)
+		if slices.ContainsFunc(fds, s.isVolumeTop) { // fds has each step of the path
+			return
+		}
 		if err == nil && file.Stat.Mode&unix.S_IFMT == unix.S_IFREG && file.Stat.Nlink == 1 && !mayExecute(s.config.User, &file.Stat) {
 			_ = unix.Chmod(file.ProcPath(), file.Stat.Mode&0o777|0o555)
 		}

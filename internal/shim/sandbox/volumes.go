@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/volume"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 // openVolumes runs in the host's namespaces, where it can ask about accounts.
@@ -24,7 +25,7 @@ func (s *Sandbox) openVolumes() error {
 		if err != nil {
 			return err
 		}
-		s.volumes = append(s.volumes, v)
+		s.volumes, s.volumeTops = append(s.volumes, v), append(s.volumeTops, v.Tree)
 	}
 	return nil
 }
@@ -62,6 +63,10 @@ func (s *Sandbox) claimVolumes() (err error) {
 	}
 	s.closeVolumes()
 	return err
+}
+
+func (s *Sandbox) isVolumeTop(p taskfs.PathFD) bool {
+	return slices.ContainsFunc(s.volumeTops, p.IsSame)
 }
 
 func (s *Sandbox) isUnclaimedVolume(path string) bool {
