@@ -63,6 +63,7 @@ func TestSecuredCluster(t *testing.T) {
 		"a rule is required":            testRequiredRule,
 		"where secrets are":             testWhereSecretsAre,
 		"a supplier's own Nomad token":  testSuppliersOwnToken,
+		"the data page's volume":        testDataPagesVolume,
 		"mistakes with Consul":          testMistakesWithConsul,
 	} {
 		t.Run(name, func(t *testing.T) {
