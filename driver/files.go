@@ -65,6 +65,16 @@ func (d *Driver) adoptFiles(stored handleState) {
 	}
 }
 
+// markOwner is for a task that has ended, and may have emptied its local/.
+func (t *task) markOwner() {
+	if !t.runsAsDynamicUser() {
+		return
+	}
+	if err := handover.Mark(t.handoverTask()); err != nil {
+		t.logger.Warn("cannot note who owns a task's files", "error", err)
+	}
+}
+
 // shareAgain is for a recovered task. A client that restarts resets the modes in alloc/
 // after it has recovered the task, and before it waits for it.
 func (d *Driver) shareAgain(t *task) {

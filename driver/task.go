@@ -120,6 +120,7 @@ func (d *Driver) supervise(t *task) {
 	if err != nil {
 		return // the plugin is ending, and the task is not
 	}
+	t.markOwner()
 	t.record.MarkStopped()
 	d.tasks.releaseUser(t)
 	t.exit, t.endedAt = exitOf(exit), exit.At

@@ -28,7 +28,7 @@ func TestPluginKilledWhileChangingOwnersLosesNothing(t *testing.T) {
 	next := old.update(t, readBack)
 	next.WaitEvent(t, "Giving the task's files to its new user")
 	equal(t, "the owner of a file that the walk has passed", ownerOf(t, next.Path("../alloc/data/db/file")), next.uid(t))
-	markers, err := os.ReadDir(next.Path("local/.leaf-owners"))
+	markers, err := filepath.Glob(next.Path("local/.leaf-owner-*"))
 	equal(t, "the number of markers", fmt.Sprint(len(markers), err), "2 <nil>")
 
 	// Nomad would start the task again at once.
@@ -78,7 +78,8 @@ func TestFilesStayTheTasksThroughAClientRestartAndAReboot(t *testing.T) {
 
 func TestCoreEachTaskKeepsItsOwnFilesOnAStickyDisk(t *testing.T) {
 	onEachNode(t, func(t *testing.T, n node) {
-		const sidesScript = "umask 077; echo run >>../alloc/data/sides; cat ../alloc/data/sides" + serving
+		// It also removes its marker.
+		const sidesScript = "find local -mindepth 1 -delete; umask 077; echo run >>../alloc/data/sides; cat ../alloc/data/sides" + serving
 		old := job{script: writePrivately, group: sticky + leafTask("side", sidesScript, "", "")}.start(t, n)
 		old.job.Task(t, "side").WaitLog(t, "ready", 1)
 		next := old.update(t, readBack)

@@ -63,7 +63,7 @@ func (h *handover) run() error {
 	}
 	last, hasRun := started[h.Name]
 	if hasRun {
-		err = restoreMarker(h.Task)
+		err = Mark(h.Task)
 	} else if err = h.avoidSiblingsFiles(started); err == nil {
 		err = h.transfer(h.Name, h.UID, true)
 	}
@@ -84,7 +84,7 @@ func Adopt(t Task) error {
 	if _, known := started[t.Name]; err != nil || known {
 		return ignoreMissing(err)
 	}
-	return errors.Join(restoreMarker(t), writeStart(t))
+	return errors.Join(Mark(t), writeStart(t))
 }
 
 // avoidSiblingsFiles acts if Nomad has given this task the number that a sibling had in
@@ -135,7 +135,8 @@ func (h *handover) transfer(task string, uid uint32, takeRoots bool) error {
 	}
 	err = h.walk(func(e taskfs.Entry) taskfs.Change {
 		switch {
-		case e.Depth == 1 && slices.Contains([]string{"alloc", "private", "secrets"}, e.Name), e.Depth == 2 && e.Name == markersDir:
+		case e.Depth == 1 && slices.Contains([]string{"alloc", "private", "secrets"}, e.Name),
+			e.Depth == 2 && strings.HasPrefix(e.Name, markerPrefix):
 			return taskfs.Change{Skip: true}
 		case takeRoots && e.Owner.UID == 0:
 			return to.ofRoots(e)

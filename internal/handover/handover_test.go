@@ -107,7 +107,7 @@ func TestRootsFilesBecomeTheTasksButNomadsOwnDoNot(t *testing.T) {
 	testkit.Must(t, unix.Mknod(a.path("web/secrets/other.sock"), unix.S_IFSOCK|0o600, 0))
 	a.start("web", 80001)
 	a.wantOwner(80001, append(jobs, "web/local/app", "web/local/app/bin")...)
-	a.wantOwner(0, append(nomads, "web/local/device", "web/secrets/other.sock", "web/local/"+markersDir)...)
+	a.wantOwner(0, append(nomads, "web/local/device", "web/secrets/other.sock")...)
 	a.wantOwner(1234, "web/local/chosen")
 	if a.stat("web/local/setuid").Mode&unix.S_ISUID != 0 {
 		t.Error("a file stayed setuid under its new owner")
@@ -232,14 +232,17 @@ func TestRenamesDuringTheWalkChangeNothingOutside(t *testing.T) {
 }
 
 func TestForgedMarkerIsNotBelieved(t *testing.T) {
-	const marker = "web/local/" + markersDir + "/v1-80002"
+	marker, siblings := "web/local/"+markerName(80002), "side/local/"+markerName(80002)
 	for name, forge := range map[string]func(allocation){
-		"in the task's directory": func(a allocation) { a.put("web/local/"+markersDir+"/", 80001, 0o755); a.put(marker, 80002, 0o444) },
-		"in an open directory":    func(a allocation) { a.put("web/local/"+markersDir+"/", 0, 0o777); a.put(marker, 80002, 0o444) },
-		"by its name alone":       func(a allocation) { a.put(marker, 80001, 0o444) },
-		"behind a link": func(a allocation) {
-			testkit.Must(t, os.Symlink(a.path("side/local/"+markersDir), a.path("web/local/"+markersDir)))
+		"the task's own file": func(a allocation) { a.put(marker, 80001, 0o444) },
+		"the sibling's file":  func(a allocation) { a.put(marker, 80002, 0o444) },
+		"root's file":         func(a allocation) { a.put(marker, 0, 0o444) },
+		"the task's own marker": func(a allocation) {
+			testkit.Must(t, mark(a.dir, "web", 80001))
+			testkit.Must(t, os.Rename(a.path("web/local/"+markerName(80001)), a.path(marker)))
 		},
+		"a link to the real one": func(a allocation) { testkit.Must(t, os.Symlink(a.path(siblings), a.path(marker))) },
+		"a hard link to it":      func(a allocation) { testkit.Must(t, os.Link(a.path(siblings), a.path(marker))) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			a := newAllocation(t)
@@ -248,8 +251,19 @@ func TestForgedMarkerIsNotBelieved(t *testing.T) {
 			forge(a)
 			a.start("web", 80003)
 			a.wantOwner(80002, "alloc/data/siblings")
-			a.wantOwner(80003, "web/local/"+markersDir+"/v1-80003")
 		})
+	}
+}
+
+func TestMarkerIsFoundAmongManyFiles(t *testing.T) {
+	a := newAllocation(t)
+	for i := range 5000 {
+		testkit.Must(t, unix.Mknod(a.path(fmt.Sprint("web/local/", i)), unix.S_IFREG, 0))
+	}
+	for uid := uint32(80001); uid < 80005; uid++ {
+		a.start("web", uid)
+		a.wantOwner(uid, "web/local/0", "web/local/4999")
+		a = a.next()
 	}
 }
 

@@ -1,11 +1,10 @@
 package taskfs
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"io"
 	"io/fs"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -63,26 +62,15 @@ func (c *Chown) Walk(ctx context.Context, dir *Dir, rule func(Entry) Change) err
 }
 
 func (c *Chown) walk(ctx context.Context, dir PathFD, depth int, rule func(Entry) Change) error {
-	fd, err := unix.Openat(dir.FD, ".", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return unlessGone(&fs.PathError{Op: "list", Path: dir.Path, Err: err})
-	}
-	list := os.NewFile(uintptr(fd), dir.Path)
-	defer list.Close()
-	for ctx.Err() == nil {
-		names, err := list.Readdirnames(maxNames)
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return unlessGone(err)
+	for name, err := range dir.names() {
+		if err = cmp.Or(err, ctx.Err()); err == nil {
+			err = c.visit(ctx, dir, name, depth, rule)
 		}
-		for _, name := range names {
-			if err := unlessGone(c.visit(ctx, dir, name, depth, rule)); err != nil {
-				return err
-			}
+		if unlessGone(err) != nil {
+			return err
 		}
 	}
-	return ctx.Err()
+	return nil
 }
 
 func (c *Chown) visit(ctx context.Context, parent PathFD, name string, depth int, rule func(Entry) Change) error {

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"iter"
 	"os"
 	"path/filepath"
 	"strings"
@@ -150,18 +151,47 @@ func (d *Dir) SetAccess(owner Owner, perm fs.FileMode) error {
 const maxNames = 1024
 
 // Names lists the directory's first 1024 entries.
-func (d *Dir) Names() ([]string, error) {
-	fd, err := unix.Openat(d.held.FD, ".", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, &fs.PathError{Op: "list", Path: d.held.Path, Err: err}
+func (d *Dir) Names() ([]string, error) { return d.NamesWithPrefix("") }
+
+// NamesWithPrefix lists the first 1024 entries whose names start so.
+func (d *Dir) NamesWithPrefix(prefix string) (names []string, err error) {
+	for name, err := range d.held.names() {
+		if err != nil {
+			return names, err
+		}
+		if strings.HasPrefix(name, prefix) {
+			names = append(names, name)
+		}
+		if len(names) == maxNames {
+			break
+		}
 	}
-	file := os.NewFile(uintptr(fd), d.held.Path)
-	defer func() { _ = file.Close() }()
-	names, err := file.Readdirnames(maxNames)
-	if errors.Is(err, io.EOF) {
-		return nil, nil
+	return names, nil
+}
+
+// names yields a directory's entries, and ends at the first error.
+func (p PathFD) names() iter.Seq2[string, error] {
+	return func(yield func(string, error) bool) {
+		fd, err := unix.Openat(p.FD, ".", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+		if err != nil {
+			yield("", &fs.PathError{Op: "list", Path: p.Path, Err: err})
+			return
+		}
+		file := os.NewFile(uintptr(fd), p.Path)
+		defer file.Close()
+		for err == nil {
+			var batch []string
+			batch, err = file.Readdirnames(maxNames)
+			for _, name := range batch {
+				if !yield(name, nil) {
+					return
+				}
+			}
+		}
+		if !errors.Is(err, io.EOF) {
+			yield("", err)
+		}
 	}
-	return names, err
 }
 
 // at runs a system call on one entry, and names the entry if it fails.

@@ -10,7 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-var errHardLink = errors.New("it is a hard link to another file")
+// ErrHardLink means that a file which should have one name has more.
+var ErrHardLink = errors.New("it is a hard link to another file")
 
 // Create writes a new file. The name must be free. A file that could not be
 // finished is left for the caller to discard.
@@ -61,7 +62,7 @@ func (d *Dir) open(name string, fileType uint32, flags int) (fd int, info Info, 
 	case held.Stat.Mode&unix.S_IFMT != fileType:
 		err = ErrWrongType
 	case held.Stat.Nlink > 1:
-		err = errHardLink
+		err = ErrHardLink
 	default:
 		fd, err = unix.Open(held.ProcPath(), flags|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	}
