@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
 
@@ -82,9 +83,28 @@ func (c *Cluster) Adopt(t TB, namespace, id string) *Job {
 		if t.Failed() {
 			j.printTasks(t)
 		}
-		_, _, _ = c.Nomad.Jobs().Deregister(j.ID, true, j.writeOptions()) // the test may have ended the server
+		_ = c.Purge(namespace, id) // the test may have ended the server
 	})
 	return j
+}
+
+// Purge removes a job once the scheduler has finished with it. A Nomad 1.11.3 server
+// crashes if a job goes while a plan for it is being applied.
+func (c *Cluster) Purge(namespace, id string) error {
+	scheduling := func(eval *nomad.Evaluation) bool {
+		return eval.Status == nomad.EvalStatusPending && eval.WaitUntil.Before(time.Now())
+	}
+	for deadline := time.Now().Add(Scale(5 * time.Second)); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
+		evals, _, err := c.Nomad.Jobs().Evaluations(id, &nomad.QueryOptions{Namespace: namespace})
+		if err != nil {
+			return err
+		}
+		if !slices.ContainsFunc(evals, scheduling) {
+			break
+		}
+	}
+	_, _, err := c.Nomad.Jobs().Deregister(id, true, &nomad.WriteOptions{Namespace: namespace})
+	return err
 }
 
 // Force launches a periodic job now, and returns the launch.

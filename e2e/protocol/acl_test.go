@@ -118,7 +118,7 @@ job "web" {
 		task.Certificate(t)
 		check(fmt.Sprintf("during run %d", run))
 		job.Stop(t)
-		if _, _, err := c.Nomad.Jobs().Deregister(job.ID, true, nil); err != nil {
+		if err := c.Purge(job.Namespace, job.ID); err != nil {
 			t.Fatal(err)
 		}
 		check(fmt.Sprintf("after purge %d", run))

@@ -58,7 +58,7 @@ func register(t *testing.T, c *cluster.Cluster, job *nomad.Job) error {
 	t.Helper()
 	options := &nomad.WriteOptions{Namespace: *job.Namespace}
 	_, _, err := c.Nomad.Jobs().Register(job, options)
-	t.Cleanup(func() { _, _, _ = c.Nomad.Jobs().Deregister(*job.ID, true, options) })
+	t.Cleanup(func() { _ = c.Purge(*job.Namespace, *job.ID) })
 	return err
 }
 
