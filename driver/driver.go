@@ -73,6 +73,16 @@ func (d *Driver) Close() {
 	}
 }
 
+// untilClose returns a context that also ends when the driver closes.
+func (d *Driver) untilClose(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	stop := context.AfterFunc(d.ctx, cancel)
+	return ctx, func() {
+		stop()
+		cancel()
+	}
+}
+
 // startNode builds and runs the node-wide parts, the first time that it is called.
 func (d *Driver) startNode() {
 	d.mu.Lock()

@@ -10,7 +10,7 @@ import (
 )
 
 // slowHandover is how long a change of owners may take before an event explains it.
-var slowHandover = time.Second
+const slowHandover = time.Second
 
 // runsAsDynamicUser is false for a task that has such a user but no command.
 func (s handleState) runsAsDynamicUser() bool { return s.DynamicUser && s.Config.Command != "" }
@@ -22,9 +22,8 @@ func (s handleState) handoverTask() handover.Task {
 // handOverFiles makes the task's files its user's, and reports whether the allocation
 // has a shared group.
 func (d *Driver) handOverFiles(ctx context.Context, t *task) (shared bool, err error) {
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := d.untilClose(ctx)
 	defer cancel()
-	defer context.AfterFunc(d.ctx, cancel)()
 	if t.runsAsDynamicUser() {
 		if err := d.changeOwners(ctx, t); err != nil {
 			return false, err
@@ -78,6 +77,9 @@ func (t *task) markOwner() {
 // shareAgain is for a recovered task. A client that restarts resets the modes in alloc/
 // after it has recovered the task, and before it waits for it.
 func (d *Driver) shareAgain(t *task) {
+	if !t.runsAsDynamicUser() {
+		return
+	}
 	if _, err := handover.Share(d.ctx, t.Task); err != nil {
 		t.logger.Warn("the group's tasks may be unable to write each other's new files", "error", err)
 	}

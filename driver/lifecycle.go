@@ -23,9 +23,7 @@ func (d *Driver) Wait(ctx context.Context, id string) (Exit, error) {
 		return Exit{}, err
 	}
 	t.awaited.Store(true)
-	if t.runsAsDynamicUser() {
-		d.shareAgain(t)
-	}
+	d.shareAgain(t)
 	defer d.beginWait(t)()
 	// Close does not end this wait: Nomad would take the error for the task's failure.
 	select {

@@ -151,9 +151,8 @@ func (d *Driver) cleanUpPreviousStart(t *task) error {
 }
 
 func (d *Driver) obtainBundle(ctx context.Context, t *task) (*identity.Bundle, error) {
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := d.untilClose(ctx)
 	defer cancel()
-	defer context.AfterFunc(d.ctx, cancel)()
 	bundle, err := t.rotator.Obtain(ctx, d.config.StartTimeout)
 	if issuer.IsRefused(err) && !issuer.IsNodeFault(err) {
 		err = errfix.JobErrorf("%w", err)

@@ -13,6 +13,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 // Job is a registered job. It is purged when the test that ran it ends, after
@@ -94,16 +95,16 @@ func (c *Cluster) Purge(namespace, id string) error {
 	scheduling := func(eval *nomad.Evaluation) bool {
 		return eval.Status == nomad.EvalStatusPending && eval.WaitUntil.Before(time.Now())
 	}
-	for deadline := time.Now().Add(Scale(5 * time.Second)); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
-		evals, _, err := c.Nomad.Jobs().Evaluations(id, &nomad.QueryOptions{Namespace: namespace})
-		if err != nil {
-			return err
-		}
-		if !slices.ContainsFunc(evals, scheduling) {
-			break
-		}
+	var err error
+	wait.Poll(Scale(5*time.Second), func() bool {
+		var evals []*nomad.Evaluation
+		evals, _, err = c.Nomad.Jobs().Evaluations(id, &nomad.QueryOptions{Namespace: namespace})
+		return err != nil || !slices.ContainsFunc(evals, scheduling)
+	})
+	if err != nil {
+		return err
 	}
-	_, _, err := c.Nomad.Jobs().Deregister(id, true, &nomad.WriteOptions{Namespace: namespace})
+	_, _, err = c.Nomad.Jobs().Deregister(id, true, &nomad.WriteOptions{Namespace: namespace})
 	return err
 }
 

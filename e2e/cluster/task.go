@@ -184,6 +184,15 @@ func (k *Task) Addr(t TB, label string) string {
 	return ""
 }
 
+// Collect asks Nomad to garbage-collect the task's allocation, which has ended.
+func (k *Task) Collect(t TB) {
+	t.Helper()
+	// The API's own call for this fails on the empty reply.
+	reply, err := k.job.cluster.Nomad.Raw().Response("/v1/client/allocation/"+k.AllocID+"/gc", nil)
+	testkit.Must(t, err)
+	testkit.Must(t, reply.Close())
+}
+
 // Restart asks Nomad to restart the task, and waits until it has started again.
 func (k *Task) Restart(t TB) {
 	t.Helper()

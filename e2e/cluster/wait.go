@@ -29,6 +29,17 @@ func Eventually(t TB, what string, check func() error) {
 	Within(t, defaultTimeout, what, check)
 }
 
+// Until is Eventually for a condition that has no reason to give.
+func Until(t TB, what string, done func() bool) {
+	t.Helper()
+	Eventually(t, what, func() error {
+		if !done() {
+			return errors.New("not yet")
+		}
+		return nil
+	})
+}
+
 // Within is Eventually with a limit of its own, which it scales.
 func Within(t TB, limit time.Duration, what string, check func() error) {
 	t.Helper()

@@ -7,7 +7,6 @@ package data_test
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -238,16 +237,6 @@ func ownerOf(t *testing.T, path string) uint32 {
 }
 
 func (v version) uid(t *testing.T) uint32 { return ownerOf(t, v.Path("")) }
-
-func waitUntil(t *testing.T, what string, done func() bool) {
-	t.Helper()
-	cluster.Eventually(t, what, func() error {
-		if !done() {
-			return errors.New("not yet")
-		}
-		return nil
-	})
-}
 
 func equal[T comparable](t *testing.T, what string, got, want T) {
 	t.Helper()

@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -55,7 +56,7 @@ func TestFilesStayTheTasksThroughAClientRestartAndAReboot(t *testing.T) {
 	wantSharing := func(name string) {
 		dirs := fmt.Sprintf("../alloc/%s ../alloc/data/%[1]s ../alloc/tmp/%[1]s", name)
 		v.inside(t, "mkdir "+dirs)
-		waitUntil(t, "the other task to be able to write there", func() bool {
+		cluster.Until(t, "the other task to be able to write there", func() bool {
 			return side.inside(t, "for dir in "+dirs+"; do touch $dir/file || echo failed; done") == ""
 		})
 	}

@@ -87,7 +87,7 @@ func TestOwnAddressIsRenewedAfterAClientRestart(t *testing.T) {
 	v := job{id: "granted-renewed", group: "network {\nport \"https\" {}\n}", config: `ip_addresses = ["${NOMAD_IP_https}"]`}.start(t, n)
 	before := v.Certificate(t)
 	n.client().Restart(t)
-	waitUntil(t, "a renewal", func() bool {
+	cluster.Until(t, "a renewal", func() bool {
 		return n.client().Command(t, n.PluginBinary(t), "renew", "-state-dir", n.client().StateDir, v.AllocID).Run() == nil
 	})
 	equal(t, "the new certificate's addresses", fmt.Sprint(v.WaitNewCertificate(t, before).Leaf.IPAddresses), "[127.0.0.1]")

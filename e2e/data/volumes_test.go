@@ -181,11 +181,8 @@ func TestTaskWithAVolumeLeavesNothingOnTheHost(t *testing.T) {
 		v := job{script: "touch /leaf-e2e-volume/a/file; ls /var/lib/leaf-e2e-volume/file", config: "pids_limit = 50"}.
 			mounting("leftovers", destinations[0]+"/a").mounting("leftovers", destinations[1]).start(t, n)
 		v.job.Stop(t)
-		// The API's own call for this fails on the empty reply.
-		reply, err := n.Nomad.Raw().Response("/v1/client/allocation/"+v.AllocID+"/gc", nil)
-		testkit.Must(t, err)
-		testkit.Must(t, reply.Close())
-		waitUntil(t, "Nomad to collect the allocation", func() bool {
+		v.Collect(t)
+		cluster.Until(t, "Nomad to collect the allocation", func() bool {
 			mounts, _ := os.ReadFile("/proc/self/mountinfo")
 			_, err := os.Stat(v.AllocDir)
 			return err != nil && !strings.Contains(string(mounts), v.AllocID) && !strings.Contains(string(mounts), n.volume("leftovers"))

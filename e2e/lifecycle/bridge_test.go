@@ -108,5 +108,5 @@ func useBridge(t *testing.T, c *cluster.Cluster, host cluster.Host) {
 	equal(t, "an exec session's namespace", strings.TrimSpace(string(output)), namespace)
 
 	r.job.Stop(t)
-	waitUntil(t, "Nomad to remove the namespace", func() bool { _, err := os.Stat("/var/run/netns/" + r.AllocID); return err != nil })
+	cluster.Until(t, "Nomad to remove the namespace", func() bool { _, err := os.Stat("/var/run/netns/" + r.AllocID); return err != nil })
 }

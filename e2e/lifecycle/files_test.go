@@ -29,7 +29,7 @@ func TestSameFilesAsRawExec(t *testing.T) {
 			act: func(t *testing.T, r run) string {
 				_, err := r.c.Consul.KV().Put(&consul.KVPair{Key: r.job.ID, Value: []byte("second")}, nil)
 				testkit.Must(t, err)
-				waitUntil(t, "the templates to be rendered again", func() bool {
+				cluster.Until(t, "the templates to be rendered again", func() bool {
 					return r.ReadFile(t, "local/a/b/value")+r.ReadFile(t, "secrets/value")+r.ReadFile(t, "value") == "second second second "
 				})
 				output, _ := r.exec(t, `cd "$NOMAD_TASK_DIR/.."; cat local/a/b/value secrets/value value; stat -c %a value; touch local/a/b/beside`)

@@ -98,7 +98,7 @@ func scriptThatTimesOut(t *testing.T, r run) {
 	first := r.waitProcesses(t, "tail", 2)
 	r.WaitEvent(t, "did not finish")
 	// A retry has its own, so the number would not tell.
-	waitUntil(t, "the end of what the script detached", func() bool {
+	cluster.Until(t, "the end of what the script detached", func() bool {
 		left := r.processes()
 		return left[first[0]] == "" && left[first[1]] == ""
 	})

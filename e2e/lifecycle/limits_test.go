@@ -107,11 +107,8 @@ func TestCoreStopEndsEveryProcessAndNoOther(t *testing.T) {
 	equal(t, "the number of processes left", len(r.processes()), 0)
 	neighbour.waitProcesses(t, "sleep", 3)
 
-	// The API's own call for this fails on the empty reply.
-	reply, err := c.Nomad.Raw().Response("/v1/client/allocation/"+r.AllocID+"/gc", nil)
-	testkit.Must(t, err)
-	testkit.Must(t, reply.Close())
-	waitUntil(t, "Nomad to collect the allocation, although the neighbour's namespace has copies of its mounts", func() bool {
+	r.Collect(t)
+	cluster.Until(t, "Nomad to collect the allocation, although the neighbour's namespace has copies of its mounts", func() bool {
 		mounts, _ := os.ReadFile("/proc/self/mountinfo")
 		_, err := os.Stat(r.AllocDir)
 		return err != nil && !strings.Contains(string(mounts), r.AllocID)
@@ -119,7 +116,7 @@ func TestCoreStopEndsEveryProcessAndNoOther(t *testing.T) {
 	for line := range strings.Lines(string(membership)) {
 		if fields := strings.Split(strings.TrimSpace(line), ":"); strings.Contains(line, r.AllocID) {
 			dir := "/sys/fs/cgroup/" + fields[1] + fields[2]
-			waitUntil(t, "the removal of "+dir, func() bool { _, err := os.Stat(dir); return err != nil })
+			cluster.Until(t, "the removal of "+dir, func() bool { _, err := os.Stat(dir); return err != nil })
 		}
 	}
 }

@@ -7,7 +7,6 @@ package lifecycle_test
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -183,16 +182,6 @@ func (r run) shim(t testing.TB) int {
 	stat, err := shell.Stat()
 	testkit.Must(t, err)
 	return stat.PPID
-}
-
-func waitUntil(t testing.TB, what string, done func() bool) {
-	t.Helper()
-	cluster.Eventually(t, what, func() error {
-		if !done() {
-			return errors.New("not yet")
-		}
-		return nil
-	})
 }
 
 func equal[T comparable](t testing.TB, what string, got, want T) {

@@ -183,7 +183,7 @@ func runningCases() []parityCase {
 				}}}}
 			},
 			act: func(t *testing.T, r run) (seen string) {
-				waitUntil(t, "the check's result", func() bool {
+				cluster.Until(t, "the check's result", func() bool {
 					checks, _, err := r.c.Consul.Health().Checks(strings.ReplaceAll(r.job.ID, "_", "-"), nil)
 					testkit.Must(t, err)
 					if len(checks) == 1 && strings.Contains(checks[0].Output, "checked") {
@@ -302,7 +302,7 @@ func useTerminal(t *testing.T, r run) string {
 		ended <- fmt.Sprint("exit ", code, " ", err)
 	}()
 	await := func(text string) {
-		waitUntil(t, text+" on the terminal", func() bool { return strings.Contains(display.String(), text) })
+		cluster.Until(t, text+" on the terminal", func() bool { return strings.Contains(display.String(), text) })
 	}
 	await("asking")
 	sizes <- nomad.TerminalSize{Height: 24, Width: 80}
@@ -311,7 +311,7 @@ func useTerminal(t *testing.T, r run) string {
 	sizes <- nomad.TerminalSize{Height: 50, Width: 132}
 	await("50 132")
 	_, _ = io.WriteString(typing, "\x03")
-	waitUntil(t, "Ctrl-C to end the session", func() bool { return len(ended) > 0 })
+	cluster.Until(t, "Ctrl-C to end the session", func() bool { return len(ended) > 0 })
 	return display.String() + <-ended
 }
 

@@ -133,7 +133,7 @@ func TestUpgradeAndRollback(t *testing.T) {
 	switchTo := func(binary string) {
 		c.Client.Config.PluginBinary = binary
 		c.Client.Restart(t)
-		waitUntil(t, "the node to show the build", func() bool {
+		cluster.Until(t, "the node to show the build", func() bool {
 			return (c.Client.Node(t).Attributes["driver.leaf.version"] == otherVersion) == (binary == other)
 		})
 	}
@@ -231,7 +231,7 @@ func reboot(t *testing.T, c *cluster.Cluster) {
 			_ = syscall.Kill(pid, sig) // it may have ended with its parent
 		}
 	}
-	waitUntil(t, "the node's processes to end", func() bool {
+	cluster.Until(t, "the node's processes to end", func() bool {
 		return !slices.ContainsFunc(c.Processes(t), func(pid int) bool { return slices.Contains(doomed, pid) })
 	})
 	mounts, err := procfs.GetMounts()

@@ -86,26 +86,20 @@ func decodeRule(s *section, p Plugin) Rule {
 	if !slices.ContainsFunc([]string{"dns_names", "ip_ranges", "users", "unveil"}, s.has) {
 		s.require("services", "a rule with no services, dns_names, ip_ranges, users or unveil grants nothing")
 	}
-	rule := Rule{
-		Namespace: value(s, "namespace", "", parseScopePattern),
-		Job:       value(s, "job", "", parseScopePattern),
-		Services:  values(s, "services", parseServicePattern),
-		DNSNames:  values(s, "dns_names", parseDNSPattern),
-		Users:     values(s, "users", withoutPlaceholder(parseUser)),
-		Unveil:    values(s, "unveil", withoutPlaceholder(parseUnveil)),
+	// The placeholder is no range, so it is taken out before the others are parsed.
+	isOwn := func(text string) bool { return strings.EqualFold(strings.TrimSpace(text), OwnPlaceholder) }
+	own := slices.ContainsFunc(s.lists["ip_ranges"], isOwn)
+	s.lists["ip_ranges"] = slices.DeleteFunc(s.lists["ip_ranges"], isOwn)
+	return Rule{
+		Namespace:    value(s, "namespace", "", parseScopePattern),
+		Job:          value(s, "job", "", parseScopePattern),
+		Services:     values(s, "services", parseServicePattern),
+		DNSNames:     values(s, "dns_names", parseDNSPattern),
+		Users:        values(s, "users", withoutPlaceholder(parseUser)),
+		Unveil:       values(s, "unveil", withoutPlaceholder(parseUnveil)),
+		IPRanges:     values(s, "ip_ranges", parseIPRange),
+		OwnAddresses: own,
 	}
-	for _, text := range s.lists["ip_ranges"] {
-		if text = strings.TrimSpace(text); strings.EqualFold(text, OwnPlaceholder) {
-			rule.OwnAddresses = true
-			continue
-		}
-		prefix, err := parseIPRange(text)
-		s.check("ip_ranges", err)
-		if !slices.Contains(rule.IPRanges, prefix) {
-			rule.IPRanges = append(rule.IPRanges, prefix)
-		}
-	}
-	return rule
 }
 
 func decodeConsul(s *section, issuer Issuer, getenv func(string) string) Consul {

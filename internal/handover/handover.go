@@ -9,7 +9,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"slices"
 	"strings"
 
@@ -82,7 +81,7 @@ func (h *handover) run() error {
 func Adopt(t Task) error {
 	started, err := readStarts(t.AllocDir)
 	if _, known := started[t.Name]; err != nil || known {
-		return ignoreMissing(err)
+		return taskfs.IgnoreMissing(err)
 	}
 	return errors.Join(Mark(t), writeStart(t))
 }
@@ -169,7 +168,7 @@ func isNotTheJobs(name string) bool {
 func (h *handover) walk(rule func(taskfs.Entry) taskfs.Change, names ...string) error {
 	dir, err := taskfs.OpenDir(h.AllocDir, names...)
 	if err != nil {
-		return ignoreMissing(err)
+		return taskfs.IgnoreMissing(err)
 	}
 	defer dir.Close()
 	return h.chown.Walk(h.ctx, dir, rule)
@@ -211,12 +210,4 @@ func (n newOwner) ofInherited(e taskfs.Entry) taskfs.Change {
 		}
 	}
 	return change
-}
-
-// ignoreMissing accepts a directory that a task has removed or replaced. The loss is its own.
-func ignoreMissing(err error) error {
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, taskfs.ErrWrongType) {
-		return nil
-	}
-	return err
 }

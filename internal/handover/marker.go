@@ -26,14 +26,14 @@ func markedOwner(local *taskfs.Dir, name string) (uint32, error) {
 	if errors.Is(err, taskfs.ErrHardLink) {
 		return 0, nil
 	}
-	return 0, ignoreMissing(err)
+	return 0, taskfs.IgnoreMissing(err)
 }
 
 // inLocal calls f with a task's local/, unless the task has removed that.
 func inLocal(allocDir, task string, f func(local *taskfs.Dir) error) error {
 	local, err := taskfs.OpenDir(allocDir, task, "local")
 	if err != nil {
-		return ignoreMissing(err)
+		return taskfs.IgnoreMissing(err)
 	}
 	defer local.Close()
 	return f(local)
@@ -71,7 +71,7 @@ func mark(allocDir, task string, uid uint32) error {
 func Mark(t Task) error {
 	// A task that still runs can race us for the name, or remove local/.
 	if err := mark(t.AllocDir, t.Name, t.UID); !errors.Is(err, fs.ErrExist) {
-		return ignoreMissing(err)
+		return taskfs.IgnoreMissing(err)
 	}
 	return nil
 }

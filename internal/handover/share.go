@@ -25,7 +25,7 @@ func Share(ctx context.Context, t nomad.Task) (shared bool, err error) {
 		s.users[int(start.uid)] = start.uid != 0
 	}
 	for _, names := range [][]string{{"alloc"}, {"alloc", "data"}, {"alloc", "tmp"}} {
-		switch err := ignoreMissing(s.share(ctx, t.AllocDir, names)); {
+		switch err := taskfs.IgnoreMissing(s.share(ctx, t.AllocDir, names)); {
 		case errors.Is(err, unix.EINVAL):
 			return false, nil // the client is in a user namespace that lacks the group
 		case err != nil:

@@ -1,9 +1,7 @@
 package handover
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
@@ -25,14 +23,14 @@ type start struct {
 func readStarts(allocDir string) (map[string]start, error) {
 	dir, err := taskfs.OpenDir(allocDir, startsDir)
 	if err != nil {
-		return nil, ignoreMissing(err)
+		return nil, taskfs.IgnoreMissing(err)
 	}
 	defer dir.Close()
 	names, err := dir.Names()
 	starts := map[string]start{}
 	for _, name := range names {
 		text, err := dir.Readlink(name)
-		if ignoreMissing(err) != nil {
+		if taskfs.IgnoreMissing(err) != nil {
 			return nil, err
 		}
 		var s start
@@ -50,10 +48,7 @@ func writeStart(t Task) error {
 		return err
 	}
 	defer root.Close()
-	dir, err := root.MakeDir(startsDir, taskfs.Owner{}, 0o700)
-	if errors.Is(err, fs.ErrExist) {
-		dir, err = root.Dir(startsDir)
-	}
+	dir, err := root.OpenOrMake(startsDir, 0o700)
 	if err != nil {
 		return err
 	}

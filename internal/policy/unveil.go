@@ -2,7 +2,6 @@ package policy
 
 import (
 	"errors"
-	"path/filepath"
 	"slices"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
@@ -44,7 +43,7 @@ func missingPaths(p config.Plugin, job nomad.Task, t config.Task) ([]sandbox.Unv
 
 func covers(granted []sandbox.Unveil, asked sandbox.Unveil) bool {
 	for _, grant := range granted {
-		if relative, err := filepath.Rel(grant.Path, asked.Path); err == nil && filepath.IsLocal(relative) {
+		if grant.Holds(asked.Path) {
 			asked.Read = asked.Read && !grant.Read
 			asked.Write = asked.Write && !grant.Write
 			asked.Execute = asked.Execute && !grant.Execute

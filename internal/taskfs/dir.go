@@ -22,6 +22,14 @@ import (
 // one, has the name.
 var ErrWrongType = errors.New("a link or another kind of file is in its place")
 
+// IgnoreMissing returns nil if err says only that a task has removed or replaced an entry.
+func IgnoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, ErrWrongType) {
+		return nil
+	}
+	return err
+}
+
 // Owner is a user and a group, by number.
 type Owner struct{ UID, GID int }
 
@@ -131,6 +139,26 @@ func (d *Dir) MakeDir(name string, owner Owner, perm fs.FileMode) (*Dir, error) 
 		return nil, err
 	}
 	return dir, nil
+}
+
+// OpenOrMake opens a directory, or makes it as our own. It replaces a link or a file
+// that has the directory's name.
+func (d *Dir) OpenOrMake(name string, perm fs.FileMode) (*Dir, error) {
+	dir, err := d.Dir(name)
+	if errors.Is(err, ErrWrongType) {
+		if err = d.Discard(name, Self().UID); err == nil {
+			err = fs.ErrNotExist
+		}
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		return dir, err
+	}
+	if dir, err = d.MakeDir(name, Self(), perm); err != nil {
+		if dir, openErr := d.Dir(name); openErr == nil {
+			return dir, nil // Nomad, or another start, was making it too
+		}
+	}
+	return dir, err
 }
 
 // SetAccess sets the directory's owner and mode. The caller must know from Info

@@ -32,7 +32,7 @@ func claim(allocDir, sibling, supplier string) (isNew bool, err error) {
 		return false, nil
 	case err == nil:
 		return false, errfix.JobErrorf("task %q delivers to it already; keep one of the two deliver blocks", holder)
-	case ignoreMissing(err) != nil:
+	case taskfs.IgnoreMissing(err) != nil:
 		return false, err
 	}
 	root, err := taskfs.OpenDir(allocDir)
@@ -40,7 +40,7 @@ func claim(allocDir, sibling, supplier string) (isNew bool, err error) {
 		return false, err
 	}
 	defer root.Close()
-	claims, err := openOrMake(root, claimsDir, 0o700)
+	claims, err := root.OpenOrMake(claimsDir, 0o700)
 	if err != nil {
 		return false, err
 	}

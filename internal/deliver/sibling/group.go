@@ -66,7 +66,7 @@ func New(s Supplier) *Group {
 // Open claims each sibling and mounts its secrets/, or finds that done. It uses no
 // network. It also refuses a task that is itself being delivered to.
 func (g *Group) Open() error {
-	if other, err := supplierOf(g.supplier.AllocDir, g.supplier.Name); ignoreMissing(err) != nil {
+	if other, err := supplierOf(g.supplier.AllocDir, g.supplier.Name); taskfs.IgnoreMissing(err) != nil {
 		return err
 	} else if other != "" {
 		return errfix.JobErrorf("task %q delivers to this task, which has a certificate of its own; remove that deliver block", other)

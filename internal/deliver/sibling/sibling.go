@@ -11,6 +11,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
 
 // Sibling is one task that a supplier delivers to.
@@ -144,7 +145,7 @@ func (s *Sibling) withhold() error {
 	if s.withheld || s.files == nil {
 		return nil
 	}
-	if err := ignoreMissing(s.files.Remove()); err != nil {
+	if err := taskfs.IgnoreMissing(s.files.Remove()); err != nil {
 		return err
 	}
 	s.withheld = true
@@ -189,7 +190,7 @@ func (s *Sibling) close() {
 	if s.group.started.Load() {
 		s.reportUnseen()
 	}
-	if err := ignoreMissing(s.taskDir.remove()); err != nil {
+	if err := taskfs.IgnoreMissing(s.taskDir.remove()); err != nil {
 		s.group.warn("Cannot remove the files that were meant for task %q: %v", s.Name(), err)
 	}
 }

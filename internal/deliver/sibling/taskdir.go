@@ -51,12 +51,12 @@ func (d taskDir) openSecrets() (*taskfs.Dir, error) {
 		return nil, err
 	}
 	defer root.Close()
-	task, err := openOrMake(root, d.task, taskDirPerms)
+	task, err := root.OpenOrMake(d.task, taskDirPerms)
 	if err != nil {
 		return nil, err
 	}
 	defer task.Close()
-	beneath, err := openOrMake(task, secretsDir, taskDirPerms)
+	beneath, err := task.OpenOrMake(secretsDir, taskDirPerms)
 	if err != nil || beneath.IsTmpfsOn(task) {
 		return beneath, err
 	}
@@ -99,25 +99,6 @@ func unmountAll(task *taskfs.Dir) error {
 		dir.Close()
 	}
 	return err
-}
-
-// openOrMake replaces a link or a file that has the directory's name.
-func openOrMake(parent *taskfs.Dir, name string, perm fs.FileMode) (*taskfs.Dir, error) {
-	dir, err := parent.Dir(name)
-	if errors.Is(err, taskfs.ErrWrongType) {
-		if err = parent.Discard(name, taskfs.Self().UID); err == nil {
-			err = fs.ErrNotExist
-		}
-	}
-	if !errors.Is(err, fs.ErrNotExist) {
-		return dir, err
-	}
-	if dir, err = parent.MakeDir(name, taskfs.Self(), perm); err != nil {
-		if dir, openErr := parent.Dir(name); openErr == nil {
-			return dir, nil // Nomad was making it too
-		}
-	}
-	return dir, err
 }
 
 func (d taskDir) resize(sizeMiB int) error {
@@ -166,7 +147,7 @@ func (d taskDir) remove() error {
 func RemoveLeftoverMounts(allocDir string) error {
 	root, err := taskfs.OpenDir(allocDir)
 	if err != nil {
-		return ignoreMissing(err)
+		return taskfs.IgnoreMissing(err)
 	}
 	defer root.Close()
 	if _, err := root.Stat(sharedDir); !errors.Is(err, fs.ErrNotExist) {
@@ -175,18 +156,11 @@ func RemoveLeftoverMounts(allocDir string) error {
 	names, err := root.Names()
 	for _, name := range names {
 		if left := (taskDir{allocDir: allocDir, task: name}); !left.builtByNomad() {
-			err = errors.Join(err, ignoreMissing(left.remove()))
+			err = errors.Join(err, taskfs.IgnoreMissing(left.remove()))
 		}
 	}
 	if err == nil {
 		_ = syscall.Rmdir(allocDir) // what else is left in it is not ours
-	}
-	return err
-}
-
-func ignoreMissing(err error) error {
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, taskfs.ErrWrongType) {
-		return nil
 	}
 	return err
 }

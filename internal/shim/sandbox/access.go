@@ -84,7 +84,7 @@ var errOwn = errors.New("the task has this path already")
 func (p *accessPlan) openUnveiled(path string, all []Unveil, fds *taskfs.PathFDs) (taskfs.PathFD, error) {
 	outermost := path
 	for _, u := range all {
-		if _, ok := within(u.Path, outermost); ok && u.Create {
+		if u.Create && u.Holds(outermost) {
 			outermost = filepath.Clean(u.Path)
 		}
 	}

@@ -102,15 +102,6 @@ func (a *attachment) locate(v *volume.Volume) (bases []string, relative string, 
 	return withoutLinks(a.taskPaths), relative, nil
 }
 
-func withinAny(dirs []string, path string) (string, bool) {
-	for _, dir := range dirs {
-		if relative, ok := within(dir, path); ok {
-			return relative, true
-		}
-	}
-	return "", false
-}
-
 func withoutLinks(paths []string) []string {
 	return slices.DeleteFunc(slices.Clone(paths), func(path string) bool {
 		target, err := filepath.EvalSymlinks(path)

@@ -53,10 +53,8 @@ func (s *Sandbox) mayBeHidden(path string) bool {
 	for _, v := range c.Volumes {
 		given = append(given, v.Destination)
 	}
-	return !slices.ContainsFunc(given, func(dir string) bool {
-		_, ok := within(dir, path)
-		return ok
-	})
+	_, isGiven := withinAny(given, path)
+	return !isGiven
 }
 
 // explainFailure turns the bare errno of a failed start into its cause and fix.

@@ -193,6 +193,16 @@ func within(dir, path string) (string, bool) {
 	return relative, err == nil && filepath.IsLocal(relative)
 }
 
+// withinAny is within for the first of dirs that holds path.
+func withinAny(dirs []string, path string) (string, bool) {
+	for _, dir := range dirs {
+		if relative, ok := within(dir, path); ok {
+			return relative, true
+		}
+	}
+	return "", false
+}
+
 // isBadPath reports whether an error says that a path leads nowhere, as opposed
 // to the kernel or a file system failing to follow it.
 func isBadPath(err error) bool {

@@ -51,17 +51,7 @@ func (a *attachment) mirrorWhole(v *volume.Volume, dir taskfs.PathFD) (taskfs.Pa
 func (a *attachment) mirror(dir taskfs.PathFD, entries []fs.DirEntry) (taskfs.PathFD, error) {
 	mirror, err := a.fds.NewTmpfs(dir.Path)
 	if err == nil {
-		err = mirror.MountOn(dir)
-	}
-	// dir is still the directory beneath.
-	for _, entry := range entries {
-		if err == nil {
-			err = mirrorEntry(dir, mirror, entry)
-		}
-	}
-	if err == nil && dir.Path == "/" {
-		// A mount on the root is the one that lookups do not enter by themselves.
-		err = errors.Join(unix.Fchdir(mirror.FD), unix.Chroot("."))
+		err = mountMirror(dir, mirror, entries)
 	}
 	if err != nil {
 		return dir, fmt.Errorf("give the task its own copy of %s, for a volume's mount point: %w", dir.Path, err)
@@ -69,6 +59,23 @@ func (a *attachment) mirror(dir taskfs.PathFD, entries []fs.DirEntry) (taskfs.Pa
 	a.plan.masks = append(a.plan.masks, mask{dir.Path, mirror.Stat.Dev})
 	a.mirrors = append(a.mirrors, mirror)
 	return mirror, nil
+}
+
+func mountMirror(dir, mirror taskfs.PathFD, entries []fs.DirEntry) error {
+	if err := mirror.MountOn(dir); err != nil {
+		return err
+	}
+	// dir is still the directory beneath.
+	for _, entry := range entries {
+		if err := mirrorEntry(dir, mirror, entry); err != nil {
+			return err
+		}
+	}
+	if dir.Path != "/" {
+		return nil
+	}
+	// A mount on the root is the one that lookups do not enter by themselves.
+	return errors.Join(unix.Fchdir(mirror.FD), unix.Chroot("."))
 }
 
 // mirrorEntry does not stat the entry, which may be a mount that hangs.

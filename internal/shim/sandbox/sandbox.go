@@ -243,6 +243,12 @@ type Unveil struct {
 	Create  bool   `json:"create,omitempty"`
 }
 
+// Holds reports whether path is the entry's own, or lies beneath it.
+func (u Unveil) Holds(path string) bool {
+	_, ok := within(u.Path, path)
+	return ok
+}
+
 // String returns the entry as a job or the plugin block writes it.
 func (u Unveil) String() string {
 	var modes []byte

@@ -40,7 +40,7 @@ func (s *Sandbox) buildView(p *accessPlan, fds *taskfs.PathFDs) (dir string, err
 	for _, alias := range taskPaths[1:] {
 		allocParents = append(allocParents, filepath.Dir(alias))
 	}
-	if err := s.checkVolumeSources(allocParents); err != nil {
+	if err := s.checkVolumeSources(p, allocParents); err != nil {
 		return "", err
 	}
 	if lost || len(taskPaths) > 1 {

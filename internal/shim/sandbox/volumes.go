@@ -32,13 +32,15 @@ func (s *Sandbox) openVolumes() error {
 
 // checkVolumeSources refuses a volume that would show what the sandbox hides, since
 // a new mount comes without the masks. allocParents hold every task's directories.
-func (s *Sandbox) checkVolumeSources(allocParents []string) error {
+func (s *Sandbox) checkVolumeSources(p *accessPlan, allocParents []string) (err error) {
 	if len(s.volumes) == 0 {
 		return nil
 	}
-	hidden, err := hiddenPaths(s.config)
-	if err != nil {
-		return err
+	hidden := p.hidden
+	if !s.config.Landlock { // the plan hides nothing then
+		if hidden, err = hiddenPaths(s.config); err != nil {
+			return err
+		}
 	}
 	const fix = "give the volume a directory of its own"
 	for _, v := range s.volumes {
