@@ -14,12 +14,14 @@ import (
 )
 
 // authorize decides what the job may have and whom it runs as, without asking Consul.
-func (d *Driver) authorize(spec TaskSpec) (policy.Grant, policy.User, error) {
-	grant, user, err := d.applyPolicy(spec)
+func (d *Driver) authorize(spec TaskSpec) (grant policy.Grant, user policy.User, proxy *proxyState, err error) {
+	if proxy, err = d.authorizeProxy(spec); err == nil {
+		grant, user, err = d.applyPolicy(spec)
+	}
 	if err != nil && !errors.Is(err, account.ErrUnavailable) && !syserr.IsShortage(err) {
 		err = errfix.JobErrorf("%w", err)
 	}
-	return grant, user, err
+	return grant, user, proxy, err
 }
 
 func (d *Driver) applyPolicy(spec TaskSpec) (policy.Grant, policy.User, error) {
@@ -31,7 +33,7 @@ func (d *Driver) applyPolicy(spec TaskSpec) (policy.Grant, policy.User, error) {
 		return grant, policy.User{}, err
 	}
 	chooseUser := policy.RunAs
-	if spec.Config.Command == "" {
+	if !spec.Config.HasProcess() {
 		chooseUser = policy.FileOwner
 	}
 	if spec.User == "" {

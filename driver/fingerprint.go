@@ -46,7 +46,7 @@ func (d *Driver) Fingerprint(ctx context.Context) <-chan Fingerprint {
 }
 
 func (d *Driver) fingerprint(health node.Health) Fingerprint {
-	// commands says whether a task with a command could start here.
+	// commands and proxy say whether such a task could start here.
 	confinable := d.config.Sandbox != config.SandboxLandlock || sandbox.LandlockABI() > 0
 
 	fingerprint := Fingerprint{
@@ -55,6 +55,7 @@ func (d *Driver) fingerprint(health node.Health) Fingerprint {
 		Flags: map[string]bool{
 			"driver.leaf":          true,
 			"driver.leaf.commands": d.config.AllowCommands && confinable,
+			"driver.leaf.proxy":    d.config.Proxy != config.ProxyForbidden && confinable,
 			// Nomad wakes blocked jobs on a changed attribute, not on health alone.
 			"driver.leaf.ready": health.Ready,
 		},

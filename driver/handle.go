@@ -33,16 +33,17 @@ type handleState struct {
 	StateDir  string    `json:"state_dir"`
 	BootID    string    `json:"boot_id"`
 	StartedAt time.Time `json:"started_at"`
-	// Shim is nil for a task that has no command.
-	Shim *shim.Ref `json:"shim,omitempty"`
+	// Shim is nil for a task that only supplies files.
+	Shim  *shim.Ref   `json:"shim,omitempty"`
+	Proxy *proxyState `json:"proxy,omitempty"`
 }
 
-func (d *Driver) newHandleState(spec TaskSpec, user policy.User) (handleState, error) {
+func (d *Driver) newHandleState(spec TaskSpec, user policy.User, proxy *proxyState) (handleState, error) {
 	bootID, err := proc.ReadBootID()
 	spec.Config.Args = nil // they may hold a secret, and only the start needs them
 	return handleState{
 		Task: spec.task(), Config: spec.Config, StderrPath: spec.StderrPath,
-		UID: user.UID, GID: user.GID, DynamicUser: user.Dynamic, StateDir: d.config.StateDir, BootID: bootID,
+		UID: user.UID, GID: user.GID, DynamicUser: user.Dynamic, StateDir: d.config.StateDir, BootID: bootID, Proxy: proxy,
 	}, err
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/proxy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/supervisor"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
@@ -27,10 +28,13 @@ import (
 
 const deadline = 60 * time.Second
 
-// TestMain lets the test binary be a shim.
+// TestMain lets the test binary be a shim or a proxy.
 func TestMain(m *testing.M) {
 	if supervisor.IsShim(os.Args) {
 		os.Exit(supervisor.Main())
+	}
+	if proxy.IsProxy(os.Args) {
+		os.Exit(proxy.Main())
 	}
 	os.Exit(m.Run())
 }

@@ -97,7 +97,7 @@ func (d *Driver) Exec(ctx context.Context, id string, session Session) (Exit, er
 		return Exit{}, errors.New("no command to run")
 	}
 	exit, err := t.program.Exec(ctx, session)
-	if errors.Is(err, errNoProcess) {
+	if errors.Is(err, errNoProcess) || errors.Is(err, errOnlyProxy) {
 		err = fmt.Errorf("task %q %w", t.Name, err)
 	}
 	return exitOf(exit), err

@@ -19,7 +19,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
-// program is what a task runs: a *shim.Process, or noProcess.
+// program is what a task runs: a *shim.Process, proxyOnly or noProcess.
 type program interface {
 	Wait(context.Context) (shim.Exit, error)
 	Stop(context.Context, syscall.Signal, time.Duration) error
@@ -33,7 +33,7 @@ type program interface {
 
 var errNoProcess = errors.New("only supplies certificate files and has no process to exec into; choose another task with -task")
 
-// noProcess is the program of a task with no command. It runs until it is stopped.
+// noProcess is the program of a task that only supplies files. It runs until it is stopped.
 type noProcess struct {
 	stopped chan struct{}
 	stop    func()
@@ -73,17 +73,28 @@ func (p *noProcess) Destroy() error {
 
 func (*noProcess) Detach() {}
 
-// startProcess starts the task's command, if it has one, under a new shim.
+// startProcess starts the task's proxy and its command, if it has either, under a new shim.
 func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user policy.User, bundle *identity.Bundle) error {
-	if spec.Config.Command == "" {
+	if !spec.Config.HasProcess() {
 		return nil
+	}
+	var proxy *shim.ProxyConfig
+	if t.feed != nil {
+		ctx, cancel := d.untilClose(ctx)
+		defer cancel()
+		first, err := t.feed.First(ctx, d.config.StartTimeout)
+		if err != nil {
+			return err
+		}
+		defer first.Snapshot.Close()
+		proxy = &first
 	}
 	secretsDir := cmp.Or(spec.Env["NOMAD_SECRETS_DIR"], filepath.Join(spec.AllocDir, spec.Name, "secrets"))
 	maps.Copy(spec.Env, certdir.Env(secretsDir, bundle, spec.Config.PKCS12 != nil))
 	r := spec.Resources
 	process, err := shim.Start(ctx, t.slot.RunDir(t.id), shim.Spec{
 		AllocID: spec.AllocID, Command: spec.Config.Command, Args: spec.Config.Args, Env: spec.Env, WorkDir: spec.Config.WorkDir,
-		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath, DNS: (*sandbox.DNS)(spec.DNS), Event: t.event,
+		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath, DNS: (*sandbox.DNS)(spec.DNS), Event: t.event, Proxy: proxy,
 		Resources: cgroup.Resources{
 			CPUShares: r.CPUShares, MemoryMB: r.MemoryMB, MemoryMaxMB: r.MemoryMaxMB, CPUSet: r.CPUSet, CgroupPath: r.CgroupPath,
 			Pids: spec.Config.PidsLimit,
@@ -96,7 +107,8 @@ func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user 
 		},
 	})
 	if err == nil {
-		t.program, t.reloader.process, t.Shim = process, process, new(process.Ref())
+		t.attach(process)
+		t.Shim = new(process.Ref())
 	}
 	return err
 }

@@ -59,7 +59,8 @@ func (d *Driver) Recover(handle Handle) error {
 		if err != nil {
 			return fmt.Errorf("recover the task's process: %w", err)
 		}
-		t.program, t.reloader.process = process, process
+		t.attach(process)
+		t.inheritUsers()
 	case t.record.Current() == nil && !t.mayHaveFiles():
 		// Nomad holds the siblings back only for a supplier that has to start again.
 		return startAfresh(stored, "the task's record and files are both gone, as after a reboot")
@@ -120,6 +121,7 @@ func (t *task) recoverRecord(ctx context.Context) {
 		t.record = state.NewRecord(state.Contents{}, t.logger, t.slot)
 	}
 	if t.record.Current() == nil {
+		t.record.SetTokens(state.Tokens{Consul: t.sidecarToken()})
 		t.event("The driver's record of this task is gone, so the task will get a new certificate; restart it if it has a Consul or Nomad token of its own")
 	}
 }

@@ -60,6 +60,25 @@ func (r *registry) releaseUser(t *task) {
 	}
 }
 
+// usersOf returns the dynamic users of an allocation's tasks, sorted, and with them
+// those of unclaimed that no task has.
+func (r *registry) usersOf(allocID string, unclaimed []uint32) (uids []uint32) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for uid, t := range r.dynamicUsers {
+		if t.AllocID == allocID {
+			uids = append(uids, uid)
+		}
+	}
+	for _, uid := range unclaimed {
+		if r.dynamicUsers[uid] == nil {
+			uids = append(uids, uid)
+		}
+	}
+	slices.Sort(uids)
+	return uids
+}
+
 // in returns the task that occupies a slot, or nil.
 func (r *registry) in(slot state.Slot) *task {
 	r.mu.Lock()

@@ -21,7 +21,7 @@ import (
 const scriptOutputLimit = 4000
 
 // reloader has a task's own process load a new bundle. process is nil for a task
-// with no command, whose change_mode is always noop.
+// that only supplies files. With no command, change_mode is always noop.
 type reloader struct {
 	*task
 

@@ -25,7 +25,7 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 	d.startNode()
 	began := time.Now()
 	defer func() {
-		if err != nil || spec.Config.Command == "" {
+		if err != nil || !spec.Config.HasProcess() {
 			// At the task's end, Nomad's log collector waits seconds for a pipe that
 			// nobody has ever opened.
 			holdLogs(spec)()
@@ -43,12 +43,12 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 	}
 
 	// 2. Decide what the job may have.
-	grant, user, err := d.authorize(spec)
+	grant, user, proxy, err := d.authorize(spec)
 	if err != nil {
 		return Handle{}, err
 	}
 	spec.Env = policy.TaskEnv(d.config, spec.Env, os.Getenv)
-	stored, err := d.newHandleState(spec, user)
+	stored, err := d.newHandleState(spec, user, proxy)
 	if err != nil {
 		return Handle{}, err
 	}
@@ -71,7 +71,7 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 	if t.record, err = state.Open(t.slot, t.origin, t.logger); err != nil {
 		return Handle{}, err
 	}
-	t.record.SetTokens(state.Tokens{Consul: policy.TaskToken(spec.Env), Nomad: spec.Env["NOMAD_TOKEN"]})
+	t.record.SetTokens(state.Tokens{Consul: policy.TaskToken(spec.Env, t.sidecarToken()), Nomad: spec.Env["NOMAD_TOKEN"]})
 	d.assemble(t, grant, nil)
 	// Nothing shows which of two tasks Nomad gave the user to, so this is not fatal.
 	if holder := d.tasks.claimUser(t); holder != nil {
@@ -85,7 +85,7 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 	}()
 
 	// 5. Get a bundle, and write it for the task and its siblings.
-	bundle, err := d.obtainBundle(ctx, t)
+	bundle, err := d.obtainBundle(ctx, t, grant)
 	if err != nil {
 		return Handle{}, err
 	}
@@ -105,7 +105,8 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 		user.Groups = append(user.Groups, account.SharedGroup(spec.AllocID))
 	}
 
-	// 7. Start the process.
+	// 7. Start the proxy, and then the process.
+	d.updateProxies(ctx, t)
 	if err := d.startProcess(ctx, t, spec, user, bundle); err != nil {
 		return Handle{}, err
 	}
@@ -150,11 +151,14 @@ func (d *Driver) cleanUpPreviousStart(t *task) error {
 	return d.evict(t.slot)
 }
 
-func (d *Driver) obtainBundle(ctx context.Context, t *task) (*identity.Bundle, error) {
+func (d *Driver) obtainBundle(ctx context.Context, t *task, grant policy.Grant) (*identity.Bundle, error) {
 	ctx, cancel := d.untilClose(ctx)
 	defer cancel()
 	bundle, err := t.rotator.Obtain(ctx, d.config.StartTimeout)
 	if issuer.IsRefused(err) && !issuer.IsNodeFault(err) {
+		if grant.TokenWithheld() {
+			err = fmt.Errorf("%w; a rule grants this service, but lends the plugin's token to a proxy only with allow_proxy = true in the plugin's config", err)
+		}
 		err = errfix.JobErrorf("%w", err)
 	}
 	return bundle, err
@@ -184,5 +188,5 @@ func (d *Driver) rollBackStart(t *task) {
 		t.record.MarkStopped()
 	}
 	t.siblings.Close()
-	d.tasks.releaseUser(t)
+	d.release(t)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/feed"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
@@ -40,6 +41,11 @@ type task struct {
 	siblings *sibling.Group
 	program  program
 	reloader reloader
+	// feed is nil for a task without a proxy.
+	feed *feed.Feed
+	// inherited are the dynamic users that a recovered proxy had.
+	inherited      []uint32
+	inheritedUntil time.Time
 
 	// awaited is set once Nomad waits for the task, which shows that it has the handle.
 	awaited atomic.Bool
@@ -73,6 +79,10 @@ func (d *Driver) assemble(t *task, grant policy.Grant, forbidden error) {
 	t.rotator = d.node.Rotation.NewRotator(rotate.Task{Record: t.record, Grant: grant, Forbidden: forbidden, Event: t.event, Logger: t.logger})
 	t.rotator.Subscribe(t.ownFiles())
 	t.rotator.Subscribe(t.siblings.Subscribers()...)
+	if t.Proxy != nil {
+		t.feed = d.newFeed(t, grant)
+		t.rotator.Subscribe(t.feed.Subscriber())
+	}
 }
 
 // ownFiles is the subscriber for the task's own secrets/tls and its own process.
@@ -101,6 +111,9 @@ func (d *Driver) register(t *task) error {
 	if d.ctx.Err() != nil {
 		return errClosed
 	}
+	if t.feed != nil {
+		t.feed.Attach(t.reloader.process)
+	}
 	d.tasks.add(t)
 	d.node.Store.Track(t.slot, t.record, t.AllocDir)
 	d.background.Go(func() { d.supervise(t) })
@@ -113,6 +126,9 @@ func (d *Driver) supervise(t *task) {
 	wg.Go(func() { t.rotator.Run(ctx) })
 	wg.Go(func() { t.reloader.watchSignalKill(ctx) })
 	wg.Go(func() { t.siblings.Watch(ctx) })
+	if t.feed != nil {
+		wg.Go(func() { t.feed.Run(ctx, d.ticker) })
+	}
 
 	exit, err := t.program.Wait(d.ctx)
 	cancel()
@@ -121,10 +137,19 @@ func (d *Driver) supervise(t *task) {
 		return // the plugin is ending, and the task is not
 	}
 	t.markOwner()
+	d.release(t)
 	t.record.MarkStopped()
-	d.tasks.releaseUser(t)
 	t.exit, t.endedAt = exitOf(exit), exit.At
 	close(t.done)
+}
+
+// release ends what a task that no longer runs has of the node's.
+func (d *Driver) release(t *task) {
+	if t.feed != nil {
+		t.feed.Close()
+	}
+	d.tasks.releaseUser(t)
+	d.updateProxies(d.ctx, t)
 }
 
 func exitOf(exit shim.Exit) Exit {

@@ -21,14 +21,15 @@ var layers = [][]string{
 	{"plugin", "cli"},
 	{"driver", "plugin/proto", "cli/doctor", "cli/meshprotocol"},
 	{"node", "policy", "cli/meshprotocol/plan"},
-	{"rotate", "control", "metrics", "issuer/", "deliver/sibling", "nomad/rejoin"},
+	{"mesh/feed"},
+	{"mesh/watch", "rotate", "control", "metrics", "issuer/", "deliver/sibling", "nomad/rejoin"},
 	{"state", "consul", "deliver/certdir"},
 	{"issuer", "deliver", "consul/consulapi", "nomad/nomadapi"},
 	{"discover"},
-	{"config", "shim", "shim/supervisor"},
-	{"shim/protocol"},
+	{"config", "shim", "shim/supervisor", "mesh/proxy"},
+	{"shim/protocol", "mesh"},
 	{"shim/proc", "shim/sandbox"},
-	{"shim/volume", "shim/rlimit", "handover"},
+	{"shim/volume", "shim/rlimit", "handover", "mesh/address"},
 	{"identity", "endpoint", "taskfs", "nomad", "shim/cgroup", "discover/serverrpc"},
 	{"util/"},
 }
@@ -38,10 +39,13 @@ var forbidden = map[string][]string{
 	// The shim runs beside a task, so it must hold no code that reaches an agent or handles a key.
 	"shim":  {"net/http", "google.golang.org/", "github.com/hashicorp/", "config", "identity", "shim/supervisor"},
 	"shim/": {"net/http", "google.golang.org/", "github.com/hashicorp/", "config", "identity", "shim"},
+	// The proxy reads from the network, so it must hold no code that reaches an agent.
+	"mesh/proxy": {"google.golang.org/", "github.com/hashicorp/", "config", "consul", "consul/", "nomad/", "endpoint", "state"},
 	// These know the issuer only by its interface.
 	"rotate": {"consul", "issuer/"},
 	"policy": {"consul", "issuer/"},
 	// These decide from values alone.
+	"mesh":                  {"net/http", "os/exec"},
 	"identity":              {"net/http", "os/exec"},
 	"cli/meshprotocol/plan": {"net/http", "os/exec"},
 }
@@ -49,7 +53,8 @@ var forbidden = map[string][]string{
 // onlyImporters says who may import a package directly.
 var onlyImporters = map[string][]string{
 	"issuer/":          {"node"},
-	"consul":           {"issuer/"},
+	"consul":           {"issuer/", "mesh/watch"},
+	"mesh/proxy":       {"cmd/"},
 	"plugin/proto":     {"plugin"},
 	"shim/supervisor":  {"cmd/"},
 	"cli/meshprotocol": {"cli"},

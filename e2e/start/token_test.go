@@ -1,11 +1,6 @@
 package start
 
 import (
-	"encoding/base64"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"net/http"
 	"path"
 	"strings"
 	"testing"
@@ -55,55 +50,9 @@ func TestTaskUsesTheTokenFromItsWorkloadIdentity(t *testing.T) {
 		t.Skipf("Nomad %s has no workload identity for Consul", version)
 	}
 	c := cluster.Start(t, cluster.Config{ConsulACL: true, NoNomad: true})
-	login := cluster.NewHTTPProxy(t, c.ConsulAgent.HTTPAddr)
-	login.Intercept(standInForLogin(c.Consul))
-	hcl := fmt.Sprintf(`
-consul {
-  address = %q
-  service_identity {
-    aud = ["consul.io"]
-    ttl = "1h"
-  }
-}`, login.Addr)
+	hcl := c.ConsulAgent.ConnectHCL(t)
 	c.AddNomad(t, cluster.NomadConfig{Server: true, HCL: hcl}).WaitReady(t)
 	c.AddNomad(t, cluster.NomadConfig{HCL: hcl}).WaitReady(t)
 
 	wantOwnServiceOnly(t, c)
-}
-
-// standInForLogin answers the JWT login, which Consul 1.7 lacks, with a real
-// token for the service that the JWT names, as Nomad's usual binding rule would.
-func standInForLogin(client *consul.Client) cluster.Interceptor {
-	return func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		if r.URL.Path != "/v1/acl/login" {
-			next.ServeHTTP(w, r)
-			return
-		}
-		token, err := mintServiceToken(client, r)
-		if err != nil {
-			http.Error(w, err.Error(), http.StatusForbidden)
-			return
-		}
-		_ = json.NewEncoder(w).Encode(token) // Nomad reports a broken reply
-	}
-}
-
-func mintServiceToken(client *consul.Client, r *http.Request) (*consul.ACLToken, error) {
-	var login consul.ACLLoginParams
-	if err := json.NewDecoder(r.Body).Decode(&login); err != nil {
-		return nil, err
-	}
-	parts := strings.Split(login.BearerToken, ".")
-	if len(parts) != 3 {
-		return nil, errors.New("the bearer token is not a JWT")
-	}
-	var claims struct {
-		Service string `json:"nomad_service"`
-	}
-	if err := json.NewDecoder(base64.NewDecoder(base64.RawURLEncoding, strings.NewReader(parts[1]))).Decode(&claims); err != nil {
-		return nil, err
-	}
-	identities := []*consul.ACLServiceIdentity{{ServiceName: claims.Service}}
-	token, _, err := client.ACL().TokenCreate(&consul.ACLToken{ServiceIdentities: identities}, nil)
-	return token, err
 }

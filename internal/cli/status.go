@@ -8,12 +8,14 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
 const statusHelp = `Shows each certificate on this node, soonest expiry first, or all that is known
-of one allocation's. ALLOC is an allocation's ID, or the start of it.
+of one allocation's, and of its proxies. ALLOC is an allocation's ID, or the
+start of it.
 
 Asks the running plugin, and reads its records if it is down. Exits 1 if tasks
 cannot start or renew here, if the plugin does not answer, or if a running task's
@@ -44,6 +46,8 @@ type certificate struct {
 	state.Status
 
 	State certState
+	// Proxy is set for a task that has one, and only in the view of one allocation.
+	Proxy *mesh.Status
 }
 
 func runStatus(ctx context.Context, c *console, args []string) error {
@@ -71,6 +75,9 @@ func runStatus(ctx context.Context, c *console, args []string) error {
 	nodeFailed := warnOfNode(c, node, *stateDir)
 	now := time.Now()
 	certs := node.certificates(now)
+	if prefix != "" {
+		addProxies(ctx, certs, *stateDir, node.pluginErr == nil)
+	}
 	switch {
 	case *asJSON:
 		err = c.printJSON(newStatusJSON(node, certs))
@@ -121,7 +128,7 @@ func warnOfNode(c *console, node nodeView, stateDir string) (failed bool) {
 func (node nodeView) certificates(now time.Time) []certificate {
 	certs := make([]certificate, len(node.tasks))
 	for i, task := range node.tasks {
-		certs[i] = certificate{task, stateOf(task, node.pluginErr == nil, now)}
+		certs[i] = certificate{Status: task, State: stateOf(task, node.pluginErr == nil, now)}
 		if node.orphans[task.ID()] {
 			certs[i].State = stateOrphaned
 		}

@@ -44,6 +44,8 @@ type certificateJSON struct {
 	Renewals    countsJSON `json:"renewals"`
 	Reloads     countsJSON `json:"reloads"`
 	SignalKills uint64     `json:"signal_kills,omitempty"`
+
+	Proxy *proxyJSON `json:"proxy,omitempty"`
 }
 
 type countsJSON struct {
@@ -63,6 +65,9 @@ func newStatusJSON(node nodeView, certs []certificate) statusJSON {
 			Serial: c.Serial, SignedBy: c.SignedBy, NotAfter: c.NotAfter, NotifiedNotAfter: c.NotifiedNotAfter,
 			NextRenewal: c.NextRenewal, LastRenewal: c.LastRenewal, LastReload: c.LastReload, LastError: c.LastError, LastErrorAt: c.LastErrorAt,
 			Failing: c.Failing, Stopped: c.Stopped, Renewals: countsJSON(c.Renewals), Reloads: countsJSON(c.Reloads), SignalKills: c.SignalKills,
+		}
+		if c.Proxy != nil {
+			out.Certificates[i].Proxy = new(newProxyJSON(*c.Proxy))
 		}
 	}
 	return out

@@ -78,6 +78,9 @@ func printDetails(w io.Writer, certs []certificate, now time.Time) error {
 		field("Signal Kills", strconv.FormatUint(cert.SignalKills, 10))
 		field("Last Error At", absolute(cert.LastErrorAt, now))
 		field("Last Error", cert.LastError)
+		if cert.Proxy != nil {
+			printProxy(table, newProxyJSON(*cert.Proxy), now)
+		}
 	}
 	return table.Flush()
 }

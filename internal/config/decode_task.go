@@ -38,6 +38,7 @@ func DecodeTask(raw map[string]any) (Task, error) {
 		KeyPerms:    value(s, "key_perms", defaultKeyPerms, parseKeyPerms),
 		PKCS12:      decodePKCS12(s),
 		Deliver:     decodeDeliveries(s),
+		Proxy:       decodeProxy(s),
 	}
 	if task.Command == "" {
 		s.refuse("a command", "args", "work_dir", "unveil", "ulimit", "pids_limit",
@@ -61,10 +62,11 @@ func arguments(s *section) []string {
 
 func decodeReload(s *section, task *Task) {
 	task.ChangeMode = value(s, "change_mode", ChangeNoop, oneOf(ChangeRestart, ChangeSignal, ChangeScript, ChangeNoop))
-	if task.Command != "" {
+	// A program behind a proxy seldom reads the files.
+	if task.Command != "" && task.Proxy == nil {
 		s.require("change_mode", `say how the program learns of a renewed certificate: "signal" sends it change_signal, `+
 			`"restart" restarts it, "script" runs change_script, and "noop" suits one that rereads the files itself`)
-	} else if task.ChangeMode != ChangeNoop {
+	} else if task.Command == "" && task.ChangeMode != ChangeNoop {
 		s.check("change_mode", errfix.With(errors.New("has no effect without a command"),
 			"to reload another task, set change_mode in its deliver block"))
 	}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
 
@@ -23,6 +24,10 @@ type Plugin struct {
 	Sandbox       Sandbox
 	UnveilPaths   []sandbox.Unveil
 	UnveilByTask  bool
+
+	Proxy ProxyMode
+	// DefaultIntention is empty where it is left to Consul.
+	DefaultIntention mesh.Action
 
 	Rules       []Rule
 	RequireRule bool

@@ -77,6 +77,7 @@ func TaskSchema() Schema {
 		{Name: "key_perms", Kind: Text},
 		{Name: "pkcs12", Kind: Block, Keys: texts("password")},
 		{Name: "deliver", Kind: Blocks, Limit: maxDeliveries, Keys: texts("task", "owner", "change_mode", "change_signal")},
+		{Name: "proxy", Kind: Block, Keys: proxySchema()},
 	}
 }
 
@@ -88,6 +89,8 @@ func PluginSchema() Schema {
 		{Name: "rotation_window", Kind: Text},
 		{Name: "state_dir", Kind: Text},
 		{Name: "allow_commands", Kind: Flag},
+		{Name: "allow_proxy", Kind: Flag},
+		{Name: "default_intention_policy", Kind: Text},
 		{Name: "allow_users", Kind: List, Limit: maxEntries},
 		{Name: "allow_low_ports", Kind: Flag},
 		{Name: "sandbox", Kind: Text},

@@ -47,6 +47,9 @@ func (p Plugin) Summary() Summary {
 		"require_rule":    strconv.FormatBool(p.RequireRule),
 		"metrics_address": p.MetricsAddress,
 
+		"allow_proxy":              string(p.Proxy),
+		"default_intention_policy": string(p.DefaultIntention),
+
 		"consul.token":      token,
 		"consul.servers":    setText(p.Consul.Servers, strconv.Quote),
 		"consul.transport":  string(p.Consul.Transport),

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/rlimit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 )
@@ -17,7 +18,7 @@ import (
 type Task struct {
 	Service string `json:"service"`
 
-	// Command is empty for a task that only supplies files.
+	// Command is empty for a task that only supplies files, or is only a proxy.
 	Command string           `json:"command,omitempty"`
 	Args    []string         `json:"args,omitempty"`
 	WorkDir string           `json:"work_dir,omitempty"`
@@ -43,7 +44,14 @@ type Task struct {
 	PKCS12   *PKCS12          `json:"pkcs12,omitempty"`
 
 	Deliver []Deliver `json:"deliver,omitempty"`
+
+	// Proxy is nil for a task without one. If it is empty, the listeners are those of
+	// the allocation's sidecar registration.
+	Proxy *mesh.Listeners `json:"proxy,omitempty"`
 }
+
+// HasProcess is false for a task that only supplies files.
+func (t Task) HasProcess() bool { return t.Command != "" || t.Proxy != nil }
 
 // ChangeMode is how a program is reloaded when its files change.
 type ChangeMode string

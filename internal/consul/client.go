@@ -1,4 +1,4 @@
-// Package consul is what both issuers share: the node's one watch of the CA
+// Package consul is what both issuers share, and in part the proxies: the node's one watch of the CA
 // roots, its health checks, and a few connections on which every request has a
 // timeout.
 package consul
@@ -133,7 +133,7 @@ func (c *Client) askWithin(ctx context.Context, operation string, timeout time.D
 		c.Count(ctx, operation, nil) // an answer, not a failure
 		return err
 	case err != nil:
-		err = c.explainAgent(err)
+		err = ExplainAgent(c.Settings, err)
 	}
 	c.Count(ctx, operation, err)
 	return err

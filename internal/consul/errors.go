@@ -12,6 +12,7 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/discover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
@@ -119,15 +120,15 @@ func UnknownToken(pluginToken bool) error {
 	return refusal("task", "give the task the SecretID of a token that exists, or replace the allocation if Nomad supplies its token")
 }
 
-// explainAgent words an error from a request to the agent, and adds the fix.
-func (c *Client) explainAgent(err error) error {
+// ExplainAgent words an error from a request to the agent, and adds the fix.
+func ExplainAgent(settings config.Consul, err error) error {
 	if status, ok := errors.AsType[api.StatusError](err); ok {
 		return explainStatus(status)
 	}
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		return fmt.Errorf("%w: it is JSON, but not as Consul sends it (at %q)", consulapi.ErrBadReply, mismatch.Field)
 	}
-	usesTLS := strings.HasPrefix(c.Settings.Address, "https:")
+	usesTLS := strings.HasPrefix(settings.Address, "https:")
 	_, dialing := errors.AsType[*net.OpError](err)
 	switch {
 	case errors.Is(err, identity.ErrNoRoots):

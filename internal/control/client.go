@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 )
 
@@ -15,6 +16,12 @@ var ErrNotRunning = errors.New("the plugin is not running")
 func Inspect(ctx context.Context, stateDir string) (Plugin, error) {
 	answer, err := call(ctx, stateDir, request{Version: protocolVersion, Operation: opPing, WantReport: true})
 	return Plugin{Build: answer.Build, Report: answer.Report}, err
+}
+
+// Proxies describes the running proxies of one allocation, by task.
+func Proxies(ctx context.Context, stateDir, allocID string) (map[string]mesh.Status, error) {
+	answer, err := call(ctx, stateDir, request{Version: protocolVersion, Operation: opPing, AllocID: allocID, WantProxies: true})
+	return answer.Proxies, err
 }
 
 // Vacant reports whether no plugin listens in stateDir.

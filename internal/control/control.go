@@ -6,6 +6,8 @@
 // be added freely, and protocolVersion changes only when a meaning does.
 package control
 
+import "github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+
 const (
 	protocolVersion = 1
 	socketName      = "control.sock"
@@ -28,6 +30,8 @@ type request struct {
 	Task      string    `json:"task,omitempty"`
 	// WantReport goes with a ping, which every release answers.
 	WantReport bool `json:"want_report,omitempty"`
+	// WantProxies does too, and asks for those of AllocID.
+	WantProxies bool `json:"want_proxies,omitempty"`
 }
 
 type reply struct {
@@ -36,4 +40,6 @@ type reply struct {
 	Message string  `json:"message,omitempty"`
 	Error   string  `json:"error,omitempty"`
 	Report  *Report `json:"report,omitempty"`
+	// Proxies is keyed by task.
+	Proxies map[string]mesh.Status `json:"proxies,omitempty"`
 }

@@ -1,7 +1,10 @@
 package control
 
 import (
+	"context"
+
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
@@ -41,4 +44,9 @@ type Health struct {
 type Reporter interface {
 	Renewer
 	Report() Report
+}
+
+// A ProxyReporter describes the running proxies of one allocation, by task.
+type ProxyReporter interface {
+	ProxiesOf(ctx context.Context, allocID string) map[string]mesh.Status
 }

@@ -103,6 +103,9 @@ func carryOut(ctx context.Context, req request, r Renewer, answer *reply) (err e
 			if reporter, ok := r.(Reporter); ok && req.WantReport {
 				answer.Report = new(reporter.Report())
 			}
+			if reporter, ok := r.(ProxyReporter); ok && req.WantProxies {
+				answer.Proxies = reporter.ProxiesOf(ctx, req.AllocID)
+			}
 			return nil
 		case opRenew:
 			answer.Message, err = r.Renew(ctx, req.AllocID, req.Task)

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
 
@@ -35,6 +36,8 @@ type Task struct {
 	Failing, Stopped                        bool
 	Renewals, Reloads                       Counts
 	SignalKills                             uint64
+	// Proxy is nil for a task without one.
+	Proxy *mesh.Status
 }
 
 // Counts are attempts by result.
@@ -133,7 +136,7 @@ func writeTasks(p *page, all []Task, now time.Time) {
 	secondsUntil("nomad_leaf_certificate_next_renewal_seconds", "Time until the next attempt to renew.",
 		func(s Task) time.Time { return s.NextRenewal })
 
-	p.family("nomad_leaf_certificate_failing", gauge, "1 while renewing, writing or reloading keeps failing.")
+	p.family("nomad_leaf_certificate_failing", gauge, "1 while renewing, writing, reloading or the proxy keeps failing.")
 	for _, s := range tasks {
 		p.sample(oneIf(s.Failing), taskLabels(s)...)
 	}
@@ -149,6 +152,7 @@ func writeTasks(p *page, all []Task, now time.Time) {
 	for _, s := range tasks {
 		p.sample(float64(s.SignalKills), taskLabels(s)...)
 	}
+	writeProxies(p, slices.DeleteFunc(tasks, func(s Task) bool { return s.Proxy == nil }), now)
 }
 
 func oneIf(condition bool) float64 {

@@ -6,19 +6,20 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
-// recoveryGracePeriod is how long Nomad is given to hand its tasks to a new plugin.
-const recoveryGracePeriod = 15 * time.Second
+// RecoveryGracePeriod is how long Nomad is given to hand its tasks to a new plugin.
+const RecoveryGracePeriod = 15 * time.Second
 
 // Report describes the plugin to the commands.
 func (n *Node) Report() control.Report {
 	health, _ := n.Health()
 	report := control.Report{Health: health.Health, Settings: n.Config.Summary(), Tasks: n.Store.Statuses()}
 	// Unclaimed tasks are left running, in case Nomad is only slow.
-	if time.Since(n.startedAt) >= recoveryGracePeriod {
+	if time.Since(n.startedAt) >= RecoveryGracePeriod {
 		report.Unclaimed = n.Store.Unclaimed()
 	}
 	return report
@@ -26,7 +27,7 @@ func (n *Node) Report() control.Report {
 
 // serveControl answers the command line whenever state_dir can hold its socket,
 // and listens again if the socket is removed.
-func (n *Node) serveControl(ctx context.Context, tasks control.Renewer) {
+func (n *Node) serveControl(ctx context.Context, tasks Tasks) {
 	for reported := false; ctx.Err() == nil; {
 		err := state.MakeDir(n.Config.StateDir)
 		if err == nil {
@@ -43,7 +44,7 @@ func (n *Node) serveControl(ctx context.Context, tasks control.Renewer) {
 }
 
 // serveWhileReachable leaves the socket alone if a later plugin answers on it.
-func (n *Node) serveWhileReachable(ctx context.Context, tasks control.Renewer) error {
+func (n *Node) serveWhileReachable(ctx context.Context, tasks Tasks) error {
 	ctx, cancel := context.WithCancel(ctx)
 	var watch sync.WaitGroup
 	defer watch.Wait()
@@ -53,8 +54,21 @@ func (n *Node) serveWhileReachable(ctx context.Context, tasks control.Renewer) e
 		for wait.Sleep(ctx, n.ticker.Next(checkInterval)) && !control.Vacant(n.Config.StateDir) {
 		}
 	})
-	return control.Serve(ctx, n.Config.StateDir, struct {
-		control.Renewer
-		*Node
-	}{tasks, n})
+	return control.Serve(ctx, n.Config.StateDir, commands{tasks, n})
+}
+
+// commands is all that the control socket offers.
+type commands struct {
+	Tasks
+	*Node
+}
+
+func (c commands) ProxiesOf(ctx context.Context, allocID string) map[string]mesh.Status {
+	ctx, cancel := context.WithTimeout(ctx, proxyTimeout)
+	defer cancel()
+	byTask := map[string]mesh.Status{}
+	for id, status := range c.Proxies(ctx, func(id state.TaskID) bool { return id.AllocID == allocID }) {
+		byTask[id.Task] = status
+	}
+	return byTask
 }

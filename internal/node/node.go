@@ -1,5 +1,5 @@
 // Package node builds and runs what all of a Nomad client's tasks share: the
-// issuer, rotation, state_dir, health, and the plugin's two listeners.
+// issuer, rotation, the proxies' watches, state_dir, health, and the plugin's two listeners.
 package node
 
 import (
@@ -12,6 +12,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/watch"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/metrics"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad/rejoin"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/rotate"
@@ -29,6 +31,7 @@ type Node struct {
 	Metrics  *metrics.Metrics
 	Issuer   issuer.Issuer
 	Rotation *rotate.Manager
+	Mesh     *watch.Hub
 	Store    *state.Store
 
 	logger    hclog.Logger
@@ -44,6 +47,8 @@ type Tasks interface {
 	InUse(state.Slot) bool
 	// Evict ends whatever runs in a slot. The caller holds the slot's lock.
 	Evict(state.Slot) error
+	// Proxies describes the chosen tasks' proxies, with the counters that arrive before ctx ends.
+	Proxies(ctx context.Context, chosen func(state.TaskID) bool) map[state.TaskID]mesh.Status
 }
 
 // New builds a node, and creates state_dir. It starts nothing.
@@ -54,6 +59,7 @@ func New(settings config.Plugin, logger hclog.Logger) *Node {
 	n := &Node{Config: settings, Metrics: metrics.New(), logger: logger, ticker: wait.NewAlignedTicker(), startedAt: time.Now()}
 	n.Issuer = NewIssuer(issuer.Options{Plugin: settings, Logger: logger.Named("consul"), OnRequest: n.Metrics.CountRequest})
 	n.Rotation = rotate.NewManager(timedIssuer{n.Issuer, n.Metrics}, settings.RotationWindow)
+	n.Mesh = watch.NewHub(settings.Consul, n.Metrics.CountRequest)
 	n.Store = state.NewStore(settings.StateDir)
 
 	n.health.changed = make(chan struct{})
@@ -65,6 +71,7 @@ func New(settings config.Plugin, logger hclog.Logger) *Node {
 // Run does the node's background work until ctx ends.
 func (n *Node) Run(ctx context.Context, tasks Tasks) {
 	var wg sync.WaitGroup
+	defer n.Mesh.Close()
 	defer wg.Wait()
 	wg.Go(func() { n.Issuer.Watch(ctx, n.Rotation.RootsChanged, n.setIssuerHealth) })
 	wg.Go(func() { n.Rotation.Run(ctx) })
@@ -76,7 +83,8 @@ func (n *Node) Run(ctx context.Context, tasks Tasks) {
 		}
 	})
 	if address := n.Config.MetricsAddress; address != "" {
-		wg.Go(func() { n.Metrics.Serve(ctx, address, n.snapshot, n.logger.Named("metrics")) })
+		snapshot := func() metrics.Snapshot { return n.snapshot(ctx, tasks) }
+		wg.Go(func() { n.Metrics.Serve(ctx, address, snapshot, n.logger.Named("metrics")) })
 	}
 	if n.Config.Nomad.Rejoin {
 		wg.Go(func() { rejoin.Run(ctx, n.Config, n.logger.Named("rejoin")) })

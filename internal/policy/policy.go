@@ -23,6 +23,8 @@ type Grant struct {
 	// usePluginToken is set where the plugin has a token and a rule grants the
 	// service. Otherwise the task's own token is used.
 	usePluginToken bool
+	// tokenWithheld is set where only a proxy block keeps the task from that token.
+	tokenWithheld bool
 
 	job    nomad.Task
 	task   config.Task
@@ -44,7 +46,9 @@ func Authorize(p config.Plugin, offered issuer.Capabilities, job nomad.Task, t c
 	}
 	rules := rulesFor(p.Rules, job)
 	hasRule := rules.grantService(t.Service)
-	grant := Grant{usePluginToken: hasRule && p.Consul.HasToken(), job: job, task: t, issuer: offered, consul: p.Consul}
+	lend := hasRule && p.Consul.HasToken()
+	withheld := lend && t.Proxy != nil && p.Proxy != config.ProxyAllowed
+	grant := Grant{usePluginToken: lend && !withheld, tokenWithheld: withheld, job: job, task: t, issuer: offered, consul: p.Consul}
 
 	paths, err := missingPaths(p, job, t)
 	if err != nil {
@@ -109,6 +113,9 @@ func (g Grant) Credential(taskToken string) (issuer.Credential, error) {
 	token, err := g.consul.CurrentToken()
 	return issuer.Credential{Token: token, PluginToken: true}, err
 }
+
+// TokenWithheld reports whether allow_proxy = true would get the task the plugin's token.
+func (g Grant) TokenWithheld() bool { return g.tokenWithheld }
 
 // Spec returns what to ask for: the job's names and the service's own. The
 // arguments matter only if the issuer signs names.

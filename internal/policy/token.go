@@ -11,9 +11,10 @@ import (
 const anonymous = "anonymous"
 
 // TaskToken returns the task's own Consul token from an environment that has
-// been through TaskEnv. A task that has none gets the anonymous token.
-func TaskToken(env map[string]string) string {
-	return cmp.Or(strings.TrimSpace(env["CONSUL_HTTP_TOKEN"]), strings.TrimSpace(env["CONSUL_TOKEN"]), anonymous)
+// been through TaskEnv, or else the first of others. A task that has none gets the
+// anonymous token.
+func TaskToken(env map[string]string, others ...string) string {
+	return cmp.Or(strings.TrimSpace(env["CONSUL_HTTP_TOKEN"]), strings.TrimSpace(env["CONSUL_TOKEN"]), cmp.Or(others...), anonymous)
 }
 
 // TaskEnv returns a copy of env without the credentials that it inherited from

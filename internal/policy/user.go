@@ -35,13 +35,13 @@ type User struct {
 	Dynamic bool
 }
 
-// RunAs returns the user for a task with a command. requested is the user that
+// RunAs returns the user for a task with a command or a proxy. requested is the user that
 // Nomad sent: the job's, a dynamic one, or none.
 func RunAs(p config.Plugin, job nomad.Task, requested string) (User, error) {
 	return chooseUser(p, job, requested, uint32(os.Geteuid()), true)
 }
 
-// FileOwner is RunAs for a task with no command. It runs nothing, so a client
+// FileOwner is RunAs for a task with neither. It runs nothing, so a client
 // that is not root need not be listed in allow_users.
 func FileOwner(p config.Plugin, job nomad.Task, requested string) (User, error) {
 	return chooseUser(p, job, requested, uint32(os.Geteuid()), false)
@@ -69,8 +69,7 @@ func chooseUser(p config.Plugin, job nomad.Task, requested string, clientUID uin
 	}
 	id, looksDynamic := dynamicID(requested)
 	switch {
-	case looksDynamic && (inRange(defaultDynamicUsers, id) ||
-		slices.ContainsFunc(allowed, func(entry string) bool { return inRange(entry, id) })):
+	case looksDynamic && isInDynamicRange(allowed, id):
 		return dynamicUser(requested, id)
 	case slices.Contains(allowed, requested):
 		return lookUp(requested)

@@ -71,7 +71,7 @@ func (p *Process) open(ctx context.Context, req protocol.Request, files ...*os.F
 		stopDetach()
 		hangUp()
 	}}
-	req.Version, req.Token, req.Env = protocol.Version, token, p.changedEnv()
+	req.Version, req.Token, req.Env = min(protocol.Version, max(p.ref.Protocol, 1)), token, p.changedEnv()
 	if req.Operation == protocol.OpExec {
 		// The command may take as long as it likes, but not its start.
 		err = c.SetDeadline(time.Now().Add(proc.Timeout))

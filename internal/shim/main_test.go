@@ -16,16 +16,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/proxy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/supervisor"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-// TestMain lets the test binary be a shim, and the programs that a shell cannot be.
+// TestMain lets the test binary be a shim or a proxy, and the programs that a shell cannot be.
 func TestMain(m *testing.M) {
 	if supervisor.IsShim(os.Args) {
 		os.Exit(supervisor.Main())
+	}
+	if proxy.IsProxy(os.Args) {
+		os.Exit(proxy.Main())
 	}
 	if len(os.Args) > 2 && os.Args[1] == "probe" {
 		if err := probe(os.Args[2], os.Args[3:]); err != nil {

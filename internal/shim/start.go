@@ -71,16 +71,11 @@ func spawn(spec Spec, ref *Ref) (*jsonsock.Conn, error) {
 		return nil, err
 	}
 	defer null.Close()
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	c, theirs, err := jsonsock.Pair(protocol.MaxMessage)
 	if err != nil {
 		return nil, fmt.Errorf("make a socket for the shim: %w", err)
 	}
-	theirs := os.NewFile(uintptr(pair[1]), "launch")
 	defer theirs.Close()
-	c, err := jsonsock.FromFile(os.NewFile(uintptr(pair[0]), "launch"), protocol.MaxMessage)
-	if err != nil {
-		return nil, err
-	}
 	attr := &syscall.ProcAttr{
 		Dir: "/", Env: runtimeSettings(), Sys: &syscall.SysProcAttr{Setsid: true},
 		Files: []uintptr{null.Fd(), null.Fd(), null.Fd(), protocol.LaunchFD: theirs.Fd()},
@@ -136,8 +131,12 @@ func sendLaunch(ctx context.Context, c *jsonsock.Conn, dir protocol.Dir, ref Ref
 // awaitLaunch sends a new shim its Launch, and waits until the process has started.
 func awaitLaunch(c *jsonsock.Conn, l protocol.Launch, timeout time.Duration) error {
 	err := c.SetDeadline(time.Now().Add(timeout))
+	var files []*os.File
+	if l.Proxy != nil {
+		files = append(files, l.Proxy.Snapshot)
+	}
 	if err == nil {
-		err = send(c, l)
+		err = send(c, l, files...)
 	}
 	step := "start the task's shim"
 	for err == nil {

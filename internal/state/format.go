@@ -4,6 +4,7 @@
 //
 //	tasks/<key>/record.json   the record, replaced by rename
 //	tasks/<key>/status.json   a status that is newer than the one in the record
+//	tasks/<key>/proxy.json    the last snapshot of the task's proxy
 //	tasks/<key>/alloc-dir     a link to the allocation's directory
 //	tasks/<key>/run-<hash>/   one shim's directory
 //

@@ -112,6 +112,13 @@ func (r *Record) Tokens() Tokens {
 	return r.contents.Tokens
 }
 
+// AllocDir returns the directory whose removal ends the record.
+func (r *Record) AllocDir() string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.contents.AllocDir
+}
+
 // Current returns nil until the task has a bundle.
 func (r *Record) Current() *identity.Bundle {
 	r.mu.Lock()
@@ -190,6 +197,7 @@ const (
 	Renewing Attempt = iota
 	Publishing
 	Reloading
+	Proxying
 )
 
 // AddFailure records a failed attempt. If announced is set, the task counts as

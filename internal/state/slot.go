@@ -70,10 +70,14 @@ func (s Slot) file() string { return filepath.Join(s.dir, recordFile) }
 
 func (s Slot) stateDir() string { return filepath.Dir(filepath.Dir(s.dir)) }
 
+func (s Slot) checkOwner() error {
+	return checkDir(s.stateDir(), os.Geteuid(), func(mode fs.FileMode) bool { return mode&0o022 == 0 })
+}
+
 // Load reads the record. If there is none, the error wraps fs.ErrNotExist. It
 // refuses one that another user could have written.
 func (s Slot) Load() (*Contents, error) {
-	if err := checkDir(s.stateDir(), os.Geteuid(), func(mode fs.FileMode) bool { return mode&0o022 == 0 }); err != nil {
+	if err := s.checkOwner(); err != nil {
 		return nil, err
 	}
 	data, err := os.ReadFile(s.file())
@@ -169,7 +173,10 @@ func (s Slot) linkTo(allocDir string) error {
 	if err := os.RemoveAll(link); err != nil || allocDir == "" {
 		return err
 	}
-	return os.Symlink(allocDir, link)
+	if err := os.Symlink(allocDir, link); !errors.Is(err, fs.ErrExist) { // SaveProxy may have come first
+		return err
+	}
+	return nil
 }
 
 // AllocDir returns the directory whose removal ends the slot. It adds the link

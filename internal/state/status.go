@@ -37,8 +37,8 @@ type Status struct {
 	// LastError stays after the failure has ended; Failing says whether it has.
 	LastError   string    `json:"last_error,omitempty"`
 	LastErrorAt time.Time `json:"last_error_at,omitzero"`
-	// Failing means that renewing, writing or reloading has been failing for longer
-	// than its grace period.
+	// Failing means that renewing, writing, reloading or the proxy has been failing for
+	// longer than its grace period.
 	Failing bool `json:"failing,omitempty"`
 	// Stopped means that the task has ended, so nothing renews its bundle. The
 	// record stays for a restart until Nomad collects the allocation.

@@ -64,8 +64,16 @@ func (c *checker) checkToken(ctx context.Context) Result {
 			fix("check with consul acl token read -self that it has service:write on each service in the allow rules")
 	case len(denied) > 0:
 		return adviseOnDenied(denied)
+	case c.plugin.Proxy == config.ProxyAllowed && !readsUpstreams(ctx, client):
+		return warn("the rules lend the plugin's token to proxies, but it cannot read every service and node, so Consul hides their upstreams' instances").
+			fix(`give its policy service_prefix "" { policy = "read" } and node_prefix "" { policy = "read" }`)
 	}
 	return ok("has service:write on every service that the allow rules grant")
+}
+
+func readsUpstreams(ctx context.Context, agent *consulapi.Agent) bool {
+	allowed, err := agent.Allowed(ctx, "", consulapi.MayRead("service", anyText), consulapi.MayRead("node", anyText))
+	return err == nil && !slices.Contains(allowed, false)
 }
 
 func adviseOnDenied(patterns []string) Result {

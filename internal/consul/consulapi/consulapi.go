@@ -30,12 +30,15 @@ type Agent struct {
 // New returns a client for the endpoint. It contacts nothing and reads no
 // file: the token file is read for each request, and the TLS files for each
 // connection. A token in QueryOptions replaces the endpoint's.
-func New(agent endpoint.Endpoint) (*Agent, error) {
+func New(agent endpoint.Endpoint) (*Agent, error) { return NewWithLimit(agent, MaxConnections) }
+
+// NewWithLimit is New for a client with another number of connections.
+func NewWithLimit(agent endpoint.Endpoint, connections int) (*Agent, error) {
 	transport, base, err := agent.Transport("Consul")
 	if err != nil {
 		return nil, err
 	}
-	transport.MaxConnsPerHost, transport.MaxIdleConnsPerHost, transport.IdleConnTimeout = MaxConnections, MaxConnections, idleTimeout
+	transport.MaxConnsPerHost, transport.MaxIdleConnsPerHost, transport.IdleConnTimeout = connections, connections, idleTimeout
 	settings := &api.Config{
 		Scheme: base.Scheme, Address: base.Host, PathPrefix: strings.TrimRight(base.Path, "/"),
 		// consul/api fills an empty token from the environment.

@@ -18,31 +18,41 @@ const maxQuestions = 64
 // servers may still enforce them.
 var ErrACLsOff = errors.New("ACL support disabled")
 
-type question struct{ Resource, Segment, Access string }
+// Question asks for one right, such as "write" on the "service" named by Segment.
+type Question struct{ Resource, Segment, Access string }
+
+// MayRead asks for the right to read a resource.
+func MayRead(resource, name string) Question {
+	return Question{Resource: resource, Segment: name, Access: "read"}
+}
 
 // MayWrite reports for each service whether the token has service:write on it.
-// An empty token means the endpoint's.
-//
-// It asks the endpoint behind Consul's own UI, since the only public way to
-// learn this is to have a certificate signed. A client agent answers from its
-// cache of tokens and policies, which by default is up to 30 s old.
 func (a *Agent) MayWrite(ctx context.Context, token string, services ...string) ([]bool, error) {
+	questions := make([]Question, len(services))
+	for i, service := range services {
+		questions[i] = Question{Resource: "service", Segment: service, Access: "write"}
+	}
+	return a.Allowed(ctx, token, questions...)
+}
+
+// Allowed answers each question for a token. An empty token means the endpoint's.
+//
+// It asks the endpoint behind Consul's own UI, since the only public way to learn of a
+// right is to use it. A client agent answers from its cache of tokens and policies,
+// which by default is up to 30 s old.
+func (a *Agent) Allowed(ctx context.Context, token string, questions ...Question) ([]bool, error) {
 	var allowed []bool
-	for batch := range slices.Chunk(services, maxQuestions) {
-		questions := make([]question, len(batch))
-		for i, service := range batch {
-			questions[i] = question{Resource: "service", Segment: service, Access: "write"}
-		}
+	for batch := range slices.Chunk(questions, maxQuestions) {
 		var answers []struct {
 			Segment string
 			Allow   bool
 		}
-		if err := a.post(ctx, "/v1/internal/acl/authorize", token, questions, &answers); err != nil {
+		if _, err := a.Read(ctx, Request{Path: "/v1/internal/acl/authorize", Token: token, Body: batch}, &answers); err != nil {
 			return nil, markACLsOff(err)
 		}
-		for i, service := range batch {
-			if i >= len(answers) || answers[i].Segment != service {
-				return nil, fmt.Errorf("%w: it does not say what the token may do with service %q", ErrBadReply, service)
+		for i, question := range batch {
+			if i >= len(answers) || answers[i].Segment != question.Segment {
+				return nil, fmt.Errorf("%w: it does not say what the token may do with %s %q", ErrBadReply, question.Resource, question.Segment)
 			}
 			allowed = append(allowed, answers[i].Allow)
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -33,23 +34,27 @@ func (g Group) PIDs() ([]int, error) {
 	return pids, err
 }
 
-// Kill ends every process of the task and returns when they are gone.
+// Kill ends every process of the task but those to spare, and returns when they are gone.
 //
 // It freezes them first, so that none forks away or frees its pid for another
 // process. Unlike cgroup.kill, that works on v1 and on every v2 kernel.
-func (g Group) Kill() error {
+func (g Group) Kill(spare ...int) error {
 	if !g.Enabled() {
 		return nil
+	}
+	victims := func() ([]int, error) {
+		pids, err := g.PIDs()
+		return slices.DeleteFunc(pids, func(pid int) bool { return slices.Contains(spare, pid) }), err
 	}
 	// Whoever froze the cgroup last may have crashed before thawing it.
 	g.freeze(false)
 	return retry(func() (bool, error) {
-		if pids, err := g.PIDs(); err != nil || len(pids) == 0 {
+		if pids, err := victims(); err != nil || len(pids) == 0 {
 			return true, err
 		}
 		g.freeze(true)
 		defer g.freeze(false)
-		pids, err := g.PIDs()
+		pids, err := victims()
 		if err != nil {
 			return true, err
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -135,11 +136,11 @@ func (r Ref) AwaitEnd() bool {
 	return true
 }
 
-// KillDescendants sends SIGKILL to all that run beneath a shim, and counts them.
-func KillDescendants(shim int) (killed int, err error) {
+// KillDescendants sends SIGKILL to all that run beneath a shim but those to spare, and counts them.
+func KillDescendants(shim int, spare ...int) (killed int, err error) {
 	found, err := descendants(shim)
 	for _, p := range found {
-		if KillWithGroup(p, shim) {
+		if !slices.Contains(spare, p.PID) && KillWithGroup(p, shim) {
 			killed++
 		}
 	}

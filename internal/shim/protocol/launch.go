@@ -18,6 +18,7 @@ type Spec struct {
 	sandbox.Config
 
 	AllocID string
+	// Command is empty for a task that is only a proxy.
 	Command string
 	Args    []string
 	// Env gains HOME, USER, LOGNAME and TMPDIR, unless the job set them.
@@ -30,6 +31,8 @@ type Spec struct {
 
 	DNS       *sandbox.DNS
 	Resources cgroup.Resources
+	// Proxy is nil for a task without one.
+	Proxy *ProxyConfig
 
 	// Event, if set, is told what the job should know of a start that has succeeded.
 	Event func(message string) `json:"-"`

@@ -24,7 +24,9 @@ import (
 //
 // A connection carries one request and its reply, each a line of JSON. An exec
 // gets a second reply when its command ends, and ends if the connection does.
-const Version = 1
+//
+// Version 2 adds the operations on a proxy.
+const Version = 2
 
 // Operation is what a request asks for.
 type Operation string
@@ -37,6 +39,11 @@ const (
 	OpStop    Operation = "stop"
 	OpRestart Operation = "restart"
 	OpExec    Operation = "exec"
+
+	// OpConfigureProxy brings a snapshot, and a socket on which the proxy reports.
+	OpConfigureProxy Operation = "configure_proxy"
+	// OpProxyReport brings only the socket.
+	OpProxyReport Operation = "proxy_report"
 )
 
 // Request goes from the plugin to a shim.
@@ -55,6 +62,8 @@ type Request struct {
 	TTY    bool `json:"tty,omitempty"`
 	Height int  `json:"height,omitempty"`
 	Width  int  `json:"width,omitempty"`
+	// Listeners is all that the proxy should have from now on.
+	Listeners []Listener `json:"listeners,omitempty"`
 }
 
 // Reply answers a Request.

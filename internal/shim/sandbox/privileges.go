@@ -3,14 +3,15 @@ package sandbox
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
 
 // dropPrivileges arranges that no program started from this thread gets a
-// capability, even as root, or gains anything from a setuid file. The thread
-// keeps its own, which it needs to switch its children's user.
-func dropPrivileges(privileged, lowPorts bool) error {
+// capability beyond keep, even as root, or gains anything from a setuid file. The
+// thread keeps its own, which it needs to switch its children's user.
+func dropPrivileges(privileged bool, keep ...uintptr) error {
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
 		return fmt.Errorf("set no_new_privs: %w", err)
 	}
@@ -19,7 +20,7 @@ func dropPrivileges(privileged, lowPorts bool) error {
 	if err := unix.Capget(&header, &sets[0]); err != nil {
 		return fmt.Errorf("read capabilities: %w", err)
 	}
-	if lowPorts && sets[0].Permitted&(1<<unix.CAP_NET_BIND_SERVICE) == 0 {
+	if slices.Contains(keep, unix.CAP_NET_BIND_SERVICE) && sets[0].Permitted&(1<<unix.CAP_NET_BIND_SERVICE) == 0 {
 		return errors.New("allow_low_ports is set, but the Nomad client has no CAP_NET_BIND_SERVICE to pass on")
 	}
 	// Clearing the inheritable set clears the ambient one too.
@@ -31,7 +32,7 @@ func dropPrivileges(privileged, lowPorts bool) error {
 		return nil
 	}
 	for capability := uintptr(0); ; capability++ {
-		if lowPorts && capability == unix.CAP_NET_BIND_SERVICE {
+		if slices.Contains(keep, capability) {
 			continue
 		}
 		switch err := unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0); {

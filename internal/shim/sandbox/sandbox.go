@@ -166,10 +166,8 @@ func (s *Sandbox) do(f func()) {
 func (s *Sandbox) confineThread(logs []*os.File) error {
 	c := s.config
 	s.dir = filepath.Join(c.AllocDir, c.Task)
-	if c.NetworkNamespace != "" {
-		if err := joinNetwork(c.NetworkNamespace); err != nil {
-			return fmt.Errorf("join network namespace %s: %w", c.NetworkNamespace, err)
-		}
+	if err := s.joinNetwork(); err != nil {
+		return err
 	}
 	if s.privileged {
 		if err := unshareMounts(); err != nil {
@@ -201,7 +199,11 @@ func (s *Sandbox) confineThread(logs []*os.File) error {
 		return err
 	}
 	unix.Umask(c.umask())
-	if err := dropPrivileges(s.privileged, c.LowPorts); err != nil {
+	var keep []uintptr
+	if c.LowPorts {
+		keep = []uintptr{unix.CAP_NET_BIND_SERVICE}
+	}
+	if err := dropPrivileges(s.privileged, keep...); err != nil {
 		return err
 	}
 	if c.Landlock {
@@ -212,12 +214,19 @@ func (s *Sandbox) confineThread(logs []*os.File) error {
 	return nil
 }
 
-func joinNetwork(path string) error {
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
-	if err != nil {
-		return err
+func (s *Sandbox) joinNetwork() error {
+	path := s.config.NetworkNamespace
+	if path == "" {
+		return nil
 	}
-	return errors.Join(unix.Setns(fd, unix.CLONE_NEWNET), unix.Close(fd))
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	if err == nil {
+		err = errors.Join(unix.Setns(fd, unix.CLONE_NEWNET), unix.Close(fd))
+	}
+	if err != nil {
+		return fmt.Errorf("join network namespace %s: %w", path, err)
+	}
+	return nil
 }
 
 // sharePipe lets the task reopen a log pipe for writing. It goes by group, so

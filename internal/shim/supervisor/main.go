@@ -43,11 +43,14 @@ func Main() int {
 	if c.Receive(&l) != nil {
 		return 1 // the plugin died first, so nobody wants this task
 	}
+	if files := c.TakeFiles(); l.Proxy != nil && len(files) == 1 {
+		l.Proxy.Snapshot = files[0]
+	}
 	// This fails once the start is over, when nobody asks any more.
 	l.Progress = func(step string) { _ = c.Send(protocol.LaunchReport{Step: step}) }
 	var report protocol.LaunchReport
 	s, err := newSupervisor(l)
-	if err == nil {
+	if err == nil && s.hasProgram() {
 		notices := s.sandbox.Notices()
 		if err = s.startTask(); err == nil {
 			report.Notices = notices
@@ -89,6 +92,12 @@ func newSupervisor(l protocol.Launch) (*supervisor, error) {
 		return nil, fmt.Errorf("prepare the shim's directory in state_dir: %w", err)
 	}
 	var err error
+	if l.Proxy != nil {
+		l.Progress("start the proxy")
+		if s.proxy, err = startProxy(l); err != nil || l.Command == "" {
+			return s, err
+		}
+	}
 	if s.sandbox, err = sandbox.New(l.Config, os.Stdout, os.Stderr); err != nil {
 		return nil, err
 	}

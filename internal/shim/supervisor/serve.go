@@ -93,8 +93,11 @@ func (s *supervisor) handle(c call) {
 			return
 		}
 	case protocol.OpStop:
-		s.stopping = true
-		s.terminate(c.Signal, c.Timeout)
+		s.stop(c.Signal, c.Timeout)
+	case protocol.OpConfigureProxy:
+		err = s.proxy.configure(c)
+	case protocol.OpProxyReport:
+		err = s.proxy.report(c)
 	case protocol.OpSignal:
 		err = s.signal(c.Signal)
 	case protocol.OpNotify:

@@ -20,6 +20,9 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
+// graceTimeout stands in for kill_timeout when the task ends without Nomad's asking.
+const graceTimeout = 5 * time.Second
+
 // supervisor is the shim's state. Only run's goroutine changes it, and only
 // that goroutine starts and reaps children, so a pid in here is never stale.
 type supervisor struct {
@@ -29,6 +32,7 @@ type supervisor struct {
 	sandbox  *sandbox.Sandbox
 	command  sandbox.Command
 	listener *net.UnixListener
+	proxy    proxy
 
 	childEnded chan os.Signal
 	republish  chan os.Signal
@@ -70,18 +74,42 @@ func (s *supervisor) startTask() error {
 	return err
 }
 
+// hasProgram is false for a task that is only a proxy.
+func (s *supervisor) hasProgram() bool { return s.sandbox != nil }
+
 // run supervises the task until it has ended and will not be restarted.
 func (s *supervisor) run() {
 	for again := true; again; again = s.startAgain() {
-		for s.pid != 0 {
+		for s.pid != 0 || !s.hasProgram() && !s.stopping {
 			s.step()
 		}
 		s.killLeftovers()
+	}
+	if s.proxy.exists() {
+		s.endProxy()
 	}
 	// If state_dir is full, a plugin that is attached still hears the result.
 	_ = s.dir.WriteJSON(protocol.ExitFile, protocol.StoredExit{Version: protocol.Version, Exit: &s.exit})
 	for _, c := range s.waiting {
 		answer(c, protocol.Reply{Exit: &s.exit})
+	}
+}
+
+// endProxy lets the proxy finish its connections, for as long as the stop allows.
+func (s *supervisor) endProxy() {
+	if !s.stopping {
+		s.stop(unix.SIGTERM, graceTimeout)
+	}
+	for s.proxy.drain(); s.proxy.pid != 0 && time.Now().Before(s.killAt); {
+		s.step()
+	}
+	s.proxy.kill()
+	s.proxy.pid = 0 // so that it is no longer spared
+	s.killLeftovers()
+	if s.proxy.failure != "" {
+		s.exit = protocol.Failure(s.proxy.failure)
+	} else if !s.hasProgram() {
+		s.exit = protocol.Exit{At: time.Now()}
 	}
 }
 
@@ -99,7 +127,22 @@ func (s *supervisor) step() {
 		_ = s.signal(unix.SIGKILL) // it is our child, and not yet reaped
 	case <-s.republish:
 		_ = s.publish() // the plugin asks again
+	case <-s.proxy.restartTimer:
+		s.proxy.restart()
+	case <-s.proxy.closeTimer:
+		s.proxy.closeListeners()
+	case err := <-s.proxy.ready:
+		s.proxy.answered(err)
 	}
+	if s.proxy.failure != "" && !s.stopping {
+		s.stop(unix.SIGTERM, graceTimeout)
+	}
+}
+
+func (s *supervisor) stop(sig syscall.Signal, timeout time.Duration) {
+	s.stopping = true
+	s.proxy.stopInbound()
+	s.terminate(sig, timeout)
 }
 
 func (s *supervisor) signal(sig syscall.Signal) error {
@@ -151,8 +194,7 @@ func (s *supervisor) startAgain() bool {
 	err := protocol.ErrNotRunning
 	if !s.stopping && (len(s.restarting) > 0 || s.diedOfNotify()) {
 		if len(s.restarting) == 0 {
-			// In the background, since the log pipe may be full.
-			go fmt.Fprintf(os.Stderr, "%s: %s killed the process instead of reloading it, so it was started again\n", nomad.PluginName, unix.SignalName(s.notified))
+			logLine("%s killed the process instead of reloading it, so it was started again", unix.SignalName(s.notified))
 		}
 		if err = s.startTask(); err != nil {
 			s.exit = protocol.Failure("restart with the new certificate: " + err.Error())
@@ -184,6 +226,8 @@ func (s *supervisor) reap() (remain bool) {
 			// A shell whose child was killed exits with the same code.
 			exit.OOMKilled = exit.Code == 128+int(unix.SIGKILL) && !s.killed && s.ref.Cgroup.OOMKills() > s.oomKills
 			s.pid, s.exit = 0, exit
+		} else if pid == s.proxy.pid {
+			s.proxy.died(describe(status))
 		} else if ended, ok := s.sessions[pid]; ok {
 			delete(s.sessions, pid)
 			answer(ended.owner, protocol.Reply{Exit: &exit})
@@ -191,19 +235,32 @@ func (s *supervisor) reap() (remain bool) {
 	}
 }
 
-// killLeftovers ends all that the main process left. As a subreaper we have a child
+func describe(status unix.WaitStatus) string {
+	if status.Signaled() {
+		return "was killed by " + unix.SignalName(status.Signal())
+	}
+	return fmt.Sprintf("exited with code %d", status.ExitStatus())
+}
+
+// logLine writes to the task's log in the background, since the pipe may be full.
+func logLine(format string, args ...any) {
+	go fmt.Fprintf(os.Stderr, nomad.PluginName+": "+format+"\n", args...)
+}
+
+// killLeftovers ends all that the main process left, and spares the proxy. As a subreaper we have a child
 // for as long as we have any descendant, however it detached itself.
 func (s *supervisor) killLeftovers() {
 	// What outlives SIGKILL is in uninterruptible sleep and will run no further.
-	if errors.Is(s.ref.Cgroup.Kill(), cgroup.ErrSurvivors) {
+	if errors.Is(s.ref.Cgroup.Kill(s.proxy.pid), cgroup.ErrSurvivors) {
 		return
 	}
 	wait.Poll(proc.Timeout, func() bool {
 		if !s.reap() {
 			return true
 		}
-		_, _ = proc.KillDescendants(s.ref.PID) // only reap says when none is left
-		return !s.reap()
+		killed, err := proc.KillDescendants(s.ref.PID, s.proxy.pid)
+		// Only reap can prove that none is left, but not while the proxy is.
+		return !s.reap() || s.proxy.pid != 0 && killed == 0 && err == nil
 	})
 }
 

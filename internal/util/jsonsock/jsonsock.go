@@ -51,6 +51,19 @@ func FromFile(f *os.File, limit int64) (*Conn, error) {
 	return New(socket, limit), nil
 }
 
+// Pair returns a connection, and its other end for another process.
+func Pair(limit int64) (ours *Conn, theirs *os.File, err error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	theirs = os.NewFile(uintptr(pair[1]), "socket")
+	if ours, err = FromFile(os.NewFile(uintptr(pair[0]), "socket"), limit); err != nil {
+		return nil, nil, errors.Join(err, theirs.Close())
+	}
+	return ours, theirs, nil
+}
+
 // Send writes one message.
 func (c *Conn) Send(message any, files ...*os.File) error {
 	line, err := json.Marshal(message)

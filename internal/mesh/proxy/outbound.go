@@ -1,0 +1,258 @@
+package proxy
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
+)
+
+const (
+	// failingFor is how long an instance that failed a connection is tried last.
+	failingFor = 10 * time.Second
+	// retryWindow covers the other proxy's wait for its program. A reset that comes
+	// later ends a connection that had been accepted.
+	retryWindow = 3 * defaultConnectTimeout
+)
+
+// upstream is what the proxy remembers of one destination.
+type upstream struct {
+	counters
+
+	turn atomic.Uint64
+
+	mu          sync.Mutex
+	connections map[netip.AddrPort]int
+	failedAt    map[netip.AddrPort]time.Time
+}
+
+func newUpstream() *upstream {
+	u := &upstream{connections: map[netip.AddrPort]int{}, failedAt: map[netip.AddrPort]time.Time{}}
+	u.turn.Store(uint64(rand.Uint32())) // or every proxy's first connection would go to the same instance
+	return u
+}
+
+func (u *upstream) attempts(route mesh.Route) []mesh.Attempt {
+	turn := u.turn.Add(1)
+	if route.Balancing == mesh.Random {
+		turn = rand.Uint64()
+	}
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for instance, at := range u.failedAt {
+		if time.Since(at) > failingFor {
+			delete(u.failedAt, instance)
+		}
+	}
+	return route.Attempts(turn, func(instance netip.AddrPort) mesh.Load {
+		return mesh.Load{Open: u.connections[instance], Failing: !u.failedAt[instance].IsZero()}
+	})
+}
+
+func (u *upstream) opened(instance netip.AddrPort) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.connections[instance]++
+}
+
+func (u *upstream) closed(instance netip.AddrPort) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.connections[instance]--; u.connections[instance] == 0 {
+		delete(u.connections, instance)
+	}
+}
+
+func (u *upstream) markFailing(instance netip.AddrPort) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.failedAt[instance] = time.Now()
+}
+
+// acceptOutbound runs in the accept loop, since the kernel names a caller's user only
+// while that still has its socket.
+func (s *server) acceptOutbound(c *config, listener *mesh.Upstream, program *socket) {
+	u := c.upstreams[listener.Destination.String()]
+	if err := c.checkUser(listener, program); err != nil {
+		u.denied.Add(1)
+		s.log.printf("denied %s -> %s: %v", c.Service, listener.Destination, err)
+		program.abort()
+		return
+	}
+	if refusal := s.admit(&u.counters, listener.MaxConnections); refusal != "" {
+		s.log.printf("refused %s -> %s: %s", c.Service, listener.Destination, refusal)
+		program.abort()
+		return
+	}
+	s.work.Go(func() {
+		route, _ := c.Route(listener.Destination)
+		o := &outbound{server: s, upstream: u, route: route, attempts: u.attempts(route)}
+		if o.dial(nil) != nil {
+			program.abort()
+			s.release(&u.counters)
+			return
+		}
+		s.relay(program, o, &u.counters, func() {
+			u.closed(o.instance.Address)
+			s.release(&u.counters)
+		})
+	})
+}
+
+func (c *config) checkUser(listener *mesh.Upstream, conn *socket) error {
+	if !listener.CheckUser {
+		return nil
+	}
+	uid, err := peerUID(conn)
+	if err == nil && !slices.Contains(c.DynamicUsers, uid) && !slices.Contains(listener.UIDs, uid) {
+		return fmt.Errorf("the caller, uid %d, is not a dynamic user of this allocation; to admit all of that user's processes, list it in the upstream's users", uid)
+	}
+	return err
+}
+
+// outbound is the stream to an upstream. Until a byte has passed in either direction,
+// a failure moves it to the next instance.
+type outbound struct {
+	server   *server
+	upstream *upstream
+
+	// mu is held while dialling, so the program's first bytes wait for the result.
+	mu       sync.Mutex
+	route    mesh.Route
+	attempts []mesh.Attempt
+	instance mesh.Attempt
+	dialedAt time.Time
+	used     bool
+
+	// settled is set by the reader once the first read is over.
+	settled bool
+
+	current atomic.Pointer[secured]
+	aborted atomic.Bool
+}
+
+// dial tries the remaining instances, and reports a failure of them all. cause is why
+// the last one failed.
+func (o *outbound) dial(cause error) error {
+	c := o.server.config.Load()
+	refusal := cmp.Or(o.route.Refusal, c.TLS.Outgoing.Refusal)
+	for refusal == "" && len(o.attempts) > 0 && !o.aborted.Load() {
+		attempt := o.attempts[0]
+		o.attempts = o.attempts[1:]
+		o.upstream.opened(attempt.Address)
+		secure, err := o.connect(c, attempt)
+		if err != nil {
+			o.upstream.closed(attempt.Address)
+			o.upstream.markFailing(attempt.Address)
+			cause = fmt.Errorf("instance %s: %w", attempt.Address, neterr.Plain(err))
+			continue
+		}
+		if old := o.current.Swap(&secure); old != nil {
+			old.abort()
+			o.upstream.closed(o.instance.Address)
+		}
+		if o.instance, o.dialedAt = attempt, time.Now(); o.aborted.Load() {
+			secure.abort()
+		}
+		return nil
+	}
+	switch {
+	case refusal != "":
+		cause = errors.New(refusal)
+	case cause == nil:
+		cause = noInstances(o.route)
+	}
+	o.upstream.failed.Add(1)
+	o.server.log.printf("failed %s -> %s: %v", c.Service, o.route.Destination, cause)
+	return cause
+}
+
+func noInstances(route mesh.Route) error {
+	if len(route.Targets) == 0 {
+		return errors.New("its instances are not known yet")
+	}
+	if problem := route.Targets[0].Problem; problem != "" {
+		return errors.New("it has no healthy instance: " + problem)
+	}
+	return errors.New("it has no healthy instance")
+}
+
+func (o *outbound) connect(c *config, attempt mesh.Attempt) (secured, error) {
+	deadline := time.Now().Add(cmp.Or(o.route.ConnectTimeout, defaultConnectTimeout))
+	conn, err := (&net.Dialer{Deadline: deadline}).DialContext(context.Background(), "tcp", attempt.Address.String())
+	if err != nil {
+		return secured{}, err
+	}
+	k := o.server.newSocket(conn)
+	secure := secured{tls.Client(k, c.tls.client(attempt)), k}
+	k.handshaking = true
+	if err := cmp.Or(k.SetDeadline(deadline), secure.Handshake(), k.SetDeadline(time.Time{})); err != nil {
+		_ = k.Close() // after the alert that says why
+		return secured{}, err
+	}
+	k.handshaking = false
+	return secure, nil
+}
+
+// Read finds out whether the instance took the connection. Under TLS 1.3 it judges
+// our certificate after our handshake has ended, and intentions later still.
+func (o *outbound) Read(data []byte) (int, error) {
+	for {
+		n, err := o.current.Load().Read(data)
+		if o.settled || !o.firstRead(n, err) {
+			return n, err
+		}
+	}
+}
+
+// firstRead reports whether it has moved to another instance.
+func (o *outbound) firstRead(n int, err error) (moved bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	// A write may have been told of the reset, which then reads as an ordinary end.
+	ended := errors.Is(err, io.EOF) && !o.current.Load().socket.wasReset()
+	if n > 0 || err == nil || ended || o.aborted.Load() || time.Since(o.dialedAt) > retryWindow {
+		o.upstream.ok.Add(1)
+	} else {
+		// This may be a denial, which is no reason to fail over to another service.
+		o.attempts = slices.DeleteFunc(o.attempts, func(a mesh.Attempt) bool { return o.used || a.Target != o.instance.Target })
+		cause := fmt.Errorf("instance %s ended the connection unanswered (%w); an intention may deny it, and that instance's log says why", o.instance.Address, neterr.Plain(err))
+		o.upstream.markFailing(o.instance.Address)
+		moved = o.dial(cause) == nil
+	}
+	if o.settled = !moved; o.settled {
+		o.route, o.attempts = mesh.Route{}, nil
+	}
+	return moved
+}
+
+// use returns the connection for good.
+func (o *outbound) use() *secured {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.used = true
+	return o.current.Load()
+}
+
+func (o *outbound) Write(data []byte) (int, error)    { return o.use().Write(data) }
+func (o *outbound) CloseWrite() error                 { return o.use().CloseWrite() }
+func (o *outbound) Close() error                      { return o.current.Load().Close() }
+func (o *outbound) SetReadDeadline(t time.Time) error { return o.current.Load().SetReadDeadline(t) }
+func (o *outbound) flush()                            { o.current.Load().flush() }
+
+func (o *outbound) abort() {
+	o.aborted.Store(true)
+	o.current.Load().abort()
+}

@@ -1,0 +1,134 @@
+package watch
+
+import (
+	"cmp"
+	"encoding/json"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+)
+
+// followIntentions wakes these queries at least once in blockFor, so this is a fallback.
+const rulesInterval = time.Minute
+
+// intention has the fields of every release. consul/api drops JWT, which would fail open.
+type intention struct {
+	SourcePartition, SourceNS, SourceName string
+	SourcePeer, SourceSamenessGroup       string
+	DestinationName                       string
+	Action                                string
+	Precedence                            int
+	Permissions                           []json.RawMessage
+	JWT                                   *struct{ Providers []json.RawMessage }
+}
+
+func rulesQuestion(class, service string) question[[]mesh.Rule] {
+	return question[[]mesh.Rule]{
+		queryKey: queryKey{"intentions " + service, class},
+		schedule: schedule{operation: "intentions", pool: rulePool, interval: rulesInterval, followsIntentions: true},
+		read: func(c *call) ([]mesh.Rule, error) {
+			var matches map[string][]intention
+			err := c.get("/v1/connect/intentions/match", url.Values{"by": {"destination"}, "name": {service}}, &matches)
+			if _, listed := matches[service]; err == nil && !listed {
+				err = errNotConsuls
+			}
+			return rulesFrom(matches[service]), err
+		},
+	}
+}
+
+func rulesFrom(intentions []intention) (rules []mesh.Rule) {
+	slices.SortStableFunc(intentions, func(a, b intention) int { return cmp.Compare(b.Precedence, a.Precedence) })
+	for _, i := range intentions {
+		rule := mesh.Rule{Partition: i.SourcePartition, Namespace: cmp.Or(i.SourceNS, "default"), Source: i.SourceName, Destination: i.DestinationName, Action: mesh.Deny}
+		if rule.Partition == "default" {
+			rule.Partition = ""
+		}
+		switch {
+		case i.SourcePeer != "":
+			continue // a peer's callers have another trust domain, and never get this far
+		case len(i.Permissions) > 0:
+			rule.Refusal = "has HTTP permissions, which this proxy cannot check"
+		case i.JWT != nil && len(i.JWT.Providers) > 0:
+			rule.Refusal = "requires a JWT, which this proxy cannot check"
+		case i.Action == string(mesh.Allow):
+			rule.Action = mesh.Allow
+		}
+		if i.SourceSamenessGroup != "" {
+			// Consul does not say which partitions are in the group.
+			if rule.Partition = mesh.Wildcard; rule.Action == mesh.Allow {
+				continue
+			}
+		}
+		rules = append(rules, rule)
+	}
+	return rules
+}
+
+// defaultQuestion asks the agent about a caller that no intention can name. No other
+// call heeds default_intention_policy. The answer is empty if Consul will not say.
+func defaultQuestion(trustDomain string) question[mesh.Action] {
+	return question[mesh.Action]{
+		queryKey: queryKey{name: "default " + trustDomain},
+		schedule: schedule{operation: "intentions", pool: rulePool, interval: rulesInterval, followsIntentions: true},
+		read: func(c *call) (mesh.Action, error) {
+			request := struct{ Target, ClientCertURI string }{c.service, "spiffe://" + trustDomain + "/ns/" + noSuchName + "/dc/dc1/svc/" + noSuchName}
+			var reply struct {
+				Authorized bool
+				Reason     string
+			}
+			switch err := c.post("/v1/agent/connect/authorize", nil, request, &reply); {
+			case isNotFound(err):
+				return "", nil
+			case err != nil, strings.HasPrefix(reply.Reason, "Matched"):
+				return "", err
+			case reply.Authorized:
+				return mesh.Allow, nil
+			default:
+				return mesh.Deny, nil
+			}
+		},
+	}
+}
+
+// intentions returns nil while they have never been known.
+func (b *builder) intentions() *mesh.Intentions {
+	rules, byDefault := ask(b.Watcher, rulesQuestion(b.class, b.task.Service)), ask(b.Watcher, defaultQuestion(b.self.TrustDomain))
+	if need(b, "read the intentions", rules); !rules.known {
+		return b.task.withDefault(b.previous.Intentions)
+	}
+	next := &mesh.Intentions{Rules: rules.value, ConsulDefault: byDefault.value}
+	switch {
+	case byDefault.known:
+	case b.previous.Intentions != nil:
+		next.ConsulDefault = b.previous.Intentions.ConsulDefault
+	case byDefault.pending() || !consul.IsTokenRefused(byDefault.err) && b.task.DefaultIntention == "":
+		need(b, "read the default for intentions", byDefault)
+	}
+	next = b.task.withDefault(next)
+	if next.Default == "" && !byDefault.pending() {
+		b.notef("Consul does not say whether intentions allow by default, so callers without one are denied; set default_intention_policy in the plugin's config")
+	}
+	for _, rule := range next.Rules {
+		if rule.Refusal != "" {
+			b.notef("The intention %s %s, so it denies", rule, rule.Refusal)
+		}
+	}
+	return next
+}
+
+// withDefault applies the node's setting. If that and Consul disagree, it is deny.
+func (t Task) withDefault(intentions *mesh.Intentions) *mesh.Intentions {
+	if intentions == nil {
+		return nil
+	}
+	next := *intentions
+	if next.Default = cmp.Or(t.DefaultIntention, next.ConsulDefault); next.ConsulDefault == mesh.Deny {
+		next.Default = mesh.Deny
+	}
+	return &next
+}

@@ -1,0 +1,264 @@
+package watch
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net"
+	"net/netip"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/address"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+)
+
+const registrationInterval = 2 * time.Second
+
+// registration is a proxy or a gateway in the local agent, with central settings merged in.
+type registration struct {
+	Kind, Service, Address string
+	Port                   int
+	Ports                  []json.RawMessage
+	Proxy                  struct {
+		DestinationServiceName, Mode                string
+		LocalServiceAddress, LocalServiceSocketPath string
+		LocalServicePort                            int
+		Config                                      proxyConfig
+		MeshGateway                                 struct{ Mode mesh.GatewayMode }
+		Upstreams                                   []registeredUpstream
+		EnvoyExtensions                             []struct{ Name string }
+		Expose                                      struct {
+			Checks bool
+			Paths  []struct {
+				ListenerPort, LocalPathPort int
+				Path, Protocol              string
+			}
+		}
+	}
+}
+
+type registeredUpstream struct {
+	DestinationType, DestinationName, Datacenter                string
+	DestinationNamespace, DestinationPartition, DestinationPeer string
+	DestinationPort                                             string
+	LocalBindAddress, LocalBindSocketPath, LocalBindSocketMode  string
+	LocalBindPort                                               int
+	CentrallyConfigured                                         bool
+	Config                                                      proxyConfig
+	MeshGateway                                                 struct{ Mode mesh.GatewayMode }
+}
+
+// proxyConfig is a free-form map, which Consul reads leniently: a number may be in
+// quotes, and a block may be a list of one.
+type proxyConfig map[string]json.RawMessage
+
+func (c proxyConfig) text(key string) (text string) {
+	if raw := c[key]; json.Unmarshal(raw, &text) != nil {
+		return string(raw)
+	}
+	return text
+}
+
+func (c proxyConfig) number(key string) (int, error) {
+	number, err := strconv.ParseUint(cmp.Or(c.text(key), "0"), 10, 31)
+	if err != nil {
+		return 0, fmt.Errorf("%s = %.32q is not a whole number", key, c.text(key))
+	}
+	return int(number), nil
+}
+
+func (c proxyConfig) block(key string) (block proxyConfig) {
+	if list := []proxyConfig(nil); json.Unmarshal(c[key], &list) == nil && len(list) > 0 {
+		return list[0]
+	}
+	_ = json.Unmarshal(c[key], &block) // it is absent
+	return block
+}
+
+// checkOverrides refuses Envoy's own configuration, which may be what secures a service.
+func (c proxyConfig) checkOverrides() error {
+	harmless := []string{"envoy_tracing_json", "envoy_listener_tracing_json", "envoy_stats_config_json", "envoy_extra_stats_sinks_json", "envoy_extra_static_clusters_json"}
+	for _, key := range slices.Sorted(maps.Keys(c)) {
+		overrides := strings.HasPrefix(key, "envoy_") && (strings.HasSuffix(key, "_json") || strings.HasSuffix(key, "_json_tpl"))
+		if overrides && c.text(key) != "" && !slices.Contains(harmless, key) {
+			return unsupported("the Envoy override %.64s", key)
+		}
+	}
+	return nil
+}
+
+func unsupported(format string, args ...any) error {
+	return errfix.With(fmt.Errorf(format+" is not supported", args...), "remove it, or keep Envoy for this service")
+}
+
+// registrationsQuestion is one poll for all sidecars, since the agent can block only for one.
+func registrationsQuestion(class string) question[map[string]registration] {
+	return question[map[string]registration]{
+		queryKey: queryKey{"registrations", class}, schedule: schedule{operation: "mesh", pool: rulePool, interval: registrationInterval},
+		read: func(c *call) (all map[string]registration, err error) {
+			err = c.get("/v1/agent/services", url.Values{"filter": {`Kind != ""`}}, &all)
+			return all, err
+		},
+	}
+}
+
+var errNotRegistered = errors.New("no sidecar is registered")
+
+// findRegistration goes by the ID that Nomad gives an allocation's services.
+func findRegistration(all map[string]registration, allocID, service string) (found registration, err error) {
+	var ids []string
+	var other error
+	for _, id := range slices.Sorted(maps.Keys(all)) {
+		switch r := all[id]; {
+		case !strings.HasPrefix(id, "_nomad-task-"+allocID+"-"):
+		case r.Kind == "connect-proxy" && r.Proxy.DestinationServiceName == service:
+			found, ids = r, append(ids, id)
+		case strings.HasSuffix(r.Kind, "-gateway"):
+			other = unsupported("being a gateway (%s)", r.Kind)
+		}
+	}
+	switch len(ids) {
+	case 0:
+		return found, cmp.Or(other, errNotRegistered)
+	case 1:
+		return found, nil
+	default:
+		return found, errfix.With(fmt.Errorf("%d sidecars of this allocation are registered for service %q: %q", len(ids), service, ids), "keep one")
+	}
+}
+
+// listeners returns err if the whole registration is refused, and refused for the
+// upstreams that it has left out.
+func (r registration) listeners() (l mesh.Listeners, refused []error, err error) {
+	p := r.Proxy
+	switch {
+	case p.Mode == "transparent":
+		return l, nil, unsupported("transparent proxying")
+	case len(p.EnvoyExtensions) > 0:
+		return l, nil, unsupported("the Envoy extension %.64q", p.EnvoyExtensions[0].Name)
+	case len(r.Ports) > 1:
+		return l, nil, unsupported("a service with several named ports")
+	case p.Expose.Checks:
+		return l, nil, errfix.With(errors.New("Expose.Checks is not supported"), "remove it from Consul's config entries, and set expose = true on each check in the job")
+	}
+	if err := p.Config.checkOverrides(); err != nil {
+		return l, nil, err
+	}
+	bindAddress := cmp.Or(p.Config.text("bind_address"), r.Address)
+	if p.LocalServicePort != 0 || p.LocalServiceSocketPath != "" {
+		if l.Inbound, err = r.inbound(bindAddress); err != nil {
+			return l, nil, err
+		}
+	}
+	for _, path := range p.Expose.Paths {
+		listen, listenErr := registeredAddress("", bindAddress, path.ListenerPort, netip.Addr{})
+		to, toErr := registeredAddress("", p.LocalServiceAddress, path.LocalPathPort, address.Loopback)
+		if err := cmp.Or(listenErr, toErr); err != nil {
+			return l, nil, fmt.Errorf("expose %.128q: %w", path.Path, err)
+		}
+		// Nomad copies a check's path as written, and only the path is matched.
+		text, _, _ := strings.Cut(path.Path, "?")
+		l.Exposed = append(l.Exposed, mesh.Expose{Listen: listen, Path: text, To: to, HTTP2: path.Protocol == "http2" || path.Protocol == "grpc"})
+	}
+	for _, u := range p.Upstreams {
+		if u.CentrallyConfigured || u.DestinationName == mesh.Wildcard {
+			continue
+		}
+		if upstream, err := u.upstream(p.MeshGateway.Mode); err != nil {
+			refused = append(refused, fmt.Errorf("upstream %.64q: %w", u.DestinationName, err))
+		} else {
+			l.Upstreams = append(l.Upstreams, upstream)
+		}
+	}
+	return l, refused, nil
+}
+
+func (r registration) inbound(bindAddress string) (*mesh.Inbound, error) {
+	p := r.Proxy
+	port, portErr := p.Config.number("bind_port")
+	timeout, timeoutErr := p.Config.number("local_connect_timeout_ms")
+	limit, limitErr := p.Config.number("max_inbound_connections")
+	listen, listenErr := registeredAddress("", bindAddress, cmp.Or(port, r.Port), netip.Addr{})
+	to, toErr := registeredAddress(p.LocalServiceSocketPath, p.LocalServiceAddress, p.LocalServicePort, address.Loopback)
+	inbound := &mesh.Inbound{Listen: listen, To: to, ConnectTimeout: time.Duration(timeout) * time.Millisecond, MaxConnections: limit}
+	return inbound, cmp.Or(portErr, timeoutErr, limitErr, listenErr, toErr)
+}
+
+func (u registeredUpstream) upstream(proxyMode mesh.GatewayMode) (upstream mesh.Upstream, err error) {
+	switch {
+	case u.DestinationPeer != "":
+		return upstream, unsupported("the cluster peer %.64q", u.DestinationPeer)
+	case !isDefault(u.DestinationNamespace) || !isDefault(u.DestinationPartition):
+		return upstream, unsupported("another namespace or partition")
+	case u.DestinationPort != "":
+		return upstream, unsupported("a named destination port")
+	}
+	timeout, timeoutErr := u.Config.number("connect_timeout_ms")
+	to := mesh.Destination{
+		Name: u.DestinationName, PreparedQuery: u.DestinationType == "prepared_query", MeshGateway: cmp.Or(u.MeshGateway.Mode, proxyMode),
+		Protocol: u.Config.text("protocol"), ConnectTimeout: time.Duration(timeout) * time.Millisecond,
+	}
+	if u.Datacenter != "" {
+		to.Datacenter, err = config.ParseDatacenter(u.Datacenter)
+	}
+	limits := u.Config.block("limits")
+	limit, limitErr := limits.number("max_connections")
+	central, centralErr := limits.number("MaxConnections") // as service-defaults spells it
+	listen, listenErr := registeredAddress(u.LocalBindSocketPath, u.LocalBindAddress, u.LocalBindPort, address.Loopback)
+	upstream = mesh.Upstream{Listen: listen, Destination: to, MaxConnections: cmp.Or(limit, central)}
+	if listen.IsSocket() {
+		mode, modeErr := strconv.ParseUint(cmp.Or(u.LocalBindSocketMode, "600"), 8, 9)
+		if upstream.SocketMode = fs.FileMode(mode); modeErr != nil {
+			return upstream, fmt.Errorf("%.16q is not a socket's mode", u.LocalBindSocketMode)
+		}
+	}
+	return upstream, cmp.Or(err, config.CheckServiceName(to.Name), u.Config.checkOverrides(), timeoutErr, limitErr, centralErr, listenErr)
+}
+
+func isDefault(name string) bool { return name == "" || name == "default" }
+
+func registeredAddress(socket, host string, port int, bareIP netip.Addr) (address.Address, error) {
+	if socket != "" {
+		return address.Parse("unix://"+socket, bareIP)
+	}
+	return address.Parse(net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(port)), bareIP)
+}
+
+// registeredListeners returns the listeners, or why there are none.
+func (b *builder) registeredListeners() (l mesh.Listeners, refusal string) {
+	all := ask(b.Watcher, registrationsQuestion(b.class))
+	if need(b, "read the sidecar's registration", all); !all.known {
+		return b.previous.Listeners, b.previous.Refusal
+	}
+	found, err := findRegistration(all.value, b.task.AllocID, b.task.Service)
+	if errors.Is(err, errNotRegistered) {
+		// Nomad removes it before a stop, and callers take a while to notice.
+		b.Waiting = cmp.Or(b.Waiting, errfix.With(fmt.Errorf("%w in Consul for service %q of this allocation", err, b.task.Service),
+			fmt.Sprintf("give the group a service of that name with a sidecar_service, and a token that reads %[1]s-sidecar-proxy, or put listeners in the proxy block", b.task.Service)))
+		return b.previous.Listeners, b.previous.Refusal
+	}
+	var refused []error
+	if err == nil {
+		l, refused, err = found.listeners()
+	}
+	if err == nil {
+		l, err = b.task.Check(l)
+	}
+	if err != nil {
+		b.refusef("the sidecar's registration: %w", err)
+		return mesh.Listeners{}, err.Error()
+	}
+	for _, err := range refused {
+		b.refusef("the sidecar's registration: %w", err)
+	}
+	return l, ""
+}

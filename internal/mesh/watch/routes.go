@@ -1,0 +1,269 @@
+package watch
+
+import (
+	"cmp"
+	"fmt"
+	"net/url"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+)
+
+const (
+	chainInterval = 10 * time.Second
+	// A prepared query cannot block.
+	preparedQueryInterval = 5 * time.Second
+)
+
+// chain is a compiled discovery chain. consul/api drops a target's Peer and Partition,
+// without which we would call the wrong service.
+type chain struct {
+	Protocol, StartNode string
+	Nodes               map[string]struct {
+		Type     string
+		Resolver struct {
+			ConnectTimeout string
+			Target         string
+			Failover       struct{ Targets []string }
+		}
+		LoadBalancer struct{ Policy string }
+	}
+	Targets map[string]chainTarget
+}
+
+type chainTarget struct {
+	Service, ServiceSubset, Namespace, Partition, Datacenter, Peer string
+
+	SNI         string
+	External    bool
+	MeshGateway struct{ Mode mesh.GatewayMode }
+	Subset      struct {
+		Filter      string
+		OnlyPassing bool
+	}
+}
+
+func chainQuestion(class string, to mesh.Destination, localDC string) question[chain] {
+	var overrides struct {
+		OverrideMeshGateway struct {
+			Mode mesh.GatewayMode `json:",omitempty"`
+		}
+		OverrideProtocol       string `json:",omitempty"`
+		OverrideConnectTimeout string `json:",omitempty"`
+	}
+	if overrides.OverrideMeshGateway.Mode, overrides.OverrideProtocol = to.MeshGateway, to.Protocol; to.ConnectTimeout > 0 {
+		overrides.OverrideConnectTimeout = to.ConnectTimeout.String()
+	}
+	datacenter := cmp.Or(to.Datacenter, localDC)
+	return question[chain]{
+		queryKey: queryKey{fmt.Sprintf("chain %q %q %q", to.Name, datacenter, overrides), class},
+		schedule: schedule{operation: "mesh", pool: localPool, blockBelow: blockingReads / 2, interval: chainInterval},
+		read: func(c *call) (chain, error) {
+			var reply struct{ Chain chain }
+			err := c.post("/v1/discovery-chain/"+to.Name, url.Values{"compile-dc": {datacenter}}, overrides, &reply)
+			if _, whole := reply.Chain.Nodes[reply.Chain.StartNode]; err == nil && !whole {
+				err = errNotConsuls
+			}
+			return reply.Chain, err
+		},
+	}
+}
+
+// route returns settled = false while a first answer is on its way. The last route
+// stays meanwhile, and wherever Consul cannot be read.
+func (b *builder) route(to mesh.Destination) (route mesh.Route, settled bool) {
+	previous, _ := b.previous.Route(to)
+	r := routeBuilder{builder: b, previous: previous}
+	if to.PreparedQuery {
+		route = r.preparedQuery(to)
+	} else {
+		route = r.discoveryChain(to)
+	}
+	if r.pending {
+		return previous, false
+	}
+	if route.Refusal != "" {
+		b.problemf("upstream %q: %s", to, route.Refusal)
+	}
+	return route, true
+}
+
+// routeBuilder builds one route.
+type routeBuilder struct {
+	*builder
+
+	previous mesh.Route
+	pending  bool
+}
+
+// want reports whether there is a value to use.
+func want[T any](r *routeBuilder, a answer[T]) bool {
+	r.pending = r.pending || a.pending()
+	return a.known
+}
+
+// unreadable keeps the last route, or says why there is none.
+func (r *routeBuilder) unreadable(err error) mesh.Route {
+	if len(r.previous.Targets) > 0 || r.previous.Refusal != "" || err == nil {
+		return r.previous
+	}
+	return mesh.Route{Destination: r.previous.Destination, Targets: []mesh.Target{{Name: r.previous.Destination.Name, Problem: err.Error()}}}
+}
+
+// mayRead returns an error unless Consul says that the token can read a service.
+func (r *routeBuilder) mayRead(service string) (rights targetRights, err error) {
+	a := ask(r.Watcher, targetRightsQuestion(r.token, service))
+	switch {
+	case !want(r, a):
+		return rights, cmp.Or(a.err, errNoAnswer)
+	case !a.value.service:
+		err = errfix.With(fmt.Errorf("%s lacks service:read on %q", r.tokenName(), service), readAllFix)
+		r.refusef("upstream %q: %w", r.previous.Destination, err)
+	}
+	return a.value, err
+}
+
+const readAllFix = `give it a service identity, or service_prefix "" and node_prefix "" with policy = "read"`
+
+func (r *routeBuilder) discoveryChain(to mesh.Destination) mesh.Route {
+	if _, err := r.mayRead(to.Name); err != nil {
+		return r.unreadable(err)
+	}
+	a := ask(r.Watcher, chainQuestion(r.class, to, r.self.Datacenter))
+	if !want(r, a) {
+		return r.unreadable(a.err)
+	}
+	route, targets, err := a.value.resolve(to)
+	if err != nil {
+		return mesh.Route{Destination: to, Refusal: err.Error()}
+	}
+	for _, t := range targets {
+		route.Targets = append(route.Targets, r.target(t))
+	}
+	return route
+}
+
+// resolve returns a route without its targets, and those in the order of failover.
+func (c chain) resolve(to mesh.Destination) (route mesh.Route, targets []chainTarget, err error) {
+	node := c.Nodes[c.StartNode]
+	if node.Type != "resolver" {
+		// To take the default route instead would misroute without a word.
+		return route, nil, unsupported("its service-%s", node.Type)
+	}
+	route.Destination = to
+	route.ConnectTimeout, _ = time.ParseDuration(node.Resolver.ConnectTimeout) // else the default
+	switch policy := node.LoadBalancer.Policy; {
+	case policy == "" || policy == "round_robin":
+	case policy == "least_request":
+		route.Balancing = mesh.LeastConnections
+	case policy == "random", c.Protocol == "tcp": // with no request to hash, Envoy picks at random too
+		route.Balancing = mesh.Random
+	default:
+		return route, nil, unsupported("the load balancing policy %.32q", policy)
+	}
+	for _, id := range append([]string{node.Resolver.Target}, node.Resolver.Failover.Targets...) {
+		switch t, listed := c.Targets[id]; {
+		case !listed:
+			return route, nil, errNotConsuls
+		case t.Peer != "":
+			return route, nil, unsupported("its target in the cluster peer %.64q", t.Peer)
+		case t.External:
+			return route, nil, unsupported("the ExternalSNI of service %.64q", t.Service)
+		case !isDefault(t.Namespace) || !isDefault(t.Partition):
+			return route, nil, unsupported("its target in another namespace or partition")
+		default:
+			targets = append(targets, t)
+		}
+	}
+	return route, targets, nil
+}
+
+func (r *routeBuilder) target(t chainTarget) mesh.Target {
+	// The identity is the target's, since a terminating gateway has a name of its own.
+	target := mesh.Target{Name: t.Service + "@" + t.Datacenter, SNI: t.SNI, Identity: identity.ServiceID(r.self.TrustDomain, t.Datacenter, t.Service).String()}
+	if t.ServiceSubset != "" {
+		target.Name = t.ServiceSubset + "." + target.Name
+	}
+	rights, err := r.mayRead(t.Service)
+	if err != nil {
+		return r.lastKnown(target, err)
+	}
+	a := ask(r.Watcher, healthQuestion(r.class, "connect/"+t.Service, t.Subset.Filter, t.Datacenter, r.self.Datacenter))
+	if !want(r, a) {
+		return r.lastKnown(target, a.err)
+	}
+	if len(a.value) == 0 && (!rights.sidecars || !rights.nodes) {
+		target.Problem = fmt.Sprintf("%s cannot read every node and %s-sidecar-proxy, and Consul hides what it cannot read; %s", r.tokenName(), t.Service, readAllFix)
+		r.notef("Upstream %q has no instances: %s", r.previous.Destination, target.Problem)
+	}
+	remote := t.Datacenter != r.self.Datacenter
+	mode := t.MeshGateway.Mode
+	if !remote || mode != mesh.GatewayLocal && mode != mesh.GatewayRemote {
+		target.Instances = r.instances(a.value, t.Subset.OnlyPassing, remote)
+		return target
+	}
+	gateways, err := r.gateways(t.Datacenter, mode)
+	if err != nil {
+		return r.lastKnown(target, err)
+	}
+	// TLS passes through a gateway, and the health that counts is still the target's.
+	if target.ViaGateway = true; anyUsable(a.value, t.Subset.OnlyPassing) {
+		if target.Instances = gateways; len(gateways) == 0 {
+			target.Problem = fmt.Sprintf("no %s mesh gateway is healthy", mode)
+		}
+	}
+	return target
+}
+
+// lastKnown gives a target the instances that it had before Consul failed to list them.
+func (r *routeBuilder) lastKnown(target mesh.Target, err error) mesh.Target {
+	for _, previous := range r.previous.Targets {
+		if previous.Name == target.Name && len(previous.Instances) > 0 {
+			target.Instances, target.ViaGateway = previous.Instances, previous.ViaGateway
+			return target
+		}
+	}
+	target.Problem = cmp.Or(err, errNoAnswer).Error()
+	return target
+}
+
+// queryResult is a prepared query's. It names no service if there is no such query.
+type queryResult struct {
+	Service, Namespace, Datacenter string
+	Nodes                          []healthEntry
+}
+
+func (r *routeBuilder) preparedQuery(to mesh.Destination) mesh.Route {
+	datacenter := cmp.Or(to.Datacenter, r.self.Datacenter)
+	a := ask(r.Watcher, question[queryResult]{
+		queryKey: queryKey{fmt.Sprintf("query %q %q", to.Name, datacenter), r.class},
+		// It may fail over to another datacenter.
+		schedule: schedule{operation: "mesh", pool: remotePool, interval: preparedQueryInterval},
+		read: func(c *call) (result queryResult, err error) {
+			if err = c.get("/v1/query/"+to.Name+"/execute", url.Values{"connect": {"true"}, "dc": {datacenter}}, &result); isNotFound(err) {
+				err = nil
+			}
+			sortEntries(result.Nodes) // Consul shuffles them
+			return result, err
+		},
+		isEmpty: func(result queryResult) bool { return len(result.Nodes) == 0 },
+	})
+	if !want(r, a) {
+		return r.unreadable(a.err)
+	}
+	result := a.value
+	target := mesh.Target{Name: to.Name, SNI: to.Name + ".default." + datacenter + ".query." + r.self.TrustDomain}
+	switch {
+	case result.Service == "":
+		target.Problem = "Consul has no such prepared query"
+	case !isDefault(result.Namespace) || len(result.Nodes) > 0 && result.Nodes[0].Service.PeerName != "":
+		return mesh.Route{Destination: to, Refusal: unsupported("its result in a cluster peer or another namespace").Error()}
+	default:
+		found := cmp.Or(result.Datacenter, datacenter)
+		target.Name, target.Identity = result.Service+"@"+found, identity.ServiceID(r.self.TrustDomain, found, result.Service).String()
+		target.Instances = r.instances(result.Nodes, false, found != r.self.Datacenter)
+	}
+	return mesh.Route{Destination: to, ConnectTimeout: to.ConnectTimeout, Targets: []mesh.Target{target}}
+}

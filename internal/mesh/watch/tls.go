@@ -1,0 +1,88 @@
+package watch
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+)
+
+// meshTLS is one direction of the mesh config entry.
+type meshTLS struct {
+	TLSMinVersion, TLSMaxVersion string
+	CipherSuites, ECDHCurves     []string
+}
+
+// tlsQuestion needs no right, so the whole node shares it.
+func tlsQuestion() question[mesh.TLS] {
+	return question[mesh.TLS]{
+		queryKey: queryKey{name: "mesh"},
+		schedule: schedule{operation: "mesh", pool: rulePool, interval: rulesInterval, followsIntentions: true},
+		read: func(c *call) (mesh.TLS, error) {
+			var entry struct {
+				TLS struct{ Incoming, Outgoing meshTLS }
+			}
+			err := c.get("/v1/config/mesh/mesh", nil, &entry)
+			// Before 1.10 there is no such entry.
+			if status, _ := errors.AsType[api.StatusError](err); isNotFound(err) || strings.Contains(status.Body, "invalid config entry kind") {
+				err = nil
+			}
+			return mesh.TLS{Incoming: entry.TLS.Incoming.settings("Incoming"), Outgoing: entry.TLS.Outgoing.settings("Outgoing")}, err
+		},
+	}
+}
+
+func (m meshTLS) settings(direction string) (s mesh.TLSSettings) {
+	refuse := func(key string, value any) mesh.TLSSettings {
+		return mesh.TLSSettings{Refusal: fmt.Sprintf("the mesh config entry has TLS.%s.%s = %q, which this proxy cannot meet", direction, key, value)}
+	}
+	versions := map[string]uint16{
+		"": 0, "TLS_AUTO": 0, "TLSv1_0": tls.VersionTLS10, "TLSv1_1": tls.VersionTLS11, "TLSv1_2": tls.VersionTLS12, "TLSv1_3": tls.VersionTLS13,
+	}
+	var known bool
+	if s.MinVersion, known = versions[m.TLSMinVersion]; !known {
+		return refuse("TLSMinVersion", m.TLSMinVersion)
+	}
+	if s.MaxVersion, known = versions[m.TLSMaxVersion]; !known || s.MaxVersion != 0 && s.MaxVersion < tls.VersionTLS12 {
+		return refuse("TLSMaxVersion", m.TLSMaxVersion)
+	}
+	// Each list says what is permitted, so a part of it will do.
+	for _, suite := range tls.CipherSuites() {
+		if slices.Contains(m.CipherSuites, suite.Name) {
+			s.CipherSuites = append(s.CipherSuites, suite.ID)
+		}
+	}
+	if len(m.CipherSuites) > 0 && len(s.CipherSuites) == 0 {
+		return refuse("CipherSuites", m.CipherSuites)
+	}
+	curves := map[string]tls.CurveID{
+		"X25519MLKEM768": tls.X25519MLKEM768, "X25519": tls.X25519, "P-256": tls.CurveP256, "P-384": tls.CurveP384, "P-521": tls.CurveP521,
+	}
+	for _, name := range m.ECDHCurves {
+		if curve, known := curves[name]; known {
+			s.Curves = append(s.Curves, uint16(curve))
+		}
+	}
+	if len(m.ECDHCurves) > 0 && len(s.Curves) == 0 {
+		return refuse("ECDHCurves", m.ECDHCurves)
+	}
+	return s
+}
+
+func (b *builder) tls() mesh.TLS {
+	entry := ask(b.Watcher, tlsQuestion())
+	if need(b, "read the mesh config entry", entry); !entry.known {
+		return b.previous.TLS
+	}
+	for _, refusal := range []string{entry.value.Incoming.Refusal, entry.value.Outgoing.Refusal} {
+		if refusal != "" {
+			b.problemf("%s", refusal)
+		}
+	}
+	return entry.value
+}
