@@ -32,6 +32,7 @@ job "mesh" {
     # Callers learn that an instance is going before it stops.
     shutdown_delay = "5s"
 
+    # Under ACLs, Nomad gives the task this service's token.
     service {
       name = "greeter"
       port = "mesh"
@@ -70,15 +71,8 @@ job "mesh" {
       port "greeter" {}
     }
 
-    # It takes no calls. Under ACLs, this has Nomad give the task the service's token.
-    service {
-      name = "visitor"
-      task = "visitor"
-      connect {
-        native = true
-      }
-    }
-
+    # It takes no calls, so it is not registered. Under ACLs it needs a token of its
+    # own or a rule, as any leaf task does: see docs/acl.md.
     task "visitor" {
       driver = "leaf"
       config {

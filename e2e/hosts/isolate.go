@@ -15,36 +15,48 @@ const (
 	Address   = "10.30.0.1"
 )
 
+// Leases is where CNI notes the address of each allocation in bridge mode.
+const Leases = "/var/run/cni"
+
 const isolatedVariable = "LEAF_E2E_ISOLATED"
 
-// Isolate runs this program again in a network namespace of its own, and returns only
-// there. Nomad's bridge and firewall rules then never touch this machine's. It does
-// nothing unless the caller is root.
+// Isolate runs this program again in network and mount namespaces of its own, and
+// returns only there. Nomad's bridge, firewall rules and CNI files then never touch
+// this machine's. It does nothing unless the caller is root.
 func Isolate() {
 	if os.Geteuid() != 0 {
 		return
 	}
-	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
-	cmd.Env, cmd.Stdin = append(os.Environ(), isolatedVariable+"=1"), os.Stdin
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Pdeathsig: syscall.SIGKILL}
-	inside := os.Getenv(isolatedVariable) != ""
-	if inside {
-		// Nomad's bridge gets a fixed address, or it would change with each allocation.
-		cmd = exec.Command("ip", "-batch", "-")
-		cmd.Stdin = strings.NewReader(strings.Join([]string{
-			"link set lo up", "link add " + Interface + " up type veth peer name far", "link set far up",
-			"address add " + Address + "/24 dev " + Interface, "link add nomad address 02:00:00:00:00:01 type bridge", "",
-		}, "\n"))
-	}
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	switch err := cmd.Run(); {
-	case err == nil && inside:
-	case err == nil:
-		os.Exit(0)
-	default:
-		if _, reported := errors.AsType[*exec.ExitError](err); !reported {
-			fmt.Fprintln(os.Stderr, "make a network namespace:", err)
+	var err error
+	if os.Getenv(isolatedVariable) != "" {
+		if err = furnish(); err == nil {
+			return
 		}
-		os.Exit(1)
+	} else {
+		cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
+		cmd.Env, cmd.Stdin, cmd.Stdout, cmd.Stderr = append(os.Environ(), isolatedVariable+"=1"), os.Stdin, os.Stdout, os.Stderr
+		cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS, Pdeathsig: syscall.SIGKILL}
+		if err = cmd.Run(); cmd.ProcessState != nil {
+			os.Exit(cmd.ProcessState.ExitCode())
+		}
 	}
+	fmt.Fprintln(os.Stderr, "make namespaces for the tests:", err)
+	os.Exit(1)
+}
+
+func furnish() error {
+	for _, dir := range []string{Leases, "/var/lib/cni", "/var/run/netns"} {
+		if err := errors.Join(os.MkdirAll(dir, 0o755), syscall.Mount("tmpfs", dir, "tmpfs", 0, "mode=0755"), syscall.Mount("", dir, "", syscall.MS_SHARED, "")); err != nil {
+			return err
+		}
+	}
+	cmd := exec.Command("ip", "-batch", "-")
+	// Nomad's bridge gets a fixed address, or that would change with each allocation.
+	cmd.Stderr, cmd.Stdin = os.Stderr, strings.NewReader(fmt.Sprintf(`link set lo up
+		link add %[1]s up type veth peer name far
+		link set far up
+		address add %[2]s/24 dev %[1]s
+		link add nomad address 02:00:00:00:00:01 type bridge
+`, Interface, Address))
+	return cmd.Run()
 }

@@ -28,12 +28,13 @@ func (w *world) databases(t *testing.T) {
 	}
 	w.intend(t, "shop", "postgres", allow)
 	w.intend(t, "shop", "redis", allow)
-	// PostgreSQL listens on a socket, as the docs recommend on the host's network.
-	postgres := fmt.Sprintf(`%[1]s/initdb -N -A trust -U postgres local/db && exec %[1]s/postgres -D local/db -h "" -k "$NOMAD_SECRETS_DIR" -c log_connections=on`, bins[0])
+	// PostgreSQL listens on a socket, as the docs recommend on the host's network. Its whole
+	// path would be too long for a socket.
+	postgres := fmt.Sprintf(`%[1]s/initdb -N -A trust -U postgres local/db && exec %[1]s/postgres -D local/db -h "" -k ../../secrets -c log_connections=on`, bins[0])
 	pgPort, redisPort, redisPlain := cluster.FreePort(t), cluster.FreePort(t), cluster.FreePort(t)
 	job := w.runGroup(t, w.agent, "databases",
 		w.leafTask(t, "postgres", "postgres", fmt.Sprintf(
-			"command = \"/bin/sh\"\nargs = [\"-c\", %q]\nproxy {\ninbound {\nlisten = %d\nto = \"unix://${NOMAD_SECRETS_DIR}/.s.PGSQL.5432\"\n}\n}", postgres, pgPort), "")+
+			"command = \"/bin/sh\"\nargs = [\"-c\", %q]\nproxy {\ninbound {\nlisten = %d\nto = \"unix://secrets/.s.PGSQL.5432\"\n}\n}", postgres, pgPort), "")+
 			w.leafTask(t, "redis", "redis", fmt.Sprintf(
 				"command = \"redis-server\"\nargs = [\"--bind\", \"127.0.0.1\", \"--port\", \"%d\"]\nproxy {\n%s}", redisPlain, inbound(redisPort, redisPlain)), ""))
 	register(t, w.Consul, consul.AgentServiceRegistration{Name: "postgres", Port: pgPort})
@@ -142,7 +143,7 @@ func (w *world) badCertificates(t *testing.T) {
 	impostors["another service's"] = w.ca.Service(t, "casino")
 	reached := make(chan string, 100)
 	for fault, cert := range impostors {
-		server := meshtest.Serve(meshtest.ListenTLS(t, cert), func(conn net.Conn) {
+		server := meshtest.Serve(meshtest.WithTLS(meshtest.Listen(t), cert), func(conn net.Conn) {
 			if n, _ := conn.Read(make([]byte, 1)); n > 0 {
 				reached <- fault
 			}

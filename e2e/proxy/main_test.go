@@ -73,8 +73,11 @@ func newWorld(t *testing.T) *world {
 	w.ConsulAgent, w.Consul = server, server.API
 
 	w.link = cluster.NewHTTPProxy(t, server.HTTPAddr)
-	w.servers = w.addClient(t, server, 0, fmt.Sprintf("issuer = \"servers\"\nmetrics_address = %q\nconsul { address = %q }", w.metrics, w.link.Addr))
-	w.agent = w.addClient(t, agent, 1, "")
+	// Both have a rule for the example, but only one lends its token to proxies.
+	token := w.ServiceToken(t, "visitor").SecretID
+	const rule = `allow { namespace = "default" job = "mesh*" services = ["visitor"] }`
+	w.servers = w.addClient(t, server, 0, fmt.Sprintf("issuer = \"servers\"\nmetrics_address = %q\nconsul { address = %q token = %q }\n%s", w.metrics, w.link.Addr, token, rule))
+	w.agent = w.addClient(t, agent, 1, fmt.Sprintf("allow_proxy = true\nconsul { token = %q }\n%s", token, rule))
 	w.servers.WaitReady(t)
 	w.agent.WaitReady(t)
 	w.dc2.WaitReady(t)
@@ -238,7 +241,10 @@ func register(t *testing.T, agent *consul.Client, r consul.AgentServiceRegistrat
 // instance registers a server within the test, which speaks mutual TLS itself and answers as id.
 func (w *world) instance(t *testing.T, r consul.AgentServiceRegistration) *meshtest.Server {
 	t.Helper()
-	server := meshtest.Serve(meshtest.ListenTLS(t, w.ca.Service(t, r.Name)), meshtest.Greet(cmp.Or(r.ID, r.Name)))
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", ":0") // the network is the test's own
+	testkit.Must(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+	server := meshtest.Serve(meshtest.WithTLS(listener, w.ca.Service(t, r.Name)), meshtest.Greet(cmp.Or(r.ID, r.Name)))
 	r.Port = server.Port()
 	register(t, w.Consul, r)
 	return server

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"testing"
 	"time"
+	"errors"
 
 	"crypto/tls"
 	consul "github.com/hashicorp/consul/api"
@@ -107,7 +108,7 @@ func (w *world) outages(t *testing.T) {
 
 // A system job stays on its node, so its allocation starts again from the disk.
 func (w *world) reboot(t *testing.T) {
-	w.intend(t, "daemon", "anchor", allow)
+	program := w.instance(t, consul.AgentServiceRegistration{Name: "anchor", Address: hosts.Address})
 	port := cluster.FreePort(t)
 	job := w.Run(t, fmt.Sprintf(`job "daemon" {
 		type = "system"
@@ -121,16 +122,22 @@ func (w *world) reboot(t *testing.T) {
 		}
 	}`, on(w.agent), sidecar("daemon", upstreams("anchor", 9000), ""), script("app", "exec @BIN@/plain -call 127.0.0.1:9000", ""),
 		w.leafTask(t, "own", "daemon", "command = \"@BIN@/plain\"\nargs = [\"-call\", "+strconv.Quote(local(port))+"]\nproxy {\n"+upstream("anchor", port, "")+"}", "")))
-	program := meshtest.Serve(meshtest.Listen(t), meshtest.Greet("anchor"))
-	listen := cluster.FreePort(t)
-	w.runProxy(t, w.servers, "anchor", "anchor", inbound(listen, program.Port()), "")
-	register(t, w.Consul, consul.AgentServiceRegistration{Name: "anchor", Address: hosts.Address, Port: listen})
 	connected := func(count int64) func() bool { return func() bool { return program.Open.Load() == count } }
-	job.Task(t, "app").WaitLog(t, "reply from anchor", 1)
+	app := job.Task(t, "app")
+	app.WaitLog(t, "reply from anchor", 1)
 	cluster.Until(t, "both programs to connect", connected(2))
 
 	w.agent.PowerOff(t)
 	cluster.Until(t, "their connections to end", connected(0))
+	// A real reboot empties /run.
+	namespace := "/var/run/netns/" + app.AllocID
+	testkit.Must(t, syscall.Unmount(namespace, syscall.MNT_DETACH))
+	testkit.Must(t, errors.Join(os.Remove(namespace), os.RemoveAll(hosts.Leases+"/nomad")))
 	w.agent.Start(t)
-	cluster.Until(t, "both programs to connect again", connected(2))
+	cluster.Until(t, "the program with listeners in its job to connect again", connected(1))
+
+	// Nomad does not write a sidecar's token again, and its own hook fails without one.
+	_, err := w.Nomad.Allocations().Stop(app.Alloc(t), nil)
+	testkit.Must(t, err)
+	job.Replacement(t, app).WaitLog(t, "reply from anchor", 1)
 }

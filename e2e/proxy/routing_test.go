@@ -54,8 +54,9 @@ func (w *world) discoveryChain(t *testing.T) {
 	t.Log("a prepared query")
 	w.intend(t, "asker", "oracle", allow)
 	w.reachable(t, "oracle")
-	_, _, err := w.Consul.PreparedQuery().Create(&consul.PreparedQueryDefinition{Name: "nearest", Service: consul.ServiceQuery{Service: "oracle"}}, nil)
-	testkit.Must(t, err)
+	// consul/api sends fields that Consul 1.7 refuses.
+	testkit.Must(t, w.ConsulAgent.Command(t, "curl", "-fsS", "--noproxy", "*", "-H", "X-Consul-Token: "+w.ConsulToken,
+		"-d", `{"Name": "nearest", "Service": {"Service": "oracle"}}`, w.ConsulAgent.HTTPAddr+"/v1/query").Run())
 	query := "upstreams {\ndestination_name = \"nearest\"\ndestination_type = \"prepared_query\"\nlocal_bind_port = 9000\n}"
 	w.runGroup(t, w.agent, "asker", sidecar("asker", query, "")+script("app", askInBash(9000, "first")+"; sleep 600", "")).Task(t, "app").WaitLog(t, "oracle: first", 1)
 }

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	consul "github.com/hashicorp/consul/api"
+	nomad "github.com/hashicorp/nomad/api"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
@@ -150,7 +151,11 @@ func (w *world) examples(t *testing.T) {
 	w.intend(t, "frontend", "backend", allow)
 	w.intend(t, "visitor", "greeter", allow)
 	sidecars := w.RunFile(t, "../../example/sidecar.nomad.hcl", "program="+w.plain, "driver=raw_exec")
-	native := w.RunFile(t, "../../example/mesh.nomad.hcl", "program="+w.plain)
+	hcl, err := os.ReadFile("../../example/mesh.nomad.hcl")
+	testkit.Must(t, err)
+	native := w.Submit(t, w.Parse(t, string(hcl), "program="+w.plain).Constrain(nomad.NewConstraint("${node.unique.name}", "=", w.agent.Name)))
+	withheld := w.runGroup(t, w.servers, "mesh2", w.leafTask(t, "proxy", "visitor", "proxy {}", `env { CONSUL_HTTP_TOKEN = "" }`))
+	withheld.Task(t, "proxy").WaitEvent(t, "lends the plugin's token to a proxy only with allow_proxy = true")
 	sidecars.Task(t, "frontend").WaitLog(t, "reply from backend: hello", 1)
 	native.Task(t, "visitor").WaitLog(t, "reply from greeter: hello", 1)
 }
@@ -198,7 +203,7 @@ func (w *world) refusals(t *testing.T) {
 	cases := []struct{ service, group, want string }{
 		{"wide", sidecar("wide", "upstreams {\ndestination_name = \"db\"\nlocal_bind_port = 9000\nlocal_bind_address = \"0.0.0.0\"\n}", "") + idle, "could call as this service"},
 		{"low", sidecar("low", upstreams("db", 80), "") + idle, "allow_low_ports"},
-		{"outside", sidecar("outside", "upstreams {\ndestination_name = \"db\"\nlocal_bind_socket_path = \"/run/db.sock\"\n}", "") + idle, "is not inside the allocation"},
+		{"outside", proxy("outside", "upstream {\nservice = \"db\"\nlisten = \"unix:///run/db.sock\"\n}", ""), "is not inside the allocation"},
 		{"narrow", proxy("narrow", upstream("db", cluster.FreePort(t), ""), fmt.Sprintf("env { CONSUL_HTTP_TOKEN = %q }", narrow)), `lacks service:read on "db"`},
 		{"taken", proxy("taken", inbound(taken, 8080), ""), "address already in use"},
 		{"lender", proxy("lender", "upstream {\nservice = \"db\"\nlisten = 9000\nusers = [\"81500\"]\n}", ""), "is a dynamic user"},

@@ -2,10 +2,7 @@ package start
 
 import (
 	"path"
-	"strings"
 	"testing"
-
-	consul "github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 )

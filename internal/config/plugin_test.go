@@ -19,7 +19,7 @@ func (e environment) get(name string) string { return e[name] }
 func TestPluginDefaults(t *testing.T) {
 	want := Plugin{
 		Issuer: IssuerAgent, StartTimeout: time.Minute, RotationWindow: 30 * time.Second, StateDir: DefaultStateDir(),
-		AllowCommands: true, AllowUsers: []string{"nobody"}, Sandbox: SandboxLandlock,
+		AllowCommands: true, AllowUsers: []string{"nobody"}, Sandbox: SandboxLandlock, Proxy: ProxyByDefault,
 		Consul: Consul{Endpoint: endpoint.Endpoint{Address: "http://127.0.0.1:8500"}, DefaultAddress: true, Transport: TransportRPC, Domain: "consul"},
 		Nomad:  Nomad{Endpoint: endpoint.Endpoint{Address: "http://127.0.0.1:4646"}, DefaultAddress: true, ServerServiceName: "nomad"},
 	}
@@ -48,7 +48,7 @@ const everyPluginKey = `
 	issuer = "Servers"  start_timeout = "5s"  rotation_window = 0  state_dir = "/var/leaf/"
 	allow_commands = false  allow_users = []  allow_low_ports = "true"
 	sandbox = "landlock"  unveil_paths = "rx:/opt"  unveil_by_task = true
-	require_rule = true  metrics_address = 9464
+	require_rule = true  metrics_address = 9464  allow_proxy = true  default_intention_policy = "Deny"
 	allow {
 		namespace = "prod"  job = "web-*"  services = ["{job}"]
 		dns_names = ["{service}.Example.com."]  ip_ranges = ["10.0.0.0/8", "fd00::5"]
@@ -70,7 +70,7 @@ func TestEveryPluginKey(t *testing.T) {
 	want := Plugin{
 		Issuer: IssuerServers, StartTimeout: 5 * time.Second, StateDir: "/var/leaf", AllowLowPorts: true,
 		Sandbox: SandboxLandlock, UnveilPaths: []sandbox.Unveil{{Path: "/opt", Read: true, Execute: true}}, UnveilByTask: true,
-		RequireRule: true, MetricsAddress: "127.0.0.1:9464",
+		RequireRule: true, MetricsAddress: "127.0.0.1:9464", Proxy: ProxyAllowed, DefaultIntention: "deny",
 		Rules: []Rule{{
 			Namespace: "prod", Job: "web-*", Services: []string{"{job}"}, DNSNames: []string{"{service}.example.com"},
 			IPRanges: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("fd00::5/128")},

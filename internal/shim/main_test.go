@@ -45,6 +45,9 @@ func probe(action string, args []string) error {
 	switch action {
 	case "exit":
 		return nil
+	case "read":
+		_, err := os.ReadFile(args[0])
+		return err
 	case "listen":
 		_, err := net.Listen("tcp", args[0])
 		return err

@@ -163,7 +163,8 @@ func TestShimSurvivesRequestsThatItCannotServe(t *testing.T) {
 	for line, want := range map[string]string{
 		`{"version":1,"token":"TOKEN","op":"signal","signal":28,"added_later":true}`: `{}`,
 		`{"version":1,"token":"TOKEN","op":"added-later"}`:                           "does not know",
-		`{"version":2,"token":"TOKEN","op":"stop"}`:                                  "versions up to 1",
+		`{"version":3,"token":"TOKEN","op":"stop"}`:                                  "versions up to 2",
+		`{"version":2,"token":"TOKEN","op":"configure_proxy"}`:                       "needs a task with a proxy",
 		`{"version":1,"token":"guess","op":"stop"}`:                                  "wrong token",
 		`{"version":1,"op":"stop"}`:                                                  "wrong token",
 		`{"version":1,"token":"TOKEN","op":"exec","command":["true"]}`:               "descriptors",

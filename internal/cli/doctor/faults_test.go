@@ -207,6 +207,10 @@ func consulFaults() []fault {
 			n.tokenMayWrite("web")
 			n.plugin(rule("*", "web", "db") + rule("shop", "{job}"))
 		}},
+		{"hides upstreams", "token", Warn, "lend the plugin's token to proxies", `node_prefix ""`, func(n *fixture) {
+			n.tokenMayWrite("web")
+			n.plugin("allow_proxy = true\n" + rule("*", "web"))
+		}},
 		{"lacks a prefix", "token", Warn, "match team-*", `service_prefix "team-"`, func(n *fixture) {
 			n.tokenMayWrite("team-a")
 			n.plugin(rule("*", "team-{job}"))

@@ -117,11 +117,10 @@ func (dial Dialer) TLS(cert tls.Certificate, change func(*tls.Config)) Dialer {
 	}
 }
 
-// ListenTLS is Listen for a server that presents a certificate. It uses the same
-// ticket keys as every other, and so resumes their sessions.
-func ListenTLS(t TB, cert tls.Certificate) net.Listener {
-	t.Helper()
+// WithTLS makes a listener present a certificate. It uses the same ticket keys as
+// every other, and so resumes their sessions.
+func WithTLS(listener net.Listener, cert tls.Certificate) net.Listener {
 	config := &tls.Config{Certificates: []tls.Certificate{cert}, ClientAuth: tls.RequireAnyClientCert}
 	config.SetSessionTicketKeys([][32]byte{{1}})
-	return tls.NewListener(Listen(t), config)
+	return tls.NewListener(listener, config)
 }

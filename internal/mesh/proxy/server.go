@@ -167,13 +167,11 @@ func (s *server) acceptQueued(at address.Address, l *listener) {
 func (s *server) dispatch(at address.Address, conn net.Conn) {
 	c, accepted := s.config.Load(), s.newSocket(conn)
 	if c.Listeners.Inbound != nil && c.Listeners.Inbound.Listen == at {
-		if pending := s.gate.enter(accepted); pending != nil {
-			s.work.Go(func() { s.serveInbound(pending) })
-		} else {
+		pending, displaced := s.gate.enter(accepted)
+		if displaced {
 			s.inbound.overLimit.Add(1)
-			s.log.printf("refused %s -> %s: too many callers are waiting for a handshake", conn.RemoteAddr(), c.Service)
-			accepted.abort()
 		}
+		s.work.Go(func() { s.serveInbound(pending) })
 	} else if u := c.Listeners.UpstreamAt(at); u != nil {
 		s.acceptOutbound(c, u, accepted)
 	} else {

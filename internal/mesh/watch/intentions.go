@@ -104,7 +104,7 @@ func (b *builder) intentions() *mesh.Intentions {
 	next := &mesh.Intentions{Rules: rules.value, ConsulDefault: byDefault.value}
 	switch {
 	case byDefault.known:
-	case b.previous.Intentions != nil:
+	case b.previous.Intentions != nil && b.previous.Intentions.ConsulDefault != "":
 		next.ConsulDefault = b.previous.Intentions.ConsulDefault
 	case byDefault.pending() || !consul.IsTokenRefused(byDefault.err) && b.task.DefaultIntention == "":
 		need(b, "read the default for intentions", byDefault)

@@ -1,0 +1,257 @@
+package shim
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/address"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/meshtest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
+)
+
+// proxied is a task whose proxy is its own upstream, before a program within the test.
+type proxied struct {
+	*task
+
+	snapshot mesh.Snapshot
+	// dial goes through the proxy twice, and secure once.
+	dial, secure meshtest.Dialer
+}
+
+// withProxy listens on an address of its own, so that parallel tests need no free ports.
+func withProxy(t *testing.T, script string, handle func(net.Conn)) *proxied {
+	k, ca := &proxied{task: newTask(t, script)}, meshtest.NewCA(t, "td.consul")
+	if script == "" {
+		k.spec.Command = ""
+	}
+	port := uint16(meshtest.Serve(meshtest.Listen(t), handle).Port())
+	at := func(host byte) address.Address {
+		return address.Address{IP: netip.AddrFrom4([4]byte{127, 0, 0, host}), Port: port}
+	}
+	to := mesh.Destination{Name: "web"}
+	k.snapshot = mesh.Snapshot{
+		Version: mesh.Version, Service: "web", Credentials: ca.Credentials(t, "web"), Intentions: &mesh.Intentions{Default: mesh.Allow},
+		Listeners: mesh.Listeners{Inbound: &mesh.Inbound{Listen: at(2), To: at(1)}, Upstreams: []mesh.Upstream{{Listen: at(3), Destination: to}}},
+		Routes: []mesh.Route{{Destination: to, ConnectTimeout: deadline, Targets: []mesh.Target{
+			{SNI: "web", Identity: ca.ID("web"), Instances: []mesh.Instance{{Address: netip.MustParseAddrPort(at(2).String()), Weight: 1}}},
+		}}},
+	}
+	k.dial, k.secure, k.spec.Proxy = meshtest.TCP(at(3).String()), meshtest.TCP(at(2).String()).TLS(ca.Service(t, "caller"), nil), new(k.config())
+	return k
+}
+
+func (k *proxied) config() ProxyConfig {
+	file, err := SnapshotFile(k.snapshot)
+	testkit.Must(k.t, err)
+	k.t.Cleanup(func() { _ = file.Close() })
+	l := k.snapshot.Listeners
+	return ProxyConfig{Snapshot: file, Listeners: []Listener{{Address: l.Inbound.Listen}, {Address: l.Upstreams[0].Listen, Upstream: true}}}
+}
+
+// proxyPID returns 0 if there is no proxy.
+func (k *proxied) proxyPID() int {
+	paths, _ := filepath.Glob("/proc/[0-9]*/cmdline")
+	for _, path := range paths {
+		if arguments, _ := os.ReadFile(path); strings.Contains(string(arguments), "proxy\x00"+k.spec.AllocID) {
+			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+			return pid
+		}
+	}
+	return 0
+}
+
+func (k *proxied) killProxy() {
+	pid := k.proxyPID()
+	if pid == 0 {
+		k.t.Fatal("there is no proxy")
+	}
+	testkit.Must(k.t, unix.Kill(pid, unix.SIGKILL))
+	k.stderr.await(k.t, "the proxy was killed by SIGKILL", 1)
+}
+
+func (k *proxied) listens() bool {
+	conn, err := k.secure()
+	return err == nil && conn.Close() == nil
+}
+
+func restartSparesTheProxy(t *testing.T) {
+	t.Parallel()
+	k := withProxy(t, detached+"echo ready; "+idle, meshtest.Greet("web"))
+	p := k.startReady()
+	k.awaitSleepers(3)
+	conn := k.dial.Open(t)
+	testkit.Must(t, p.Restart(bounded(t), unix.SIGTERM, deadline))
+	k.stdout.await(t, "ready", 2)
+	k.awaitSleepers(3)
+	_, err := meshtest.Ask(conn, "still there")
+	testkit.Must(t, err)
+
+	t.Log("a connection that stays open holds the stop up only until its timeout")
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGTERM, 500*time.Millisecond))
+	equal(t, "the program's signal", waitExit(t, p).Signal, int(unix.SIGTERM))
+	equal(t, "the proxy's pid", k.proxyPID(), 0)
+}
+
+func TestRestartSparesTheProxy(t *testing.T) { restartSparesTheProxy(t) }
+
+func TestGuestRestartSparesTheProxyInItsCgroup(t *testing.T) {
+	needGuest(t)
+	restartSparesTheProxy(t)
+}
+
+func TestProxyThatDiesComesBackWithTheLastSnapshot(t *testing.T) {
+	t.Parallel()
+	k := withProxy(t, "", meshtest.Greet("web"))
+	p := k.start()
+	k.snapshot.Intentions = &mesh.Intentions{Default: mesh.Allow, Rules: []mesh.Rule{{Namespace: "default", Source: "caller", Action: mesh.Deny}}}
+	var report mesh.Report
+	testkit.Must(t, p.ConfigureProxy(bounded(t), k.config(), &report))
+	k.killProxy()
+	testkit.Must(t, k.dial.Reaches("web"))
+	equal(t, "whether the denied caller gets in", k.secure.Reaches("web") == nil, false)
+	testkit.Must(t, p.ProxyReport(bounded(t), &report))
+	equal(t, "restarts", report.Restarts, 1)
+	if _, err := p.Exec(bounded(t), Session{Command: []string{"true"}}); err == nil {
+		t.Error("a task that is only a proxy ran a command")
+	}
+
+	t.Log("it does not outlive its shim")
+	testkit.Must(t, unix.Kill(p.Ref().PID, unix.SIGKILL))
+	eventually(t, "the proxy's end", func() bool { return k.proxyPID() == 0 })
+}
+
+// A snapshot from a later release keeps each new proxy from starting.
+func (k *proxied) breakProxy(p *Process) {
+	k.snapshot.Version++
+	var report mesh.Report
+	testkit.Must(k.t, p.ConfigureProxy(bounded(k.t), k.config(), &report))
+	equal(k.t, "whether the snapshot was refused", strings.Contains(report.Error, "up to version"), true)
+	k.snapshot.Version--
+	k.killProxy()
+	equal(k.t, "whether callers can queue at first", k.listens(), true)
+	eventually(k.t, "the listeners to close", func() bool { return !k.listens() })
+}
+
+func TestListenersCloseWhileThereIsNoProxy(t *testing.T) {
+	t.Parallel()
+	k := withProxy(t, idle, meshtest.Greet("web"))
+	p := k.start()
+	k.breakProxy(p)
+	_ = p.ConfigureProxy(bounded(t), k.config(), new(mesh.Report)) // only the shim is there to take it
+	eventually(t, "the proxy to serve again", func() bool { return k.dial.Reaches("web") == nil })
+}
+
+func TestRepeatedDeathsOfTheProxyFailTheTask(t *testing.T) {
+	t.Parallel()
+	k := withProxy(t, "trap 'exit 0' TERM; "+idle, meshtest.Greet("web"))
+	p := k.start()
+	k.breakProxy(p)
+	if exit := waitExit(t, p); exit.Code == 0 || !strings.Contains(exit.Failure, "the proxy died 7 times") {
+		t.Errorf("the task ended with %+v", exit)
+	}
+}
+
+func TestListenerThatFailsHoldsBackNoDeny(t *testing.T) {
+	t.Parallel()
+	k := withProxy(t, "", meshtest.Greet("web"))
+	p := k.start()
+	k.snapshot.Intentions, k.snapshot.Listeners.Upstreams[0].Listen = nil, k.snapshot.Listeners.Inbound.To
+	if err := p.ConfigureProxy(bounded(t), k.config(), new(mesh.Report)); err == nil || !strings.Contains(err.Error(), "address already in use") {
+		t.Errorf("got %v", err)
+	}
+	equal(t, "whether a caller gets in", k.secure.Reaches("web") == nil, false)
+}
+
+func TestProgramDoesNotStartWithoutItsProxy(t *testing.T) {
+	t.Parallel()
+	k := withProxy(t, "echo started", nil)
+	k.snapshot.Credentials.Roots = ""
+	k.spec.Proxy = new(k.config())
+	k.requireNodeError("start the proxy", "no roots")
+	equal(t, "the output", k.stdout.String(), "")
+	eventually(t, "the proxy's end", func() bool { return k.proxyPID() == 0 })
+}
+
+func TestProxyAndProgramAreClosedToEachOther(t *testing.T) {
+	t.Parallel()
+	k := withProxy(t, idle, nil)
+	p := k.start()
+	status, err := proc.Read(k.proxyPID(), "status")
+	testkit.Must(t, err)
+	for _, want := range []string{fmt.Sprintf("Uid:\t%d\t%[1]d\t%[1]d\t%[1]d", k.spec.User.UID), "CapPrm:\t0000000000000000", "NoNewPrivs:\t1"} {
+		if !strings.Contains(status, want) {
+			t.Errorf("want %q in the proxy's status:\n%s", want, status)
+		}
+	}
+	if out, code := inside(t, p, fmt.Sprintf("cat /proc/%d/environ", k.proxyPID())); code == 0 {
+		t.Errorf("the program read the proxy's memory: %q", out)
+	}
+
+	// The test binary stands in for a proxy that has been taken over, and is still root.
+	box, err := sandbox.NewProxy(k.spec.Config)
+	testkit.Must(t, err)
+	writeFile(t, k.path("secrets/key"), "secret", 0o644)
+	for _, path := range []string{k.path("secrets/key"), "/etc/passwd"} {
+		reader, writer, err := os.Pipe()
+		testkit.Must(t, err)
+		pid, err := box.Start([]string{"proxy", "probe", "read", path}, nil, []uintptr{writer.Fd(), writer.Fd(), writer.Fd()})
+		testkit.Must(t, errors.Join(err, writer.Close()))
+		out, _ := io.ReadAll(reader)
+		_, _ = unix.Wait4(pid, nil, 0, nil)
+		if !strings.Contains(string(out), "permission denied") {
+			t.Errorf("reading %s gave %q", path, out)
+		}
+	}
+}
+
+// Under cgroup v2 the kernel charges the sockets' buffers to the task too.
+func TestGuestProxyStaysWithinItsMemory(t *testing.T) {
+	needGuest(t)
+	k := withProxy(t, "", func(conn net.Conn) { _, _ = io.Copy(conn, conn) })
+	k.spec.Resources.MemoryMB = 16
+	p := k.start()
+	var conns []net.Conn
+	for range 200 {
+		conn, err := k.secure()
+		testkit.Must(t, err)
+		defer conn.Close()
+		testkit.Must(t, conn.SetDeadline(time.Now().Add(10*deadline)))
+		_, err = conn.Write(make([]byte, 40_000))
+		testkit.Must(t, err)
+		_, err = io.ReadFull(conn, make([]byte, 40_000))
+		testkit.Must(t, err)
+		conns = append(conns, conn)
+	}
+
+	t.Log("all of them send, and none reads")
+	var wg sync.WaitGroup
+	for _, conn := range conns {
+		wg.Go(func() {
+			for err := error(nil); err == nil; {
+				_ = conn.SetWriteDeadline(time.Now().Add(5 * time.Second)) // else the write fails too
+				_, err = conn.Write(make([]byte, 16<<10))
+			}
+		})
+	}
+	wg.Wait()
+	var report mesh.Report
+	testkit.Must(t, p.ProxyReport(bounded(t), &report))
+	t.Logf("%+v", report)
+	equal(t, "restarts", report.Restarts, 0)
+	equal(t, "OOM kills", p.Ref().Cgroup.OOMKills(), 0)
+}
