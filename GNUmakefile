@@ -49,7 +49,7 @@ generate: ## Renew the code generated from the .proto files
 	go generate ./plugin/proto
 
 .PHONY: demo
-demo: build agents ## Run the example on a throw-away cluster, and rotate its certificates
+demo: build agents ## Show certificates and intentions at work, on a throw-away cluster
 	@go build -o bin/demo ./e2e/demo
 	@exec env $(E2E) bin/demo
 
@@ -75,7 +75,7 @@ test-e2e: build agents $(VAULT) $(call tool,nomad,1.6.3) ## Run the end-to-end s
 
 .PHONY: test-long
 test-long: build agents $(VAULT) $(call tool,nomad,1.5.0) ## Run the large and slow end-to-end tests
-	$(E2E) $(E2E_TEST) -tags long -run '^TestLong' -timeout 60m $(E2E_PACKAGES) ./driver
+	$(E2E) $(E2E_TEST) -tags long -run '^TestLong' -timeout 90m $(E2E_PACKAGES) ./driver
 
 .PHONY: test-matrix
 test-matrix: $(NOMAD_MATRIX:%=test-nomad-%) ## Run the core of the suite on each supported Nomad

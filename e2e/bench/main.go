@@ -1,6 +1,6 @@
-// Command bench measures the driver beside raw_exec and template blocks, on real
-// agents and in one run. docs/performance.md describes the method. A missed goal
-// is reported, and is not a failure.
+// Command bench measures the driver beside raw_exec, template blocks and Consul's
+// built-in proxy, on real agents and in one run. docs/performance.md describes the
+// method. A missed goal is reported, and is not a failure.
 package main
 
 import (
@@ -28,6 +28,7 @@ var scenarios = []scenario{
 	{"burst", 3, (*bench).burst},
 	{"rotation", 3, (*bench).rotation},
 	{"scale", 1, (*bench).scale},
+	{"proxy", 5, (*bench).proxy},
 }
 
 type bench struct {

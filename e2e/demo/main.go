@@ -1,4 +1,4 @@
-// Command demo runs the example job on a throw-away cluster, from the root of
+// Command demo runs the example jobs on a throw-away cluster, from the root of
 // the repository. It is "make demo" and, with -keep, "make dev".
 package main
 
@@ -48,6 +48,7 @@ func main() {
 			t.Fatalf("another process answered: %q, then %q", first.reply, second.reply)
 		}
 		fmt.Println("    The same process now serves a certificate from the new CA.")
+		showMesh(t, c)
 		step("Stopping the cluster")
 	})
 }

@@ -1,6 +1,7 @@
 package proxy_test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -8,7 +9,6 @@ import (
 	"syscall"
 	"testing"
 	"time"
-	"errors"
 
 	"crypto/tls"
 	consul "github.com/hashicorp/consul/api"

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -19,6 +20,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/address"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/meshtest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
@@ -32,6 +34,9 @@ type proxied struct {
 	// dial goes through the proxy twice, and secure once.
 	dial, secure meshtest.Dialer
 }
+
+// fullRecords is how Envoy and the proxy itself write.
+func fullRecords(c *tls.Config) { c.DynamicRecordSizingDisabled = true }
 
 // withProxy listens on an address of its own, so that parallel tests need no free ports.
 func withProxy(t *testing.T, script string, handle func(net.Conn)) *proxied {
@@ -51,7 +56,7 @@ func withProxy(t *testing.T, script string, handle func(net.Conn)) *proxied {
 			{SNI: "web", Identity: ca.ID("web"), Instances: []mesh.Instance{{Address: netip.MustParseAddrPort(at(2).String()), Weight: 1}}},
 		}}},
 	}
-	k.dial, k.secure, k.spec.Proxy = meshtest.TCP(at(3).String()), meshtest.TCP(at(2).String()).TLS(ca.Service(t, "caller"), nil), new(k.config())
+	k.dial, k.secure, k.spec.Proxy = meshtest.TCP(at(3).String()), meshtest.TCP(at(2).String()).TLS(ca.Service(t, "caller"), fullRecords), new(k.config())
 	return k
 }
 
@@ -126,8 +131,8 @@ func TestProxyThatDiesComesBackWithTheLastSnapshot(t *testing.T) {
 	equal(t, "whether the denied caller gets in", k.secure.Reaches("web") == nil, false)
 	testkit.Must(t, p.ProxyReport(bounded(t), &report))
 	equal(t, "restarts", report.Restarts, 1)
-	if _, err := p.Exec(bounded(t), Session{Command: []string{"true"}}); err == nil {
-		t.Error("a task that is only a proxy ran a command")
+	if _, err := p.Exec(bounded(t), Session{Command: []string{"true"}}); err == nil || !strings.Contains(err.Error(), "only a proxy") {
+		t.Errorf("a command got %v", err)
 	}
 
 	t.Log("it does not outlive its shim")
@@ -219,17 +224,15 @@ func TestProxyAndProgramAreClosedToEachOther(t *testing.T) {
 	}
 }
 
-// Under cgroup v2 the kernel charges the sockets' buffers to the task too.
-func TestGuestProxyStaysWithinItsMemory(t *testing.T) {
-	needGuest(t)
+// crowd opens 200 connections that have each carried bulk data.
+func crowd(t *testing.T, memoryMB int64) (p *Process, conns []net.Conn) {
 	k := withProxy(t, "", func(conn net.Conn) { _, _ = io.Copy(conn, conn) })
-	k.spec.Resources.MemoryMB = 16
-	p := k.start()
-	var conns []net.Conn
+	k.spec.Resources.MemoryMB = memoryMB
+	p = k.start()
 	for range 200 {
 		conn, err := k.secure()
 		testkit.Must(t, err)
-		defer conn.Close()
+		t.Cleanup(func() { _ = conn.(*tls.Conn).NetConn().Close() })
 		testkit.Must(t, conn.SetDeadline(time.Now().Add(10*deadline)))
 		_, err = conn.Write(make([]byte, 40_000))
 		testkit.Must(t, err)
@@ -237,21 +240,40 @@ func TestGuestProxyStaysWithinItsMemory(t *testing.T) {
 		testkit.Must(t, err)
 		conns = append(conns, conn)
 	}
+	return p, conns
+}
 
-	t.Log("all of them send, and none reads")
+func survivingReport(t *testing.T, p *Process) (report mesh.Report) {
+	testkit.Must(t, p.ProxyReport(bounded(t), &report))
+	equal(t, "restarts", report.Restarts, 0)
+	equal(t, "OOM kills", p.Ref().Cgroup.OOMKills(), 0)
+	return report
+}
+
+func TestGuestProxyHolds200ConnectionsIn16MB(t *testing.T) {
+	needGuest(t)
+	p, _ := crowd(t, 16)
+	equal(t, "open connections", survivingReport(t, p).Inbound.Open, 200)
+}
+
+// Under cgroup v2 the kernel charges the sockets' buffers to the task too.
+func TestGuestProxyOutlivesConnectionsThatAllStall(t *testing.T) {
+	needGuest(t)
+	if cgroup.Detect() != cgroup.V2 {
+		t.Skip("cgroup v1 does not charge for sockets")
+	}
+	p, conns := crowd(t, 32)
 	var wg sync.WaitGroup
 	for _, conn := range conns {
 		wg.Go(func() {
 			for err := error(nil); err == nil; {
-				_ = conn.SetWriteDeadline(time.Now().Add(5 * time.Second)) // else the write fails too
+				_ = conn.SetWriteDeadline(time.Now().Add(3 * time.Second)) // else the write fails too
 				_, err = conn.Write(make([]byte, 16<<10))
 			}
 		})
 	}
 	wg.Wait()
-	var report mesh.Report
-	testkit.Must(t, p.ProxyReport(bounded(t), &report))
-	t.Logf("%+v", report)
-	equal(t, "restarts", report.Restarts, 0)
-	equal(t, "OOM kills", p.Ref().Cgroup.OOMKills(), 0)
+	if counters := survivingReport(t, p).Inbound; counters.OverLimit == 0 || counters.Open == 0 {
+		t.Errorf("got %+v, want some connections closed and some kept", counters)
+	}
 }

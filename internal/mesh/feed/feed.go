@@ -170,7 +170,7 @@ func (f *Feed) current() (Proxy, mesh.Status) {
 
 // build brings status up to date, and stores it.
 func (f *Feed) build() watch.Result {
-	_, status := f.current()
+	proxy, status := f.current()
 	result := f.watcher.Build(f.task.Record.Current().ID(), status.Snapshot)
 	result.Snapshot.Version, result.Snapshot.DynamicUsers = min(result.Snapshot.Version, f.task.Version), nil
 	if slices.ContainsFunc(result.Snapshot.Listeners.Upstreams, func(u mesh.Upstream) bool { return u.CheckUser }) {
@@ -179,7 +179,8 @@ func (f *Feed) build() watch.Result {
 	if result.Waiting == nil && f.rulesAt.IsZero() {
 		f.rulesAt = time.Now()
 	}
-	f.complete = f.complete || f.isReady(result)
+	// A refusal fails a start, but must not keep a deny from a proxy that is running.
+	f.complete = f.complete || f.isReady(result) && (result.Refused == nil || proxy != nil)
 
 	if !reflect.DeepEqual(result.Snapshot, status.Snapshot) {
 		status.Snapshot, status.ChangedAt, f.unsaved = result.Snapshot, time.Now(), true

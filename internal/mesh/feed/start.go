@@ -22,7 +22,7 @@ const (
 )
 
 func (f *Feed) isReady(result watch.Result) bool {
-	return result.Waiting == nil && result.Refused == nil && (!result.RoutesPending || time.Since(f.rulesAt) >= routeTimeout)
+	return result.Waiting == nil && (!result.RoutesPending || time.Since(f.rulesAt) >= routeTimeout)
 }
 
 // First returns what the proxy starts with: what Consul says, or the stored snapshot if
@@ -49,7 +49,7 @@ func (f *Feed) awaitFirst(ctx context.Context, timeout time.Duration) error {
 	for {
 		result, waited := f.build(), time.Since(began)
 		switch {
-		case f.isReady(result), stored && (result.Refused != nil || result.Outage != nil || waited >= catchUpTimeout):
+		case f.isReady(result) && result.Refused == nil, stored && (result.Refused != nil || result.Outage != nil || waited >= catchUpTimeout):
 			return nil
 		case result.Refused != nil:
 			return errfix.JobErrorf("proxy: %w", result.Refused)

@@ -40,8 +40,6 @@ func (s *server) admit(c *counters, limit int) (refusal string) {
 	switch {
 	case all > int64(s.limits.connections):
 		refusal = "the proxy has all the connections that its memory allows; give the task more"
-	case s.writing.Load() > int64(s.limits.stalled):
-		refusal = "too many connections are waiting for their readers, and fill the proxy's memory; give the task more"
 	case limit > 0 && own > int64(limit):
 		refusal = "the limit on connections in the sidecar's registration is reached"
 	default:

@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"encoding/binary"
 	"errors"
 	"io"
 	"net"
@@ -153,7 +152,7 @@ func without[T comparable](list []T, item T) []T {
 
 // awaitFirstRecord leaves what has arrived with the kernel.
 func (p *pending) awaitFirstRecord() error {
-	const headerSize, handshakeRecord, maxRecord = 5, 22, 16 << 10
+	const handshakeRecord, maxRecord = 22, 16 << 10
 	raw, err := p.SyscallConn()
 	if err != nil {
 		return io.EOF
@@ -161,16 +160,16 @@ func (p *pending) awaitFirstRecord() error {
 	result := io.EOF
 	// Whatever ends the wait, result says how far the caller had come.
 	_ = raw.Read(func(fd uintptr) (done bool) {
-		var header [headerSize]byte
+		var header [recordHeader]byte
 		n, _, err := unix.Recvfrom(int(fd), header[:], unix.MSG_PEEK)
 		if n <= 0 {
 			return !errors.Is(err, unix.EAGAIN)
 		}
-		size := int(binary.BigEndian.Uint16(header[3:]))
+		size := recordLength(header)
 		switch queued, _ := unix.IoctlGetInt(int(fd), unix.SIOCINQ); {
 		case header[0] != handshakeRecord || size > maxRecord:
 			result = errNotTLS
-		case n < headerSize || queued < headerSize+size:
+		case n < recordHeader || queued < recordHeader+size:
 			result = errSlowHandshake
 			return false
 		default:

@@ -28,7 +28,7 @@ type node struct {
 }
 
 func newNode(t *testing.T, ca meshtest.CA, service string, change ...func(*limits)) *node {
-	limits := limitsFor(64<<20, 1<<16)
+	limits := limitsFor(64<<20, false, 1<<16)
 	for _, f := range change {
 		f(&limits)
 	}

@@ -82,7 +82,7 @@ func (s *server) serveInbound(p *pending) {
 	}
 	context.AfterFunc(ctx, program.abort)
 	s.inbound.ok.Add(1)
-	s.relay(program, secure, &s.inbound, done)
+	s.relay(id.Service+" -> "+service, program, secure, &s.inbound, done)
 }
 
 var errBareConnect = errors.New("the caller sent nothing")
@@ -96,13 +96,11 @@ func (s *server) handshake(p *pending) (secure secured, id identity.ID, err erro
 		return secure, id, err
 	}
 	secure = secured{tls.Server(p.socket, s.config.Load().tls.server), p.socket}
-	p.handshaking = true
-	if err = secure.Handshake(); errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, net.ErrClosed) {
+	if err = secure.handshake(); errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, net.ErrClosed) {
 		return secure, id, errSlowHandshake
 	} else if err != nil {
 		return secure, id, neterr.Plain(err)
 	}
-	p.handshaking = false
 	id, err = serviceID(secure.ConnectionState().PeerCertificates[0])
 	return secure, id, cmp.Or(err, p.SetDeadline(time.Time{}))
 }

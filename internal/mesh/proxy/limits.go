@@ -5,13 +5,12 @@ import "time"
 const (
 	maxSnapshot = 16 << 20
 
-	// baseMemory is what a proxy needs with no connection, and connectionMemory what
-	// each adds once it has carried data.
-	baseMemory       = 6 << 20
-	connectionMemory = 48 << 10
-	// stalledMemory is about what the kernel holds for a stream whose reader has stopped.
-	// Under cgroup v2 that is charged to the task.
-	stalledMemory = 256 << 10
+	// A connection takes about 60 KiB once it has carried bulk data, so smallProxy holds
+	// smallConnections with nothing to spare. Beyond that, each gets twice as much.
+	smallProxy, smallConnections = 16 << 20, 208
+	connectionMemory             = 64 << 10
+	// untouched is what Go's runtime counts against its limit and never uses.
+	untouched = 2 << 20
 
 	// defaultConnectTimeout is Consul's.
 	defaultConnectTimeout = 5 * time.Second
@@ -21,8 +20,6 @@ const (
 type limits struct {
 	goMemory    int64
 	connections int
-	// stalled is how many streams may be blocked before new connections are refused.
-	stalled int
 	// waiting is how many callers may be yet to start a handshake.
 	waiting, handshakes int
 	largeBuffers        int
@@ -34,18 +31,18 @@ type limits struct {
 	halfClosedTimeout time.Duration
 }
 
-func limitsFor(memory int64, descriptors uint64) limits {
+func limitsFor(memory int64, socketsCharged bool, descriptors uint64) limits {
+	extra := memory - smallProxy
 	l := limits{
-		goMemory:         memory * 3 / 4,
-		connections:      max(int((memory-baseMemory)/connectionMemory), 16),
-		stalled:          max(int(memory/2/stalledMemory), 8),
-		largeBuffers:     max(int(memory/16/largeBuffer), 4),
+		goMemory:         memory*3/4 + untouched,
+		connections:      max(smallConnections+int(min(extra/connectionMemory, extra/connectionMemory/2)), 16),
+		largeBuffers:     max(int(memory/32/largeBuffer), 4),
 		handshakeTimeout: 10 * time.Second, halfClosedTimeout: 5 * time.Minute,
 	}
 	// A connection takes two descriptors, and as many callers again may be waiting.
 	l.connections = int(min(uint64(l.connections), descriptors/4))
 	l.waiting, l.handshakes = l.connections, max(l.connections/8, 16)
-	if memory < 64<<20 {
+	if socketsCharged && memory < 64<<20 {
 		l.receiveBuffer = max(int(memory/128), 128<<10)
 	}
 	return l

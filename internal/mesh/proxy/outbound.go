@@ -104,7 +104,7 @@ func (s *server) acceptOutbound(c *config, listener *mesh.Upstream, program *soc
 			s.release(&u.counters)
 			return
 		}
-		s.relay(program, o, &u.counters, func() {
+		s.relay(c.Service+" -> "+listener.Destination.String(), program, o, &u.counters, func() {
 			u.closed(o.instance.Address)
 			s.release(&u.counters)
 		})
@@ -197,12 +197,10 @@ func (o *outbound) connect(c *config, attempt mesh.Attempt) (secured, error) {
 	}
 	k := o.server.newSocket(conn)
 	secure := secured{tls.Client(k, c.tls.client(attempt)), k}
-	k.handshaking = true
-	if err := cmp.Or(k.SetDeadline(deadline), secure.Handshake(), k.SetDeadline(time.Time{})); err != nil {
+	if err := cmp.Or(k.SetDeadline(deadline), secure.handshake(), k.SetDeadline(time.Time{})); err != nil {
 		_ = k.Close() // after the alert that says why
 		return secured{}, err
 	}
-	k.handshaking = false
 	return secure, nil
 }
 
@@ -222,7 +220,7 @@ func (o *outbound) firstRead(n int, err error) (moved bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	// A write may have been told of the reset, which then reads as an ordinary end.
-	ended := errors.Is(err, io.EOF) && !o.current.Load().socket.wasReset()
+	ended := errors.Is(err, io.EOF) && !o.base().wasReset()
 	if n > 0 || err == nil || ended || o.aborted.Load() || time.Since(o.dialedAt) > retryWindow {
 		o.upstream.ok.Add(1)
 	} else {
@@ -250,7 +248,7 @@ func (o *outbound) Write(data []byte) (int, error)    { return o.use().Write(dat
 func (o *outbound) CloseWrite() error                 { return o.use().CloseWrite() }
 func (o *outbound) Close() error                      { return o.current.Load().Close() }
 func (o *outbound) SetReadDeadline(t time.Time) error { return o.current.Load().SetReadDeadline(t) }
-func (o *outbound) flush()                            { o.current.Load().flush() }
+func (o *outbound) base() *socket                     { return o.current.Load().socket }
 
 func (o *outbound) abort() {
 	o.aborted.Store(true)

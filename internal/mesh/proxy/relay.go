@@ -13,7 +13,8 @@ import (
 const (
 	// Each direction has a small buffer, and borrows a large one while it is busy.
 	smallBuffer = 2 << 10
-	largeBuffer = 32 << 10
+	// largeBuffer makes records that a peer's crypto/tls reads into 16 KiB, and not 32.
+	largeBuffer = 15 << 10
 	loanTime    = time.Second
 )
 
@@ -22,20 +23,28 @@ type stream interface {
 	io.ReadWriteCloser
 	CloseWrite() error
 	SetReadDeadline(time.Time) error
-	flush()
 	abort()
+	// base returns the socket beneath it.
+	base() *socket
 }
 
-// secured is a stream whose handshake is done.
+// secured is a stream with TLS.
 type secured struct {
 	*tls.Conn
 
 	socket *socket
 }
 
-func (s secured) Close() error { return s.socket.Close() } // CloseWrite has told the peer
-func (s secured) flush()       { s.socket.flush() }
-func (s secured) abort()       { s.socket.abort() }
+func (s secured) handshake() error {
+	s.socket.records = &recordReader{}
+	err := s.Handshake()
+	s.socket.records.established, s.socket.records.total = true, 0
+	return err
+}
+
+func (s secured) Close() error  { return s.socket.Close() } // CloseWrite has told the peer
+func (s secured) base() *socket { return s.socket }
+func (s secured) abort()        { s.socket.abort() }
 
 // buffers lends a bounded number of large buffers.
 type buffers struct {
@@ -67,7 +76,12 @@ func (b *buffers) giveBack(buffer *[largeBuffer]byte) {
 type relay struct {
 	server        *server
 	plain, secure stream
-	done          func()
+	// name says who calls whom.
+	name     string
+	counters *counters
+	done     func()
+	// held belongs to pressure.
+	held int64
 
 	broken atomic.Bool
 	ended  atomic.Int32
@@ -76,8 +90,9 @@ type relay struct {
 }
 
 // relay returns at once, so that the stack that a handshake has grown is freed.
-func (s *server) relay(plain, secure stream, c *counters, done func()) {
-	r := &relay{server: s, plain: plain, secure: secure, done: done}
+func (s *server) relay(name string, plain, secure stream, c *counters, done func()) {
+	r := &relay{server: s, plain: plain, secure: secure, name: name, counters: c, done: done}
+	s.pressure.add(r)
 	s.work.Go(func() { r.forward(secure, plain, &c.sent) })
 	s.work.Go(func() { r.forward(plain, secure, &c.received) })
 }
@@ -100,7 +115,7 @@ func (r *relay) forward(to, from stream, count *atomic.Uint64) {
 		// The other direction still passes on what that peer had sent, such as a refusal.
 		r.broken.Store(true)
 	case readErr != nil || r.broken.Load():
-		to.flush()
+		to.base().flush()
 		r.abort()
 	}
 	if r.ended.Add(1) == 1 {
@@ -114,10 +129,11 @@ func (r *relay) forward(to, from stream, count *atomic.Uint64) {
 		timer.Stop()
 	}
 	if r.broken.Load() {
-		from.flush()
+		from.base().flush()
 		r.abort()
 	}
 	_, _ = r.plain.Close(), r.secure.Close() // both have said all that they will
+	r.server.pressure.remove(r)
 	r.done()
 }
 
@@ -128,11 +144,9 @@ func (r *relay) copy(to, from stream, count *atomic.Uint64) (readErr, writeErr e
 	for buffer := small; ; {
 		n, err := from.Read(buffer)
 		if n > 0 {
-			r.server.writing.Add(1)
-			_, writeErr = to.Write(buffer[:n])
-			r.server.writing.Add(-1)
-			if writeErr != nil {
-				return nil, writeErr
+			r.server.pressure.notice()
+			if _, err := to.Write(buffer[:n]); err != nil {
+				return nil, err
 			}
 			count.Add(uint64(n))
 			if timer := r.silence.Load(); timer != nil {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -164,17 +165,15 @@ func TestDrainCarriesWhatHadConnectedAndThenEnds(t *testing.T) {
 	}
 }
 
-func TestConnectionsAreRefusedWhileTooManyAreStalled(t *testing.T) {
+// TestGuestProxyOutlivesConnectionsThatAllStall, in package shim, has a real cgroup.
+func TestFullestConnectionsGiveWayNearTheLimit(t *testing.T) {
 	t.Parallel()
-	p := newPair(t, func(conn net.Conn) { _, _ = io.Copy(conn, rand.NewChaCha8([32]byte{})) }, func(l *limits) { l.stalled = 1 })
-	first, second := p.connect(), p.connect()
-	until(t, "a refusal", func() bool {
-		if conn, err := p.dial(); err == nil {
-			_ = conn.Close()
-		}
-		return p.client.report().Upstreams["db"].OverLimit > 0
-	})
-	p.client.awaitLog("waiting for their readers")
-	testkit.Must(t, cmp.Or(first.Close(), second.Close()))
-	p.awaitIdle()
+	p := newPair(t, meshtest.Greet("db"))
+	p.client.watchMemory(strings.NewReader("anon 8000000\nfile 1\nsock 8000000\n"), 16<<20)
+	p.client.update()
+	healthy := p.dial.Open(t)
+	go send(p.connect(), bytes.Repeat([]byte("a line that is never read\n"), 1<<20)) //nolint:errcheck // it is closed
+	p.client.awaitLog("closed web -> db: its data is piling up")
+	_, err := meshtest.Ask(healthy, "still there")
+	testkit.Must(t, cmp.Or(err, p.dial.Reaches("db")))
 }

@@ -34,13 +34,14 @@ type server struct {
 	config    atomic.Pointer[config]
 	listeners map[address.Address]*listener
 
-	gate    *gate
-	callers callers
-	inbound counters
-	exposed *exposer
-	buffers buffers
-	// open counts the connections of all kinds, and writing the writes in progress.
-	open, writing atomic.Int64
+	gate     *gate
+	callers  callers
+	inbound  counters
+	exposed  *exposer
+	buffers  buffers
+	pressure *pressure
+	// open counts the connections of all kinds.
+	open atomic.Int64
 
 	// work counts the accept loops and the connections. drained is closed after the last.
 	work    sync.WaitGroup

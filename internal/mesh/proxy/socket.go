@@ -1,10 +1,10 @@
 package proxy
 
 import (
-	"errors"
 	"net"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -18,11 +18,7 @@ const (
 	maxUnsent = 32 << 10
 	// flushTimeout is how long a broken connection's last bytes may take to leave.
 	flushTimeout = 5 * time.Second
-	// maxHandshake is room for a long chain of RSA certificates.
-	maxHandshake = 32 << 10
 )
-
-var errLongHandshake = errors.New("its handshake is too long")
 
 // streamConn is a TCP or a Unix connection.
 type streamConn interface {
@@ -36,9 +32,8 @@ type streamConn interface {
 type socket struct {
 	streamConn
 
-	// handshaking limits what is read to maxHandshake bytes, which read counts.
-	handshaking bool
-	read        int
+	// records is set for a socket that carries TLS.
+	records *recordReader
 }
 
 func (s *server) newSocket(conn net.Conn) *socket {
@@ -54,16 +49,13 @@ func (s *server) newSocket(conn net.Conn) *socket {
 }
 
 func (k *socket) Read(data []byte) (int, error) {
-	if !k.handshaking {
-		return k.streamConn.Read(data)
+	if k.records != nil {
+		return k.records.read(k.streamConn, data)
 	}
-	if k.read > maxHandshake {
-		return 0, errLongHandshake
-	}
-	n, err := k.streamConn.Read(data)
-	k.read += n
-	return n, err
+	return k.streamConn.Read(data)
 }
+
+func (k *socket) base() *socket { return k }
 
 // SetWriteDeadline does nothing. crypto/tls gives a half-close five seconds, which
 // would break the end of a stream whose reader is slow.
@@ -97,4 +89,23 @@ func (k *socket) wasReset() bool {
 		reset = err != nil || info.State == unix.BPF_TCP_CLOSE
 	})
 	return reset
+}
+
+// kernelMemory returns what the kernel holds for the socket, or 0 if that is closed.
+func (k *socket) kernelMemory() int64 {
+	var info [unix.SK_MEMINFO_VARS]uint32
+	size := uint32(unsafe.Sizeof(info))
+	jsonsock.WithDescriptor(k, func(fd int) {
+		_, _, _ = unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO, uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	})
+	return int64(info[unix.SK_MEMINFO_RMEM_ALLOC]) + int64(max(info[unix.SK_MEMINFO_WMEM_ALLOC], info[unix.SK_MEMINFO_WMEM_QUEUED]))
+}
+
+// disconnect resets a TCP connection and frees its buffers at once. Close would first
+// wait for the goroutines that use it.
+func (k *socket) disconnect() {
+	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+	jsonsock.WithDescriptor(k, func(fd int) {
+		_, _, _ = unix.RawSyscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
+	})
 }

@@ -52,7 +52,10 @@ func parseCredentials(pem mesh.Credentials, settings mesh.TLS) (*credentials, er
 
 // config names no ALPN protocol, since a list that a peer's does not overlap fails the handshake.
 func (*credentials) config(settings mesh.TLSSettings) *tls.Config {
-	config := &tls.Config{MinVersion: max(settings.MinVersion, tls.VersionTLS12), MaxVersion: settings.MaxVersion, CipherSuites: settings.CipherSuites}
+	config := &tls.Config{
+		MinVersion: max(settings.MinVersion, tls.VersionTLS12), MaxVersion: settings.MaxVersion, CipherSuites: settings.CipherSuites,
+		DynamicRecordSizingDisabled: true,
+	}
 	for _, curve := range settings.Curves {
 		config.CurvePreferences = append(config.CurvePreferences, tls.CurveID(curve))
 	}

@@ -43,7 +43,7 @@ const (
 	blockFor = 30 * time.Second
 	// minInterval keeps a busy cluster from keeping a query busy.
 	minInterval = 100 * time.Millisecond
-	maxBackoff  = 2 * time.Second
+	maxBackoff  = 5 * time.Second
 )
 
 // Hub is a node's link to Consul for its proxies. It makes no request while there is
@@ -131,7 +131,7 @@ func (h *Hub) attempt(operation string, c call, read func(*call) error) (index u
 	if err != nil {
 		err = consul.ExplainAgent(h.settings, err)
 	}
-	if h.ctx.Err() == nil {
+	if operation != "" && h.ctx.Err() == nil {
 		h.onRequest(operation, err)
 	}
 	return c.index, err
@@ -149,7 +149,7 @@ func (h *Hub) followIntentions() {
 		if index = next; err != nil || next == 0 {
 			// Without the index, this loop polls.
 			index, failures = 0, failures+1
-			pause = wait.Backoff(failures, minInterval, maxBackoff)
+			pause = wait.Backoff(failures, minInterval, time.Second)
 		} else {
 			failures = 0
 		}

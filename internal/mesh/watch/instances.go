@@ -122,7 +122,7 @@ func (r *routeBuilder) resolve(host string) []netip.Addr {
 		return []netip.Addr{ip}
 	}
 	a := ask(r.Watcher, question[[]netip.Addr]{
-		queryKey: queryKey{name: "dns " + host}, schedule: schedule{operation: "dns", pool: remotePool, interval: dnsInterval},
+		queryKey: queryKey{name: "dns " + host}, schedule: schedule{pool: remotePool, interval: dnsInterval},
 		read: func(c *call) ([]netip.Addr, error) {
 			ips, err := net.DefaultResolver.LookupNetIP(c.ctx, "ip", host)
 			slices.SortFunc(ips, netip.Addr.Compare)

@@ -35,7 +35,7 @@ type queryKey struct {
 
 // schedule says how a query is kept up to date.
 type schedule struct {
-	// operation is the label in the metrics.
+	// operation is the label in the metrics, if it is a request to Consul.
 	operation string
 	pool      pool
 	// blockBelow, if set, lets it block while fewer than so many queries do.
@@ -154,7 +154,7 @@ func (h *Hub) run(ctx context.Context, q *query) {
 			wait.Sleep(ctx, minInterval-time.Since(began))
 		} else {
 			index, failures = 0, failures+1
-			wait.Sleep(ctx, wait.Backoff(failures, minInterval, maxBackoff))
+			q.sleep(ctx, wait.Backoff(failures, minInterval, maxBackoff))
 		}
 	}
 }
@@ -183,7 +183,12 @@ func (h *Hub) pause(ctx context.Context, q *query) {
 		interval = max(interval, time.Duration(h.count(&h.polled, 1))*pollSpacing)
 		defer h.count(&h.polled, -1)
 	}
-	timer := time.NewTimer(interval - wait.RandomDelay(interval/4))
+	q.sleep(ctx, interval-wait.RandomDelay(interval/4))
+}
+
+// sleep ends early if the query is woken.
+func (q *query) sleep(ctx context.Context, d time.Duration) {
+	timer := time.NewTimer(d)
 	defer timer.Stop()
 	select {
 	case <-timer.C:

@@ -21,7 +21,10 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
-const registrationInterval = 2 * time.Second
+const (
+	registrationInterval = 2 * time.Second
+	aboutRegistration    = "the sidecar's registration: "
+)
 
 // registration is a proxy or a gateway in the local agent, with central settings merged in.
 type registration struct {
@@ -254,11 +257,11 @@ func (b *builder) registeredListeners() (l mesh.Listeners, refusal string) {
 		l, err = b.task.Check(l)
 	}
 	if err != nil {
-		b.refusef("the sidecar's registration: %w", err)
+		b.refusef(aboutRegistration+"%w", err)
 		return mesh.Listeners{}, err.Error()
 	}
 	for _, err := range refused {
-		b.refusef("the sidecar's registration: %w", err)
+		b.refusef(aboutRegistration+"%w", err)
 	}
 	return l, ""
 }

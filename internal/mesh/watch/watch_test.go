@@ -139,6 +139,10 @@ func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
 			if r := k.says(want); r.Refused == nil || len(r.Snapshot.Listeners.Addresses()) != c.listeners {
 				t.Errorf("got %s, want a refusal that leaves %d listeners", describe(r), c.listeners)
 			}
+			f.set("/v1/agent/services", "{"+sidecar("")+"}")
+			if r := k.until("its end", func(r Result) bool { return len(r.Problems) == 0 }); r.Snapshot.Listeners.Inbound == nil || r.Snapshot.Intentions == nil {
+				t.Errorf("got %s, want the listener back with its rules", describe(r))
+			}
 		})
 	}
 }

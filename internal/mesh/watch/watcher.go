@@ -139,10 +139,12 @@ func (w *Watcher) Build(self identity.ID, previous mesh.Snapshot) Result {
 	}
 	next.Routes = nil
 	opensTooSoon := b.addRoutes(next.Listeners) || next.Listeners.Inbound != nil && next.Intentions == nil
-	if opensTooSoon && !previous.Listeners.IsEmpty() {
+	if opensTooSoon && (!previous.Listeners.IsEmpty() || previous.Refusal != "") {
 		// A new listener waits for what it serves. A deny does not.
-		next.Listeners = previous.Listeners
-		b.addRoutes(next.Listeners)
+		next.Listeners, next.Refusal = previous.Listeners, previous.Refusal
+		if b.addRoutes(next.Listeners); next.Refusal != "" {
+			b.problemf(aboutRegistration+"%s", next.Refusal)
+		}
 	}
 	return b.Result
 }

@@ -40,7 +40,7 @@ type ProxyOperation string
 
 // The operations, with the descriptors that each brings.
 const (
-	// ProxyStart is the first message.
+	// ProxyStart is the first message. Under cgroup v2 it brings the task's memory.stat.
 	ProxyStart ProxyOperation = "start"
 	// ProxyListen brings a listener, which is served from the next ProxyApply on.
 	ProxyListen ProxyOperation = "listen"
@@ -61,9 +61,9 @@ type ProxyMessage struct {
 
 	// User is whom the proxy must become, if anyone.
 	User *ProxyUser `json:",omitempty"`
-	// Memory is how many bytes it may use.
-	Memory   int64 `json:",omitempty"`
-	Restarts int   `json:",omitempty"`
+	// Memory is how many bytes it may use, of the task's TaskMemory.
+	Memory, TaskMemory int64 `json:",omitempty"`
+	Restarts           int   `json:",omitempty"`
 
 	Address address.Address `json:",omitzero"`
 }

@@ -30,6 +30,8 @@ const (
 	deathWindow = 2 * time.Minute
 	// sendTimeout runs out only for a proxy that has stopped reading.
 	sendTimeout = time.Second
+	// defaultMemoryMB is Nomad's.
+	defaultMemoryMB = 300
 )
 
 var errNoProxy = errors.New("the proxy has died, and is being started again")
@@ -48,11 +50,12 @@ const (
 type proxy struct {
 	listeners
 
-	argv, env []string
-	dirs      taskfs.PathFDs
-	settings  protocol.ProxyMessage
-	config    protocol.ProxyConfig
-	phase     phase
+	argv, env  []string
+	dirs       taskfs.PathFDs
+	settings   protocol.ProxyMessage
+	memoryStat []*os.File
+	config     protocol.ProxyConfig
+	phase      phase
 
 	// pid is 0, and link nil, between a death and the next start.
 	pid  int
@@ -80,7 +83,14 @@ func startProxy(l protocol.Launch) (p proxy, err error) {
 			return p, err
 		}
 	}
-	p.settings = protocol.ProxyMessage{Operation: protocol.ProxyStart, Memory: proxyMemory(l.Spec)}
+	limit := cmp.Or(max(l.Resources.MemoryMB, l.Resources.MemoryMaxMB), defaultMemoryMB) << 20
+	if p.settings = (protocol.ProxyMessage{Operation: protocol.ProxyStart, Memory: limit, TaskMemory: limit}); l.Command != "" {
+		p.settings.Memory /= 2
+	}
+	// The file is missing where the kernel has no memory controller, and so no limit.
+	if stat, err := os.Open(l.Cgroup.Unified + "/memory.stat"); err == nil && l.Resources.MemoryMaxMB >= 0 {
+		p.memoryStat = []*os.File{stat}
+	}
 	if p.sandbox.SwitchesUser() {
 		p.settings.User = &protocol.ProxyUser{UID: l.User.UID, GID: l.User.GID, Groups: l.User.Groups}
 	}
@@ -98,16 +108,6 @@ func startProxy(l protocol.Launch) (p proxy, err error) {
 		return p, fmt.Errorf("start the proxy: %w", err)
 	}
 	return p, nil
-}
-
-// proxyMemory is the task's limit, or half of it where a program shares that.
-func proxyMemory(spec protocol.Spec) int64 {
-	const nomadsDefault = 300
-	megabytes := cmp.Or(max(spec.Resources.MemoryMB, spec.Resources.MemoryMaxMB), nomadsDefault)
-	if spec.Command != "" {
-		return megabytes << 19
-	}
-	return megabytes << 20
 }
 
 func (p *proxy) exists() bool { return p.sandbox != nil }
@@ -136,7 +136,7 @@ func (p *proxy) spawn() error {
 	for _, socket := range p.open {
 		socket.sent = false
 	}
-	if err := p.send(p.settings); err != nil {
+	if err := p.send(p.settings, p.memoryStat...); err != nil {
 		return err
 	}
 	return p.applyAndAwait()
@@ -250,18 +250,18 @@ func (p *proxy) closeListeners() {
 
 // answered deals with a new process's first answer.
 func (p *proxy) answered(err error) {
-	switch {
-	case err != nil:
-		p.kill()
-	case p.closed:
+	if err == nil && p.closed {
 		p.closed = false
-		if err := cmp.Or(p.set(p.wanted()), p.applyAndAwait()); err != nil {
-			logLine("%v", err)
+		if err = cmp.Or(p.set(p.wanted()), p.applyAndAwait()); err != nil {
+			p.closeListeners() // and the next start tries again
 		}
-		fallthrough
-	default:
-		p.closeTimer = nil
 	}
+	if err != nil {
+		logLine("the proxy cannot serve: %v", err)
+		p.kill()
+		return
+	}
+	p.closeTimer = nil
 }
 
 // stopInbound is the first step of a stop.

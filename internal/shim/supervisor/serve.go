@@ -127,6 +127,9 @@ func (s *supervisor) hangUp(c *jsonsock.Conn) {
 
 // exec starts a session, and answers for it unless it returns an error.
 func (s *supervisor) exec(c call) error {
+	if !s.hasProgram() {
+		return errors.New("the task is only a proxy")
+	}
 	if s.pid == 0 {
 		return protocol.ErrNotRunning
 	}

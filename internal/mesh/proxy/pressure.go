@@ -1,0 +1,147 @@
+package proxy
+
+import (
+	"bytes"
+	"cmp"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
+)
+
+// fillRate is the fastest, in bytes a second, that sockets are expected to fill.
+const fillRate = 2 << 30
+
+// pressure keeps the task within its memory under cgroup v2, which charges it for the
+// kernel's socket buffers. A stream whose reader has stopped holds a few hundred KiB
+// there, and no cap on connections that allowed for that would be of any use. So near
+// the limit the fullest connections are closed, rather than all with the process.
+type pressure struct {
+	server *server
+	// stat is the cgroup's memory.stat, and limit its memory.max.
+	stat  io.ReaderAt
+	limit int64
+	// margin is kept free for what arrives between two measurements.
+	margin int64
+	wake   wait.Signal
+
+	// measuring guards buffer, and holds every relay up while a measurement is due.
+	measuring  sync.Mutex
+	buffer     [4 << 10]byte
+	measuredAt atomic.Pointer[time.Time]
+
+	mu     sync.Mutex
+	relays map[*relay]struct{}
+}
+
+// watchMemory must come before the first connection. Without it s.pressure is nil,
+// and its methods do nothing.
+func (s *server) watchMemory(stat io.ReaderAt, limit int64) {
+	s.pressure = &pressure{server: s, stat: stat, limit: limit, margin: min(limit/4, 16<<20), wake: wait.NewSignal(), relays: map[*relay]struct{}{}}
+	go s.pressure.run()
+}
+
+func (p *pressure) add(r *relay) {
+	if p != nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.relays[r] = struct{}{}
+		p.wake.Notify()
+	}
+}
+
+func (p *pressure) remove(r *relay) {
+	if p != nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.relays, r)
+	}
+}
+
+func (p *pressure) interval() time.Duration { return time.Duration(p.margin) * time.Second / fillRate }
+
+func (p *pressure) isDue() bool {
+	at := p.measuredAt.Load()
+	return at == nil || time.Since(*at) >= p.interval()
+}
+
+// notice says that data is moving. The relays take the measurements themselves, since a
+// goroutine of its own would wait its turn behind them. An idle proxy measures nothing.
+func (p *pressure) notice() {
+	if p == nil || !p.isDue() {
+		return
+	}
+	p.measuring.Lock()
+	defer p.measuring.Unlock()
+	if p.isDue() {
+		p.relieve()
+		p.wake.Notify()
+	}
+}
+
+// run follows the buffers as they go on filling after the last read.
+func (p *pressure) run() {
+	for range p.wake {
+		for before, now := int64(-1), int64(0); now > before; {
+			time.Sleep(p.interval())
+			p.measuring.Lock()
+			before, now = now, p.relieve()
+			p.measuring.Unlock()
+		}
+	}
+}
+
+// relieve returns how much the sockets held.
+func (p *pressure) relieve() int64 {
+	used, sockets := p.measure()
+	// If they hold little, it is the program that is near the limit.
+	if excess := min(used+p.margin-p.limit, sockets-p.margin/4); excess > 0 {
+		p.free(excess)
+	}
+	p.measuredAt.Store(new(time.Now()))
+	return sockets
+}
+
+// measure leaves out what the kernel can reclaim.
+func (p *pressure) measure() (used, sockets int64) {
+	n, _ := p.stat.ReadAt(p.buffer[:], 0) // it always ends in io.EOF
+	for line := range bytes.Lines(p.buffer[:n]) {
+		name, value, _ := bytes.Cut(bytes.TrimSpace(line), []byte(" "))
+		size, _ := strconv.ParseInt(string(value), 10, 64)
+		switch string(name) {
+		case "sock":
+			sockets, used = size, used+size
+		case "anon", "shmem", "kernel_stack", "pagetables", "slab_unreclaimable":
+			used += size
+		}
+	}
+	return used, sockets
+}
+
+// free closes the fullest connections, but none that is keeping up.
+func (p *pressure) free(excess int64) {
+	p.mu.Lock()
+	relays := slices.Collect(maps.Keys(p.relays))
+	p.mu.Unlock()
+	for _, r := range relays {
+		r.held = r.plain.base().kernelMemory() + r.secure.base().kernelMemory()
+	}
+	slices.SortFunc(relays, func(a, b *relay) int { return cmp.Compare(b.held, a.held) })
+	for _, r := range relays {
+		if excess <= 0 || r.held < 2*largeBuffer {
+			return
+		}
+		r.plain.base().disconnect()
+		r.secure.base().disconnect()
+		go r.abort()
+		p.remove(r)
+		excess -= r.held
+		r.counters.overLimit.Add(1)
+		p.server.log.printf("closed %s: its data is piling up, and the task is out of memory; give it more", r.name)
+	}
+}
