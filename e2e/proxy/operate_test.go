@@ -97,9 +97,9 @@ func (w *world) memory(t *testing.T) {
 
 	t.Log("past the cap, connections are refused and the rest go on")
 	for range 100 {
-		conn, err := dial()
-		testkit.Must(t, err)
-		defer conn.Close()
+		if conn, err := dial(); err == nil { // the refusal may come first
+			defer conn.Close()
+		}
 	}
 	caller.WaitLog(t, "refused crowd -> small: the proxy has all the connections that its memory allows", 1)
 	for _, conn := range conns {

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"io"
 	"net"
 	"net/netip"
 	"strings"
@@ -130,6 +131,17 @@ func (p pair) connect() *net.TCPConn {
 	p.client.t.Cleanup(func() { _ = conn.Close() })
 	testkit.Must(p.client.t, conn.SetDeadline(time.Now().Add(meshtest.Timeout)))
 	return conn.(*net.TCPConn)
+}
+
+// hear returns all that a new connection gets. A reset may come before the dial has returned.
+func hear(dial meshtest.Dialer) ([]byte, error) {
+	conn, err := dial()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(meshtest.Timeout)) // else the read fails too
+	return io.ReadAll(conn)
 }
 
 func (p pair) awaitIdle() {

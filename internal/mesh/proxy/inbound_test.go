@@ -23,7 +23,7 @@ func TestDeniedCallerHearsNothingFromAProgramThatSpeaksFirst(t *testing.T) {
 	p := newPair(t, func(conn net.Conn) { _, _ = conn.Write([]byte("banner")) })
 	p.service.snapshot.Intentions = &mesh.Intentions{Default: mesh.Allow, Rules: []mesh.Rule{{Namespace: "default", Source: "web", Destination: "db", Action: "later"}}}
 	p.service.update()
-	if banner, err := io.ReadAll(p.connect()); err == nil || len(banner) > 0 || p.program.Accepted.Load() > 0 {
+	if banner, err := hear(p.dial); err == nil || len(banner) > 0 || p.program.Accepted.Load() > 0 {
 		t.Errorf("got %q and %v, and the program had %d connections", banner, err, p.program.Accepted.Load())
 	}
 	p.service.awaitLog("denied web -> db, from 127.0.0.1:")

@@ -43,12 +43,12 @@ func TestFailureBeforeTheFirstByteMovesToAnotherInstance(t *testing.T) {
 	for _, listener := range []net.Listener{closed, silent, impostor, resetting, good} {
 		instances = append(instances, addressOf(listener))
 	}
-	p := pair{client: n, dial: n.upstream(n.target("db", instances...))}
+	dial := n.upstream(n.target("db", instances...))
 	n.snapshot.Routes = []mesh.Route{{Destination: mesh.Destination{Name: "db"}, ConnectTimeout: time.Second, Targets: n.snapshot.Routes[0].Targets}}
 	n.update()
 	n.config.Load().upstreams["db"].turn.Store(4) // so the next turn is the first instance's
 	for range 5 {
-		if banner, err := io.ReadAll(p.connect()); err != nil || string(banner) != "banner" {
+		if banner, err := hear(dial); err != nil || string(banner) != "banner" {
 			t.Fatalf("got %q and %v", banner, err)
 		}
 	}
@@ -75,7 +75,7 @@ func TestFailoverIsForInstancesThatAreDownAndNotForADenial(t *testing.T) {
 	n := newNode(t, meshtest.NewCA(t, "td.consul"), "web")
 	primary, backup := n.instance("db", resetAfter(0)), n.instance("backup", meshtest.Greet("backup"))
 	dial := n.upstream(n.target("db", addressOf(primary)), n.target("backup", addressOf(backup)))
-	if _, err := io.ReadAll(pair{client: n, dial: dial}.connect()); err == nil || backup.Accepted.Load() > 0 {
+	if _, err := hear(dial); err == nil || backup.Accepted.Load() > 0 {
 		t.Errorf("got %v, and the backup had %d connections", err, backup.Accepted.Load())
 	}
 	testkit.Must(t, cmp.Or(primary.Close(), dial.Reaches("backup")))

@@ -155,10 +155,12 @@ func TestDrainCarriesWhatHadConnectedAndThenEnds(t *testing.T) {
 	at := p.client.listen(p.client.snapshot.Listeners.Upstreams[0].Listen.IP)
 	p.dial = meshtest.TCP(at.String())
 	conn := p.connect()
-	testkit.Must(t, cmp.Or(send(conn, []byte("last words")), conn.Close(), p.client.listeners[at].SetDeadline(time.Now())))
+	testkit.Must(t, cmp.Or(send(conn, []byte("last words")), conn.Close()))
 	p.client.snapshot.Listeners.Upstreams = []mesh.Upstream{{Listen: at, Destination: mesh.Destination{Name: "db"}}}
-	p.client.update()
+	p.client.work.Add(1)
 	p.client.drain()
+	p.client.update()
+	p.client.work.Done()
 	until(t, "the drain", func() bool { return wait.Closed(p.client.drained) })
 	if len(received) == 0 || <-received != "last words" {
 		t.Error("the message did not arrive")

@@ -36,13 +36,12 @@ const (
 
 var errNoProxy = errors.New("the proxy has died, and is being started again")
 
-// phase is how far a proxy's stop has come.
+// phase is how far a proxy's stop has come. It is 0 until that begins.
 type phase int
 
 const (
-	serving phase = iota
 	// upstreamsOnly lasts from the stop signal until the program has exited.
-	upstreamsOnly
+	upstreamsOnly phase = iota + 1
 	draining
 )
 
