@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -104,6 +105,11 @@ func checkJob(t *testing.T, text string) {
 	}
 	// Nomad leaves a task's config to the client that runs it.
 	for _, group := range parsed.Job.TaskGroups {
+		for _, service := range group.Services {
+			if service.Connect != nil && service.Connect.SidecarTask != nil {
+				group.AddTask(&nomad.Task{Name: service.Name, Driver: service.Connect.SidecarTask.Driver, Config: service.Connect.SidecarTask.Config})
+			}
+		}
 		for _, task := range group.Tasks {
 			if task.Driver != "leaf" {
 				continue
@@ -119,8 +125,12 @@ var variable = regexp.MustCompile(`\$\{[\w.-]+\}`)
 
 // interpolate stands in for the client, with a value of the right kind.
 func interpolate(job string) string {
+	ports := map[string]string{}
 	return variable.ReplaceAllStringFunc(job, func(name string) string {
 		switch {
+		case strings.Contains(name, "_PORT_"):
+			ports[name] = cmp.Or(ports[name], strconv.Itoa(20000+len(ports)))
+			return ports[name]
 		case strings.HasSuffix(name, "_DIR}"):
 			return "/dir"
 		case strings.Contains(name, "_IP_"), strings.Contains(name, "ip-address"):

@@ -105,7 +105,7 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 		user.Groups = append(user.Groups, account.SharedGroup(spec.AllocID))
 	}
 
-	// 7. Start the proxy, and then the process.
+	// 7 and 8. Get the proxy's first snapshot, and start the proxy and the process.
 	d.updateProxies(ctx, t)
 	if err := d.startProcess(ctx, t, spec, user, bundle); err != nil {
 		return Handle{}, err

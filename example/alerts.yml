@@ -27,7 +27,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The certificate of {{ $labels.job_id }}/{{ $labels.task }} cannot be renewed, written or reloaded"
+          summary: "The certificate of {{ $labels.job_id }}/{{ $labels.task }} cannot be renewed, written or reloaded, or its proxy is failing"
           description: "On {{ $labels.instance }}, run: nomad-driver-leaf status {{ $labels.alloc_id }}"
 
       - alert: LeafRenewalOverdue

@@ -157,6 +157,7 @@ func (w *world) examples(t *testing.T) {
 	withheld := w.runGroup(t, w.servers, "mesh2", w.leafTask(t, "proxy", "visitor", "proxy {}", `env { CONSUL_HTTP_TOKEN = "" }`))
 	withheld.Task(t, "proxy").WaitEvent(t, "lends the plugin's token to a proxy only with allow_proxy = true")
 	sidecars.Task(t, "frontend").WaitLog(t, "reply from backend: hello", 1)
+	w.waitHealthy(t, "frontend", 1) // it has no port, and Nomad still checks its sidecar's
 	native.Task(t, "visitor").WaitLog(t, "reply from greeter: hello", 1)
 }
 

@@ -101,7 +101,11 @@ func newProxyJSON(status mesh.Status) proxyJSON {
 		out.Listeners = append(out.Listeners, listener)
 	}
 	if in := s.Listeners.Inbound; in != nil {
-		add(listenerJSON{Kind: "inbound", Address: in.Listen.String(), To: in.To.String(), Refusal: s.TLS.Incoming.Refusal}, report.Inbound)
+		listener := listenerJSON{Kind: "inbound", Address: in.Listen.String(), To: in.To.String(), Refusal: s.TLS.Incoming.Refusal}
+		if !s.Listeners.TakesCalls() {
+			listener.To, listener.Refusal = "", "the service has no port, and so takes no calls"
+		}
+		add(listener, report.Inbound)
 	}
 	for _, u := range s.Listeners.Upstreams {
 		route, _ := s.Route(u.Destination)
@@ -146,7 +150,7 @@ func printProxy(table io.Writer, p proxyJSON, now time.Time) {
 		field("Listeners", "none: "+p.Refusal)
 	}
 	for _, l := range p.Listeners {
-		field(strings.ToUpper(l.Kind[:1])+l.Kind[1:], l.Address+l.Path+" -> "+l.To)
+		field(strings.ToUpper(l.Kind[:1])+l.Kind[1:], l.Address+l.Path+" -> "+cmp.Or(l.To, none))
 		if c := l.Counters; c != nil {
 			field("  Connections", fmt.Sprintf("%d open, %d ok, %d denied, %d failed, %d over a limit", c.Open, c.OK, c.Denied, c.Failed, c.OverLimit))
 		}

@@ -73,7 +73,7 @@ type Decision struct {
 // the program.
 func (s *Snapshot) Authorize(caller identity.ID) Decision {
 	switch {
-	case s.Listeners.Inbound == nil:
+	case !s.Listeners.TakesCalls():
 		return Decision{Reason: cmp.Or(s.Refusal, "the service takes no calls")}
 	case s.TLS.Incoming.Refusal != "":
 		return Decision{Reason: s.TLS.Incoming.Refusal}

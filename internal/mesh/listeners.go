@@ -27,8 +27,10 @@ type Listeners struct {
 
 // Inbound takes mutual TLS, and passes allowed callers to the program.
 type Inbound struct {
-	Listen         address.Address `json:"listen"`
-	To             address.Address `json:"to"`
+	Listen address.Address `json:"listen"`
+	// To is the zero value for a sidecar whose service has no port. It denies every
+	// caller, and listens only because Nomad's check of the sidecar must pass.
+	To             address.Address `json:"to,omitzero"`
 	ConnectTimeout time.Duration   `json:"connect_timeout_ns,omitempty"`
 	MaxConnections int             `json:"max_connections,omitempty"`
 }
@@ -108,6 +110,9 @@ func (l Listeners) Addresses() (all []address.Address) {
 	return all
 }
 
+// TakesCalls reports whether there is a program to which callers could be admitted.
+func (l Listeners) TakesCalls() bool { return l.Inbound != nil && l.Inbound.To != address.Address{} }
+
 // UpstreamAt returns the upstream that listens at an address, or nil.
 func (l Listeners) UpstreamAt(at address.Address) *Upstream {
 	if i := slices.IndexFunc(l.Upstreams, func(u Upstream) bool { return u.Listen == at }); i >= 0 {
@@ -150,7 +155,7 @@ func (l Listeners) Check() error {
 			return errfix.With(fmt.Errorf("two listeners have the address %s", a), "give each a port of its own")
 		}
 	}
-	if l.Inbound != nil {
+	if l.TakesCalls() {
 		if err := checkProgram(l.Inbound.To, listening); err != nil {
 			return fmt.Errorf("inbound: %w", err)
 		}

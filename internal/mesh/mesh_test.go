@@ -10,6 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/address"
 )
 
 var (
@@ -30,7 +31,7 @@ var (
 )
 
 func allows(caller identity.ID, byDefault Action, rules ...Rule) bool {
-	s := Snapshot{Listeners: Listeners{Inbound: &Inbound{}}, Intentions: &Intentions{Rules: rules, Default: byDefault}}
+	s := Snapshot{Listeners: Listeners{Inbound: &Inbound{To: address.Address{Port: 1}}}, Intentions: &Intentions{Rules: rules, Default: byDefault}}
 	return s.Authorize(caller).Allowed
 }
 
@@ -55,11 +56,12 @@ func TestFirstRuleThatNamesTheCallerDecides(t *testing.T) {
 }
 
 func TestWhatIsUnknownOrRefusedDenies(t *testing.T) {
-	open, inbound := &Intentions{Default: Allow}, Listeners{Inbound: &Inbound{}}
+	open, inbound := &Intentions{Default: Allow}, Listeners{Inbound: &Inbound{To: address.Address{Port: 1}}}
 	for want, s := range map[string]Snapshot{
 		"not known yet":  {Listeners: inbound},
 		"has not said":   {Listeners: inbound, Intentions: &Intentions{}},
 		"takes no calls": {Intentions: open},
+		"no calls":       {Listeners: Listeners{Inbound: &Inbound{}}, Intentions: open},
 		"an extension":   {Intentions: open, Refusal: "an extension"},
 		"a cipher":       {Listeners: inbound, Intentions: open, TLS: TLS{Incoming: TLSSettings{Refusal: "a cipher"}}},
 	} {

@@ -157,10 +157,8 @@ func (r registration) listeners() (l mesh.Listeners, refused []error, err error)
 		return l, nil, err
 	}
 	bindAddress := cmp.Or(p.Config.text("bind_address"), r.Address)
-	if p.LocalServicePort != 0 || p.LocalServiceSocketPath != "" {
-		if l.Inbound, err = r.inbound(bindAddress); err != nil {
-			return l, nil, err
-		}
+	if l.Inbound, err = r.inbound(bindAddress); err != nil {
+		return l, nil, err
 	}
 	for _, path := range p.Expose.Paths {
 		listen, listenErr := registeredAddress("", bindAddress, path.ListenerPort, netip.Addr{})
@@ -192,6 +190,9 @@ func (r registration) inbound(bindAddress string) (*mesh.Inbound, error) {
 	limit, limitErr := p.Config.number("max_inbound_connections")
 	listen, listenErr := registeredAddress("", bindAddress, cmp.Or(port, r.Port), netip.Addr{})
 	to, toErr := registeredAddress(p.LocalServiceSocketPath, p.LocalServiceAddress, p.LocalServicePort, address.Loopback)
+	if p.LocalServicePort == 0 && p.LocalServiceSocketPath == "" {
+		to, toErr = address.Address{}, nil
+	}
 	inbound := &mesh.Inbound{Listen: listen, To: to, ConnectTimeout: time.Duration(timeout) * time.Millisecond, MaxConnections: limit}
 	return inbound, cmp.Or(portErr, timeoutErr, limitErr, listenErr, toErr)
 }

@@ -134,11 +134,11 @@ func (w *Watcher) Build(self identity.ID, previous mesh.Snapshot) Result {
 		next.Listeners, next.Refusal = b.registeredListeners()
 	}
 	next.TLS = b.tls()
-	if next.Intentions = nil; next.Listeners.Inbound != nil || previous.Listeners.Inbound != nil {
+	if next.Intentions = nil; next.Listeners.TakesCalls() || previous.Listeners.TakesCalls() {
 		next.Intentions = b.intentions()
 	}
 	next.Routes = nil
-	opensTooSoon := b.addRoutes(next.Listeners) || next.Listeners.Inbound != nil && next.Intentions == nil
+	opensTooSoon := b.addRoutes(next.Listeners) || next.Listeners.TakesCalls() && next.Intentions == nil
 	if opensTooSoon && (!previous.Listeners.IsEmpty() || previous.Refusal != "") {
 		// A new listener waits for what it serves. A deny does not.
 		next.Listeners, next.Refusal = previous.Listeners, previous.Refusal
