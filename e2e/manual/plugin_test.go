@@ -67,8 +67,10 @@ func TestNodeThatOnlySuppliesFiles(t *testing.T) {
 	port := cluster.FreePort(t)
 	n := addNode(t, c, cluster.NomadConfig{Plugin: fmt.Sprintf("allow_commands = false\nallow_users = []\nmetrics_address = %d", port)})
 	equal(t, "driver.leaf.commands", n.client.Node(t).Attributes["driver.leaf.commands"], "false")
+	equal(t, "driver.leaf.proxy", n.client.Node(t).Attributes["driver.leaf.proxy"], "false")
 	cases := map[string]outcome{
 		"files":     {job{}, ""},
+		"a proxy":   {job{config: "proxy {}"}, "allow_proxy"},
 		"a command": {job{script: "true"}, "allow_commands"},
 	}
 	if os.Geteuid() == 0 {

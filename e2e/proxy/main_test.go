@@ -118,6 +118,7 @@ func TestMesh(t *testing.T) {
 		}{
 			{"a program's last call", (*world).lastCall},
 			{"a rolling update", (*world).rollingUpdate},
+			{"a rolling update of sidecars", (*world).rollingSidecars},
 			{"a usual Connect job", (*world).connectJob},
 			{"the examples", (*world).examples},
 			{"exposed checks", (*world).exposedChecks},

@@ -62,7 +62,11 @@ func (w *world) outages(t *testing.T) {
 		w.servers.KillPlugin(t)
 		renew()
 	})
-	step("the death of the client", func() { w.servers.Kill(t) })
+	step("the death of the client", func() {
+		w.servers.Kill(t)
+		out, _ := w.leaf(t, s.Task, "status")
+		wantText(t, out, "allow hardy -> lasting")
+	})
 	step("an upgrade of the plugin", func() {
 		// Another file, and one that the tasks' users may not run.
 		binary, err := os.ReadFile(w.PluginBinary(t))

@@ -127,7 +127,7 @@ func traffic(t *testing.T, dial meshtest.Dialer, keepOne bool) (progress func(),
 }
 
 // replicas runs three instances whose programs answer as version.
-func (w *world) replicas(t *testing.T, name, version, constraint string) *cluster.Job {
+func (w *world) replicas(t *testing.T, name, version string) *cluster.Job {
 	config := fmt.Sprintf(`command = "@BIN@/plain"
 		args = ["-name", %q, "-listen", "127.0.0.1:8080"]
 		proxy {
@@ -137,7 +137,6 @@ func (w *world) replicas(t *testing.T, name, version, constraint string) *cluste
 			}
 		}`, version)
 	return w.Run(t, fmt.Sprintf(`job %q {
-		%s
 		group "g" {
 			count          = 3
 			shutdown_delay = "1s"
@@ -162,11 +161,11 @@ func (w *world) replicas(t *testing.T, name, version, constraint string) *cluste
 				driver = "leaf"
 				config {
 					service = %[1]q
-					%[3]s
+					%[2]s
 				}
 			}
 		}
-	}`, name, constraint, config))
+	}`, name, config))
 }
 
 // waitReplaced waits until three new allocations are healthy, and the old have ended.
@@ -177,19 +176,32 @@ func (w *world) waitReplaced(t *testing.T, name string, old []*cluster.Task) {
 	w.waitHealthy(t, name, 3)
 }
 
-func (w *world) rollingUpdate(t *testing.T) {
-	w.intend(t, "steady", "rolling", allow)
-	old := w.replicas(t, "rolling", "old", "").Tasks(t, "app", 3)
-	w.waitHealthy(t, "rolling", 3)
-	_, dial := w.call(t, w.agent, "steady", "rolling", "")
+// roll replaces one version of a service's three instances with another, under load.
+func (w *world) roll(t *testing.T, name string, run func(version string) *cluster.Job) {
+	w.intend(t, "to-"+name, name, allow)
+	old := run("old").Tasks(t, "app", 3)
+	w.waitHealthy(t, name, 3)
+	_, dial := w.call(t, w.agent, "to-"+name, name, "")
 	progress, stop := traffic(t, dial, false)
 	progress()
-	w.replicas(t, "rolling", "new", "")
-	w.waitReplaced(t, "rolling", old)
+	run("new")
+	w.waitReplaced(t, name, old)
 	progress()
 	if answers := stop(); answers["old"] == 0 || answers["new"] == 0 {
 		t.Errorf("the calls were answered by %v, want both versions", answers)
 	}
+}
+
+func (w *world) rollingUpdate(t *testing.T) {
+	w.roll(t, "rolling", func(version string) *cluster.Job { return w.replicas(t, "rolling", version) })
+}
+
+// The program is slow to listen, and has no check that would hold callers back.
+func (w *world) rollingSidecars(t *testing.T) {
+	w.roll(t, "sidecars", func(version string) *cluster.Job {
+		return w.runGroup(t, w.servers, "sidecars", "count = 3\nshutdown_delay = \"2s\"\nupdate { min_healthy_time = \"1s\" }\n"+
+			sidecar("sidecars", "", "")+script("app", "sleep 1; exec @BIN@/plain -listen 127.0.0.1:8080 -name "+version, ""))
+	})
 }
 
 func (w *world) drain(t *testing.T) {
@@ -200,7 +212,7 @@ func (w *world) drain(t *testing.T) {
 		testkit.Must(t, err)
 	}
 	eligible(w.servers, false)
-	old := w.replicas(t, "moving", "moving", "").Tasks(t, "app", 3)
+	old := w.replicas(t, "moving", "moving").Tasks(t, "app", 3)
 	w.waitHealthy(t, "moving", 3)
 	eligible(w.servers, true)
 	waitReaches(t, dial, "moving")

@@ -82,6 +82,8 @@ func (w *world) connectJob(t *testing.T) {
 	web, proxy := job.Task(t, "web"), job.Task(t, "connect-proxy-web")
 	web.WaitLog(t, "api: first", 1)
 	long := inside(t, web, 9000).Open(t)
+	status, _ := w.leaf(t, proxy, "status")
+	wantText(t, status, "up, for at most 336 connections")
 
 	t.Log("a changed upstream takes effect in place")
 	w.runGroup(t, w.agent, "web", sidecar("web", upstreams("cache", 9000)+upstreams("api", 9001), "")+program)
@@ -222,13 +224,15 @@ func (w *world) refusals(t *testing.T) {
 	}
 
 	t.Log("a router")
-	w.instance(t, consul.AgentServiceRegistration{Name: "routed"})
+	w.instance(t, consul.AgentServiceRegistration{Name: "routed", Address: hosts.Address})
 	w.configure(t, `{"Kind": "service-defaults", "Name": "routed", "Protocol": "http"}`)
 	task, dial := w.call(t, w.agent, "routing", "routed", "")
 	testkit.Must(t, dial.Reaches("routed"))
 	w.configure(t, `{"Kind": "service-router", "Name": "routed", "Routes": [{"Match": {"HTTP": {"PathPrefix": "/a"}}}]}`)
 	task.WaitEvent(t, `upstream "routed": its service-router is not supported`)
 	waitRefused(t, dial)
+	asTCP := "upstreams {\ndestination_name = \"routed\"\nlocal_bind_port = 9000\nconfig { protocol = \"tcp\" }\n}"
+	w.runGroup(t, w.agent, "as-tcp", sidecar("as-tcp", asTCP, "")+script("app", askInBash(9000, "first")+"; sleep 600", "")).Task(t, "app").WaitLog(t, "routed: first", 1)
 }
 
 func (w *world) proxyOnlyTask(t *testing.T) {

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -18,6 +19,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
@@ -26,6 +28,7 @@ import (
 // These scripts work on ./state, and add these commands:
 //
 //	record ALLOC TASK [TRAIT...]   saves a healthy task's record, changed by each trait
+//	proxy ALLOC TASK FILE          saves a proxy's snapshot
 //	shim ALLOC TASK alive|dead     leaves the socket of a task's shim
 //	plugin [TRAIT...]              answers on the control socket until the script ends
 //
@@ -40,6 +43,11 @@ func TestStatusAndRenewScripts(t *testing.T) {
 				saved.BootID = "another boot"
 			}
 			ts.Check(state.SlotFor(ts.MkAbs("state"), args[0], args[1]).Save(saved))
+		},
+		"proxy": func(ts *testscript.TestScript, _ bool, args []string) {
+			var saved mesh.Status
+			ts.Check(json.Unmarshal([]byte(ts.ReadFile(args[2])), &saved))
+			ts.Check(state.SlotFor(ts.MkAbs("state"), args[0], args[1]).SaveProxy(saved, ""))
 		},
 		"shim":   leaveShim,
 		"plugin": servePlugin,

@@ -98,7 +98,7 @@ func (f *fake) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	mayRead := func(name string) bool { return reads == "*" || strings.Contains(reads, name) }
 	reply := cmp.Or(f.replies["*"], f.replies[r.URL.Path], "404 not found")
 	switch {
-	case f.replies["*"] != "":
+	case f.replies["*"] != "", r.URL.Path == "/v1/acl/token/self" && f.replies[r.URL.Path] != "":
 	case r.URL.Path == "/v1/acl/token/self" && reads == "*":
 		reply = fmt.Sprintf(`{"ServiceIdentities": [{"ServiceName": %q}]}`, r.Header.Get("X-Consul-Token"))
 	case r.URL.Path == "/v1/acl/token/self":

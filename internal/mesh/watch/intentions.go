@@ -3,12 +3,15 @@ package watch
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
+	"fmt"
 	"net/url"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 )
 
@@ -71,9 +74,9 @@ func rulesFrom(intentions []intention) (rules []mesh.Rule) {
 
 // defaultQuestion asks the agent about a caller that no intention can name. No other
 // call heeds default_intention_policy. The answer is empty if Consul will not say.
-func defaultQuestion(trustDomain string) question[mesh.Action] {
+func defaultQuestion(trustDomain string, hasACLs bool) question[mesh.Action] {
 	return question[mesh.Action]{
-		queryKey: queryKey{name: "default " + trustDomain},
+		queryKey: queryKey{name: fmt.Sprint("default ", trustDomain, hasACLs)},
 		schedule: schedule{operation: "intentions", pool: rulePool, interval: rulesInterval, followsIntentions: true},
 		read: func(c *call) (mesh.Action, error) {
 			request := struct{ Target, ClientCertURI string }{c.service, "spiffe://" + trustDomain + "/ns/" + noSuchName + "/dc/dc1/svc/" + noSuchName}
@@ -81,7 +84,17 @@ func defaultQuestion(trustDomain string) question[mesh.Action] {
 				Authorized bool
 				Reason     string
 			}
-			switch err := c.post("/v1/agent/connect/authorize", nil, request, &reply); {
+			// An agent that reaches no server answers by its down_policy, which may be to allow.
+			reachesServers := func() error {
+				if !hasACLs {
+					return nil
+				}
+				if err := c.agent.FindToken(c.ctx, c.token); !errors.Is(err, consulapi.ErrACLsOff) {
+					return err
+				}
+				return nil
+			}
+			switch err := cmp.Or(reachesServers(), c.post("/v1/agent/connect/authorize", nil, request, &reply), reachesServers()); {
 			case isNotFound(err):
 				return "", nil
 			case err != nil, strings.HasPrefix(reply.Reason, "Matched"):
@@ -97,7 +110,7 @@ func defaultQuestion(trustDomain string) question[mesh.Action] {
 
 // intentions returns nil while they have never been known.
 func (b *builder) intentions() *mesh.Intentions {
-	rules, byDefault := ask(b.Watcher, rulesQuestion(b.class, b.task.Service)), ask(b.Watcher, defaultQuestion(b.self.TrustDomain))
+	rules, byDefault := ask(b.Watcher, rulesQuestion(b.class, b.task.Service)), ask(b.Watcher, defaultQuestion(b.self.TrustDomain, b.class != noACLs))
 	if need(b, "read the intentions", rules); !rules.known {
 		return b.task.withDefault(b.previous.Intentions)
 	}

@@ -197,13 +197,27 @@ func (q *query) sleep(ctx context.Context, d time.Duration) {
 	}
 }
 
+// nextOwner goes by the present members, who may have changed during a blocking read.
+func (h *Hub) nextOwner(q *query, tried []*Watcher) *Watcher {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, member := range q.members {
+		if !slices.Contains(tried, member) {
+			return member
+		}
+	}
+	return nil
+}
+
 // refresh reads with the token of the oldest member, or of the next if that is refused.
 func (h *Hub) refresh(q *query, after uint64) (index uint64, err error) {
 	h.mu.Lock()
-	members, before := slices.Clone(q.members), q.answer
+	before := q.answer
 	h.mu.Unlock()
 	var value any
-	for _, owner := range members {
+	var tried []*Watcher
+	for owner := h.nextOwner(q, nil); owner != nil; owner = h.nextOwner(q, tried) {
+		tried = append(tried, owner)
 		index, err = h.attempt(q.operation, call{token: owner.currentToken(), service: owner.task.Service, after: after}, func(c *call) (err error) {
 			value, err = q.read(c)
 			// If the owner's token has just lost its rights, Consul says so with an empty
@@ -220,7 +234,7 @@ func (h *Hub) refresh(q *query, after uint64) (index uint64, err error) {
 			owner.Recheck()
 		}
 	}
-	if len(members) == 0 || errors.Is(err, context.Canceled) {
+	if len(tried) == 0 || errors.Is(err, context.Canceled) {
 		return 0, context.Canceled
 	}
 

@@ -18,6 +18,8 @@ const (
 
 	// noSuchName is a name that only a rule for all names matches.
 	noSuchName = "0-any-name"
+	// noACLs is the class of every token where Consul has none.
+	noACLs = "no ACLs"
 )
 
 // classQuestion asks for a text that two tokens have in common only if they see the
@@ -89,7 +91,7 @@ func (c *call) classWithoutACLs() (string, error) {
 	probe := consulapi.Request{Path: "/v1/catalog/service/consul", Token: "no-such-token"}
 	switch _, err := c.agent.Read(c.ctx, probe, new([]struct{})); {
 	case err == nil:
-		return "no ACLs", nil
+		return noACLs, nil
 	case consul.IsTokenRefused(consul.ExplainAgent(c.hub.settings, err)):
 		return c.token, nil
 	default:

@@ -114,6 +114,9 @@ func (r *routeBuilder) unreadable(err error) mesh.Route {
 
 // mayRead returns an error unless Consul says that the token can read a service.
 func (r *routeBuilder) mayRead(service string) (rights targetRights, err error) {
+	if r.class == noACLs {
+		return targetRights{true, true, true}, nil
+	}
 	a := ask(r.Watcher, targetRightsQuestion(r.token, service))
 	switch {
 	case !want(r, a):

@@ -6,9 +6,11 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 func TestIntentionsThatCannotBeCheckedDeny(t *testing.T) {
@@ -266,4 +268,38 @@ func TestSilentDatacenterDelaysNoDeny(t *testing.T) {
 	near.says("10.0.0.1:1")
 	f.change(func() { f.replies[matchPath] = `{"web": [{"SourceName": "intruder", "Action": "deny"}]}` })
 	far.says("intruder")
+}
+
+// An agent that reaches no server answers by its down_policy.
+func TestDefaultIsNotTakenFromAnAgentThatIsCutOff(t *testing.T) {
+	f := newFake(t)
+	k := f.task("a", listening())
+	k.says(`"default":"deny"`)
+	f.change(func() {
+		f.replies["/v1/acl/token/self"], f.replies[authorizePath] = "500 No known Consul servers", `{"Authorized": true, "Reason": "Default behavior configured by ACLs"}`
+	})
+	k.until("the failure of that read", func(r Result) bool {
+		if r.Snapshot.Intentions.Default != mesh.Deny {
+			t.Fatalf("got %s", describe(r))
+		}
+		return ask(k.Watcher, defaultQuestion("td.consul", true)).err != nil
+	})
+}
+
+func TestTaskThatJoinedDuringAReadCarriesOnForOneThatLeft(t *testing.T) {
+	f := newFake(t)
+	first, second := f.task("a", listening("db")), f.task("b", listening("db"))
+	first.says("10.0.0.1:1")
+	if !wait.Poll(8*time.Second, func() bool { return f.hub.count(&f.hub.blocking, 0) == 2 }) {
+		t.Fatal("the chain and the instances are not being watched")
+	}
+	second.says("10.0.0.1:1")
+	first.Close()
+	f.change(func() { f.reads["a"], f.replies["/v1/health/connect/db"] = "nothing", entries(instance(2, "")) })
+	second.until("the new instance", func(r Result) bool {
+		if a := ask(second.Watcher, healthQuestion(ask(second.Watcher, classQuestion("b")).value, "connect/db", "", "dc1", "dc1")); !a.known {
+			t.Fatalf("the other task's refusal has reached this one: %v", a.err)
+		}
+		return strings.Contains(describe(r), "10.0.0.1:2")
+	})
 }

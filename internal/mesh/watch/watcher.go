@@ -182,8 +182,11 @@ func (b *builder) checkToken() bool {
 	b.Watcher.token = b.token
 	b.hub.mu.Unlock()
 
-	class, rights := ask(b.Watcher, classQuestion(b.token)), ask(b.Watcher, ownRightsQuestion(b.token, b.task.Service))
-	b.class = class.value
+	class := ask(b.Watcher, classQuestion(b.token))
+	if b.class = class.value; b.class == noACLs {
+		return true // and each question of rights would be an error in the agent's log
+	}
+	rights := ask(b.Watcher, ownRightsQuestion(b.token, b.task.Service))
 	switch refusal := cmp.Or(refusalIn(rights), refusalIn(class)); {
 	case refusal != nil:
 		b.refuseToken(refusal)
