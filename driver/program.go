@@ -73,6 +73,26 @@ func (p *noProcess) Destroy() error {
 
 func (*noProcess) Detach() {}
 
+var errOnlyProxy = errors.New("is only a proxy, and runs no commands; choose another task with -task")
+
+// proxyOnly is the program of a task that has a proxy and no command.
+type proxyOnly struct{ *shim.Process }
+
+// Signal succeeds, since a signal to a whole allocation reaches every task.
+func (proxyOnly) Signal(context.Context, syscall.Signal) error { return nil }
+
+// Exec is refused, or it would be a way round allow_commands = false.
+func (proxyOnly) Exec(context.Context, shim.Session) (shim.Exit, error) {
+	return shim.Exit{}, errOnlyProxy
+}
+
+// attach makes a shim the task's program.
+func (t *task) attach(process *shim.Process) {
+	if t.program, t.reloader.process = process, process; t.Config.Command == "" {
+		t.program = proxyOnly{process}
+	}
+}
+
 // startProcess starts the task's proxy and its command, if it has either, under a new shim.
 func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user policy.User, bundle *identity.Bundle) error {
 	if !spec.Config.HasProcess() {

@@ -2,13 +2,11 @@ package driver
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
@@ -18,7 +16,6 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/watch"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/node"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
@@ -126,24 +123,4 @@ func (n nodeTasks) Proxies(ctx context.Context, chosen func(state.TaskID) bool) 
 	}
 	wg.Wait()
 	return all
-}
-
-var errOnlyProxy = errors.New("is only a proxy, and runs no commands; choose another task with -task")
-
-// proxyOnly is the program of a task that has a proxy and no command.
-type proxyOnly struct{ *shim.Process }
-
-// Signal succeeds, since a signal to a whole allocation reaches every task.
-func (proxyOnly) Signal(context.Context, syscall.Signal) error { return nil }
-
-// Exec is refused, or it would be a way round allow_commands = false.
-func (proxyOnly) Exec(context.Context, shim.Session) (shim.Exit, error) {
-	return shim.Exit{}, errOnlyProxy
-}
-
-// attach makes a shim the task's program.
-func (t *task) attach(process *shim.Process) {
-	if t.program, t.reloader.process = process, process; t.Config.Command == "" {
-		t.program = proxyOnly{process}
-	}
 }

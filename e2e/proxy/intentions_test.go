@@ -18,6 +18,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/meshtest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -174,8 +175,14 @@ func (w *world) upstreamPorts(t *testing.T) {
 	}
 	job := w.runGroup(t, w.servers, "owner",
 		w.leafTask(t, "proxy", "owner", fmt.Sprintf("proxy {\nupstream {\nservice = \"safe\"\nlisten = %d\n}\n}", port), "lifecycle {\nhook = \"prestart\"\nsidecar = true\n}")+
-			w.leafTask(t, "app", "owner", bash(askInBash(port, "first")+" && sleep 600"), ""))
+			w.leafTask(t, "app", "owner", bash(askInBash(port, "first")+" && sleep 600"), "")+
+			w.leafTask(t, "brief", "owner", bash(askInBash(port, "first")), `lifecycle { hook = "poststart" }`))
 	job.Task(t, "app").WaitLog(t, "safe: first", 1)
+	job.Task(t, "brief").WaitLog(t, "safe: first", 1)
+	cluster.Until(t, "the user of the task that has ended to be dropped", func() bool {
+		stored, _ := state.SlotFor(w.servers.StateDir, job.Task(t, "proxy").AllocID, "proxy").Proxy()
+		return len(stored.Snapshot.DynamicUsers) == 2
+	})
 
 	// The second loop writes and closes before the proxy can ask who it was.
 	const brief = 200
@@ -186,12 +193,12 @@ func (w *world) upstreamPorts(t *testing.T) {
 	}
 	proxy := job.Task(t, "proxy")
 	cluster.Eventually(t, "every attempt to be denied", func() error {
-		if out, _ := w.leaf(t, proxy, "status"); !strings.Contains(out, fmt.Sprintf("1 ok, %d denied", brief+2)) {
+		if out, _ := w.leaf(t, proxy, "status"); !strings.Contains(out, fmt.Sprintf("2 ok, %d denied", brief+2)) {
 			return errors.New(out)
 		}
 		return nil
 	})
-	if n := safe.program.Accepted.Load(); n != 1 {
+	if n := safe.program.Accepted.Load(); n != 2 {
 		t.Errorf("the upstream had %d connections, want only the owner's", n)
 	}
 	proxy.WaitLog(t, "denied owner -> safe: the caller, uid 81", 1)

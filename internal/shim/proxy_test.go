@@ -198,10 +198,15 @@ func TestProxyAndProgramAreClosedToEachOther(t *testing.T) {
 	p := k.start()
 	status, err := proc.Read(k.proxyPID(), "status")
 	testkit.Must(t, err)
-	for _, want := range []string{fmt.Sprintf("Uid:\t%d\t%[1]d\t%[1]d\t%[1]d", k.spec.User.UID), "CapPrm:\t0000000000000000", "NoNewPrivs:\t1"} {
+	for _, want := range []string{fmt.Sprintf("Uid:\t%d\t%[1]d\t%[1]d\t%[1]d", k.spec.User.UID), "CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "THP_enabled:\t0"} {
 		if !strings.Contains(status, want) {
 			t.Errorf("want %q in the proxy's status:\n%s", want, status)
 		}
+	}
+	own, err := proc.Read(os.Getpid(), "status")
+	testkit.Must(t, err)
+	if programs, _ := inside(t, p, "grep THP_enabled /proc/self/status"); !strings.Contains(own, programs) {
+		t.Errorf("the program has %q, unlike the agent", programs)
 	}
 	if out, code := inside(t, p, fmt.Sprintf("cat /proc/%d/environ", k.proxyPID())); code == 0 {
 		t.Errorf("the program read the proxy's memory: %q", out)
@@ -233,7 +238,7 @@ func crowd(t *testing.T, memoryMB int64) (p *Process, conns []net.Conn) {
 		conn, err := k.secure()
 		testkit.Must(t, err)
 		t.Cleanup(func() { _ = conn.(*tls.Conn).NetConn().Close() })
-		testkit.Must(t, conn.SetDeadline(time.Now().Add(10*deadline)))
+		testkit.Must(t, conn.SetDeadline(time.Now().Add(deadline)))
 		_, err = conn.Write(make([]byte, 40_000))
 		testkit.Must(t, err)
 		_, err = io.ReadFull(conn, make([]byte, 40_000))

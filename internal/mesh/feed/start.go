@@ -1,12 +1,12 @@
 package feed
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/watch"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
@@ -33,13 +33,23 @@ func (f *Feed) First(ctx context.Context, timeout time.Duration) (shim.ProxyConf
 	if err := f.awaitFirst(ctx, timeout); err != nil {
 		return shim.ProxyConfig{}, err
 	}
-	// A stored snapshot may be from before the node's policy changed.
 	snapshot := f.snapshot()
-	if _, err := f.task.Check(snapshot.Listeners); err != nil || snapshot.Refusal != "" {
-		return shim.ProxyConfig{}, errfix.JobErrorf("proxy: the sidecar's registration: %w", cmp.Or(err, errors.New(snapshot.Refusal)))
+	if err := f.checkRegistered(snapshot); err != nil {
+		return shim.ProxyConfig{}, errfix.JobErrorf("proxy: the sidecar's registration: %w", err)
 	}
 	f.served = snapshot
 	return configFor(snapshot)
+}
+
+// checkRegistered is for stored listeners, which may be from before the node's policy changed.
+func (f *Feed) checkRegistered(snapshot *mesh.Snapshot) (err error) {
+	if snapshot.Refusal != "" {
+		return errors.New(snapshot.Refusal)
+	}
+	if f.task.Listeners.IsEmpty() {
+		_, err = f.task.Check(snapshot.Listeners)
+	}
+	return err
 }
 
 func (f *Feed) awaitFirst(ctx context.Context, timeout time.Duration) error {

@@ -44,7 +44,7 @@ func run(shim *link) error {
 	_ = os.WriteFile("/proc/self/comm", []byte("leaf-proxy"), 0) // Landlock may refuse
 	// The shim decides when this process ends.
 	signal.Ignore(unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT, unix.SIGPIPE)
-	start, memoryStat, err := shim.next()
+	start, memoryFiles, err := shim.next()
 	if err == nil {
 		err = confine(start.User)
 	}
@@ -55,13 +55,13 @@ func run(shim *link) error {
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
 		return err
 	}
-	limits := limitsFor(start.Memory, len(memoryStat) > 0, files.Cur)
+	limits := limitsFor(start.Memory, len(memoryFiles) > 0, files.Cur)
 	debug.SetMemoryLimit(limits.goMemory)
 	s := newServer(limits, os.Stderr, address.Dirs{
 		Task: taskfs.PathFD{FD: protocol.ProxyTaskDirFD}, Shared: taskfs.PathFD{FD: protocol.ProxySharedDirFD, Path: "alloc"},
 	})
-	if s.restarts = start.Restarts; len(memoryStat) > 0 {
-		s.watchMemory(memoryStat[0], start.TaskMemory)
+	if s.restarts = start.Restarts; len(memoryFiles) > 0 {
+		s.watchMemory(memoryFiles[0], memoryFiles[1], start.TaskMemory)
 	}
 	defer s.log.flush()
 

@@ -23,17 +23,18 @@ const fillRate = 2 << 30
 // the limit the fullest connections are closed, rather than all with the process.
 type pressure struct {
 	server *server
-	// stat is the cgroup's memory.stat, and limit its memory.max.
-	stat  io.ReaderAt
-	limit int64
+	// These are the cgroup's memory.current, memory.stat and memory.max.
+	current, stat io.ReaderAt
+	limit         int64
 	// margin is kept free for what arrives between two measurements.
 	margin int64
 	wake   wait.Signal
 
-	// measuring guards buffer, and holds every relay up while a measurement is due.
-	measuring  sync.Mutex
-	buffer     [4 << 10]byte
-	measuredAt atomic.Pointer[time.Time]
+	// measuring guards buffer and used, and holds every relay up while a measurement is due.
+	measuring sync.Mutex
+	buffer    [4 << 10]byte
+	used      int64
+	dueAt     atomic.Pointer[time.Time]
 
 	mu     sync.Mutex
 	relays map[*relay]struct{}
@@ -41,8 +42,11 @@ type pressure struct {
 
 // watchMemory must come before the first connection. Without it s.pressure is nil,
 // and its methods do nothing.
-func (s *server) watchMemory(stat io.ReaderAt, limit int64) {
-	s.pressure = &pressure{server: s, stat: stat, limit: limit, margin: min(limit/4, 16<<20), wake: wait.NewSignal(), relays: map[*relay]struct{}{}}
+func (s *server) watchMemory(current, stat io.ReaderAt, limit int64) {
+	s.pressure = &pressure{
+		server: s, current: current, stat: stat, limit: limit, margin: min(limit/4, 16<<20), wake: wait.NewSignal(), relays: map[*relay]struct{}{},
+	}
+	s.pressure.dueAt.Store(new(time.Now()))
 	go s.pressure.run()
 }
 
@@ -51,7 +55,6 @@ func (p *pressure) add(r *relay) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		p.relays[r] = struct{}{}
-		p.wake.Notify()
 	}
 }
 
@@ -63,54 +66,61 @@ func (p *pressure) remove(r *relay) {
 	}
 }
 
-func (p *pressure) interval() time.Duration { return time.Duration(p.margin) * time.Second / fillRate }
-
-func (p *pressure) isDue() bool {
-	at := p.measuredAt.Load()
-	return at == nil || time.Since(*at) >= p.interval()
-}
+func (p *pressure) untilDue() time.Duration { return time.Until(*p.dueAt.Load()) }
 
 // notice says that data is moving. The relays take the measurements themselves, since a
 // goroutine of its own would wait its turn behind them. An idle proxy measures nothing.
 func (p *pressure) notice() {
-	if p == nil || !p.isDue() {
+	if p != nil {
+		p.wake.Notify()
+		p.measureIfDue()
+	}
+}
+
+func (p *pressure) measureIfDue() {
+	if p.untilDue() > 0 {
 		return
 	}
 	p.measuring.Lock()
 	defer p.measuring.Unlock()
-	if p.isDue() {
+	if p.untilDue() <= 0 {
 		p.relieve()
-		p.wake.Notify()
 	}
 }
 
 // run follows the buffers as they go on filling after the last read.
 func (p *pressure) run() {
 	for range p.wake {
-		for before, now := int64(-1), int64(0); now > before; {
-			time.Sleep(p.interval())
-			p.measuring.Lock()
-			before, now = now, p.relieve()
-			p.measuring.Unlock()
-		}
+		time.Sleep(p.untilDue())
+		p.measureIfDue()
 	}
 }
 
-// relieve returns how much the sockets held.
-func (p *pressure) relieve() int64 {
-	used, sockets := p.measure()
-	// If they hold little, it is the program that is near the limit.
-	if excess := min(used+p.margin-p.limit, sockets-p.margin/4); excess > 0 {
-		p.free(excess)
+func (p *pressure) relieve() {
+	// memory.stat is exact, but costs the kernel far more.
+	used, _ := strconv.ParseInt(string(p.read(p.current)), 10, 64)
+	if used > p.limit-p.margin {
+		var sockets int64
+		// If the sockets hold little, it is the program that is near the limit.
+		if used, sockets = p.measure(); used > p.limit-p.margin && sockets > p.margin/4 {
+			p.free(min(used+p.margin-p.limit, sockets-p.margin/4))
+		}
 	}
-	p.measuredAt.Store(new(time.Now()))
-	return sockets
+	if used > p.used {
+		p.wake.Notify()
+	}
+	p.used = used
+	p.dueAt.Store(new(time.Now().Add(time.Duration(float64(max(p.limit-p.margin-used, p.margin)) / fillRate * float64(time.Second)))))
+}
+
+func (p *pressure) read(file io.ReaderAt) []byte {
+	n, _ := file.ReadAt(p.buffer[:], 0) // it always ends in io.EOF
+	return bytes.TrimSpace(p.buffer[:n])
 }
 
 // measure leaves out what the kernel can reclaim.
 func (p *pressure) measure() (used, sockets int64) {
-	n, _ := p.stat.ReadAt(p.buffer[:], 0) // it always ends in io.EOF
-	for line := range bytes.Lines(p.buffer[:n]) {
+	for line := range bytes.Lines(p.read(p.stat)) {
 		name, value, _ := bytes.Cut(bytes.TrimSpace(line), []byte(" "))
 		size, _ := strconv.ParseInt(string(value), 10, 64)
 		switch string(name) {

@@ -171,7 +171,7 @@ func TestDrainCarriesWhatHadConnectedAndThenEnds(t *testing.T) {
 func TestFullestConnectionsGiveWayNearTheLimit(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, meshtest.Greet("db"))
-	p.client.watchMemory(strings.NewReader("anon 8000000\nfile 1\nsock 8000000\n"), 16<<20)
+	p.client.watchMemory(strings.NewReader("16000001\n"), strings.NewReader("anon 8000000\nfile 1\nsock 8000000\n"), 16<<20)
 	p.client.update()
 	healthy := p.dial.Open(t)
 	go send(p.connect(), bytes.Repeat([]byte("a line that is never read\n"), 1<<20)) //nolint:errcheck // it is closed

@@ -40,7 +40,8 @@ type ProxyOperation string
 
 // The operations, with the descriptors that each brings.
 const (
-	// ProxyStart is the first message. Under cgroup v2 it brings the task's memory.stat.
+	// ProxyStart is the first message. Under cgroup v2 it brings the task's memory.current
+	// and memory.stat.
 	ProxyStart ProxyOperation = "start"
 	// ProxyListen brings a listener, which is served from the next ProxyApply on.
 	ProxyListen ProxyOperation = "listen"

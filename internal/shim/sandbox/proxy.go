@@ -76,6 +76,11 @@ func (p *Proxy) InNetwork(work func()) { p.thread.do(work) }
 // Start starts this binary as the leader of a new session. The caller reaps it.
 func (p *Proxy) Start(argv, env []string, files []uintptr) (pid int, err error) {
 	attr := &syscall.ProcAttr{Dir: "/", Env: env, Files: files, Sys: &syscall.SysProcAttr{Setsid: true}}
+	// One transparent huge page would be an eighth of a small proxy's memory, and Go's own
+	// setting comes too late for some. The child inherits this, and the task's program must not.
+	if off, err := unix.PrctlRetInt(unix.PR_GET_THP_DISABLE, 0, 0, 0, 0); err == nil && off == 0 && unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0) == nil {
+		defer unix.Prctl(unix.PR_SET_THP_DISABLE, 0, 0, 0, 0) //nolint:errcheck // it has just worked
+	}
 	p.thread.do(func() { pid, err = p.thread.entry.ForkExec(self, argv, attr) })
 	return pid, err
 }

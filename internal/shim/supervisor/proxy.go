@@ -49,12 +49,12 @@ const (
 type proxy struct {
 	listeners
 
-	argv, env  []string
-	dirs       taskfs.PathFDs
-	settings   protocol.ProxyMessage
-	memoryStat []*os.File
-	config     protocol.ProxyConfig
-	phase      phase
+	argv, env   []string
+	dirs        taskfs.PathFDs
+	settings    protocol.ProxyMessage
+	memoryFiles []*os.File
+	config      protocol.ProxyConfig
+	phase       phase
 
 	// pid is 0, and link nil, between a death and the next start.
 	pid  int
@@ -86,9 +86,15 @@ func startProxy(l protocol.Launch) (p proxy, err error) {
 	if p.settings = (protocol.ProxyMessage{Operation: protocol.ProxyStart, Memory: limit, TaskMemory: limit}); l.Command != "" {
 		p.settings.Memory /= 2
 	}
-	// The file is missing where the kernel has no memory controller, and so no limit.
-	if stat, err := os.Open(l.Cgroup.Unified + "/memory.stat"); err == nil && l.Resources.MemoryMaxMB >= 0 {
-		p.memoryStat = []*os.File{stat}
+	if l.Cgroup.Unified != "" && l.Resources.MemoryMaxMB >= 0 {
+		current, currentErr := os.Open(l.Cgroup.Unified + "/memory.current")
+		stat, statErr := os.Open(l.Cgroup.Unified + "/memory.stat")
+		// They are missing where the kernel has no memory controller, and so no limit.
+		if err := cmp.Or(currentErr, statErr); err == nil {
+			p.memoryFiles = []*os.File{current, stat}
+		} else if !errors.Is(err, os.ErrNotExist) {
+			return p, err
+		}
 	}
 	if p.sandbox.SwitchesUser() {
 		p.settings.User = &protocol.ProxyUser{UID: l.User.UID, GID: l.User.GID, Groups: l.User.Groups}
@@ -96,7 +102,7 @@ func startProxy(l protocol.Launch) (p proxy, err error) {
 	// Each thread that runs Go code costs memory, and the runtime would take one for each core.
 	threads := min(max(int(p.settings.Memory>>25), 1), runtime.NumCPU(), 4)
 	p.argv = []string{nomad.PluginName, protocol.ProxyArgument, l.AllocID + "/" + l.Task}
-	p.env = []string{"GOMAXPROCS=" + strconv.Itoa(threads), "GODEBUG=disablethp=1,memprofilerate=0"}
+	p.env = []string{"GOMAXPROCS=" + strconv.Itoa(threads), "GODEBUG=memprofilerate=0"}
 	if err := p.set(p.wanted()); err != nil {
 		return p, err
 	}
@@ -135,7 +141,7 @@ func (p *proxy) spawn() error {
 	for _, socket := range p.open {
 		socket.sent = false
 	}
-	if err := p.send(p.settings, p.memoryStat...); err != nil {
+	if err := p.send(p.settings, p.memoryFiles...); err != nil {
 		return err
 	}
 	return p.applyAndAwait()
