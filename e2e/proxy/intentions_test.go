@@ -186,7 +186,7 @@ func (w *world) upstreamPorts(t *testing.T) {
 
 	// The second loop writes and closes before the proxy can ask who it was.
 	const brief = 200
-	theft := fmt.Sprintf("(%s); for i in $(seq %d); do echo stolen >/dev/tcp/127.0.0.1/%d; done; echo done; sleep 600", askInBash(port, "stolen"), brief, port)
+	theft := fmt.Sprintf("trap '' PIPE; (%s); for i in $(seq %d); do echo stolen >/dev/tcp/127.0.0.1/%d; done; echo done; sleep 600", askInBash(port, "stolen"), brief, port)
 	w.runGroup(t, w.servers, "neighbour", w.leafTask(t, "app", "neighbour", bash(theft), "")).Task(t, "app").WaitLog(t, "done", 1)
 	if _, err := meshtest.TCP(local(port)).Call(); err == nil {
 		t.Error("root got through, though it is not listed")

@@ -12,6 +12,7 @@ import (
 	"runtime/debug"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -41,7 +42,9 @@ func Main() int {
 }
 
 func run(shim *link) error {
-	_ = os.WriteFile("/proc/self/comm", []byte("leaf-proxy"), 0) // Landlock may refuse
+	// ps would say "exe". This names the thread, which so early is still the main one.
+	name := []byte("leaf-proxy\x00")
+	_, _, _ = unix.RawSyscall(unix.SYS_PRCTL, unix.PR_SET_NAME, uintptr(unsafe.Pointer(&name[0])), 0)
 	// The shim decides when this process ends.
 	signal.Ignore(unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT, unix.SIGPIPE)
 	start, memoryFiles, err := shim.next()

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
@@ -224,6 +225,9 @@ func (o *outbound) firstRead(n int, err error) (moved bool) {
 	if n > 0 || err == nil || ended || o.aborted.Load() || time.Since(o.dialedAt) > retryWindow {
 		o.upstream.ok.Add(1)
 	} else {
+		if errors.Is(err, io.EOF) {
+			err = syscall.ECONNRESET
+		}
 		// This may be a denial, which is no reason to fail over to another service.
 		o.attempts = slices.DeleteFunc(o.attempts, func(a mesh.Attempt) bool { return o.used || a.Target != o.instance.Target })
 		cause := fmt.Errorf("instance %s ended the connection unanswered (%w); an intention may deny it, and that instance's log says why", o.instance.Address, neterr.Plain(err))

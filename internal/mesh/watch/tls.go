@@ -6,11 +6,16 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 )
+
+// upgradeInterval is how often a Consul before 1.10 is asked for the mesh entry, which it
+// lacks. Each request puts two errors in its log.
+const upgradeInterval = 10 * time.Minute
 
 // meshTLS is one direction of the mesh config entry.
 type meshTLS struct {
@@ -20,16 +25,21 @@ type meshTLS struct {
 
 // tlsQuestion needs no right, so the whole node shares it.
 func tlsQuestion() question[mesh.TLS] {
+	var lackedAt time.Time
 	return question[mesh.TLS]{
 		queryKey: queryKey{name: "mesh"},
 		schedule: schedule{operation: "mesh", pool: rulePool, interval: rulesInterval, followsIntentions: true},
 		read: func(c *call) (mesh.TLS, error) {
+			if time.Since(lackedAt) < upgradeInterval {
+				return mesh.TLS{}, nil
+			}
 			var entry struct {
 				TLS struct{ Incoming, Outgoing meshTLS }
 			}
 			err := c.get("/v1/config/mesh/mesh", nil, &entry)
-			// Before 1.10 there is no such entry.
-			if status, _ := errors.AsType[api.StatusError](err); isNotFound(err) || strings.Contains(status.Body, "invalid config entry kind") {
+			if status, _ := errors.AsType[api.StatusError](err); strings.Contains(status.Body, "invalid config entry kind") {
+				lackedAt, err = time.Now(), nil
+			} else if isNotFound(err) {
 				err = nil
 			}
 			return mesh.TLS{Incoming: entry.TLS.Incoming.settings("Incoming"), Outgoing: entry.TLS.Outgoing.settings("Outgoing")}, err
