@@ -55,7 +55,7 @@ func (d *Driver) fingerprint(health node.Health) Fingerprint {
 		Flags: map[string]bool{
 			"driver.leaf":          true,
 			"driver.leaf.commands": d.config.AllowCommands && confinable,
-			"driver.leaf.proxy":    d.config.Proxy != config.ProxyForbidden && confinable,
+			"driver.leaf.proxy":    d.config.AllowsProxies() && confinable,
 			// Nomad wakes blocked jobs on a changed attribute, not on health alone.
 			"driver.leaf.ready": health.Ready,
 		},

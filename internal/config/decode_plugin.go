@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 	"time"
-
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 )
 
 const (
@@ -41,8 +39,7 @@ func DecodePlugin(raw map[string]any, getenv func(string) string) (Plugin, error
 		RequireRule:    s.flag("require_rule", false),
 		MetricsAddress: value(s, "metrics_address", "", parseListenAddress),
 	}
-	p.Proxy = decodeProxyMode(s, p.AllowCommands)
-	p.DefaultIntention = value(s, "default_intention_policy", "", oneOf(mesh.Allow, mesh.Deny))
+	decodeProxyKeys(s, &p)
 	// Here an empty list means something: jobs may name no user.
 	if s.lists["allow_users"] == nil {
 		p.AllowUsers = []string{"nobody"}

@@ -1,9 +1,9 @@
 package config
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
+	"strconv"
 	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
@@ -80,28 +80,29 @@ func ParseDatacenter(text string) (string, error) {
 	return strings.ToLower(text), nil
 }
 
-// ProxyMode is what the allow_proxy key comes to.
+// ProxyMode is the allow_proxy key as it is written.
 type ProxyMode string
 
 // The values of ProxyMode.
 const (
 	ProxyForbidden ProxyMode = "false"
-	// ProxyByDefault allows proxies with their own tokens. Rules written before there
-	// were proxies do not lend them the plugin's.
+	// ProxyByDefault follows allow_commands. Rules written before there were proxies
+	// then do not lend them the plugin's token.
 	ProxyByDefault ProxyMode = "default"
 	ProxyAllowed   ProxyMode = "true"
 )
 
-func decodeProxyMode(s *section, allowCommands bool) ProxyMode {
-	switch {
-	case !s.flag("allow_proxy", allowCommands):
-		if s.has("default_intention_policy") {
-			s.check("default_intention_policy", errfix.With(errors.New("has no effect without proxies"), "set allow_proxy = true, or remove it"))
-		}
-		return ProxyForbidden
-	case s.has("allow_proxy"):
-		return ProxyAllowed
-	default:
-		return ProxyByDefault
+// AllowsProxies reports whether tasks may have a proxy block.
+func (p Plugin) AllowsProxies() bool {
+	return p.Proxy == ProxyAllowed || p.Proxy == ProxyByDefault && p.AllowCommands
+}
+
+func decodeProxyKeys(s *section, p *Plugin) {
+	if p.Proxy = ProxyByDefault; s.has("allow_proxy") {
+		p.Proxy = ProxyMode(strconv.FormatBool(s.flag("allow_proxy", false)))
+	}
+	p.DefaultIntention = value(s, "default_intention_policy", "", oneOf(mesh.Allow, mesh.Deny))
+	if !p.AllowsProxies() {
+		s.refuse("allow_proxy = true", "default_intention_policy")
 	}
 }

@@ -42,5 +42,5 @@ func TestProxyErrorsNameTheKeyAndTheFix(t *testing.T) {
 		wantError(t, block, err, want)
 	}
 	_, err := DecodePlugin(parse(t, `allow_commands = false default_intention_policy = "allow"`), environment{}.get)
-	wantError(t, "default_intention_policy", err, "set allow_proxy = true")
+	wantError(t, "default_intention_policy", err, "has no effect without allow_proxy = true")
 }

@@ -25,7 +25,7 @@ type ProxySite struct {
 // CheckProxy refuses a proxy that this node does not allow.
 func CheckProxy(p config.Plugin, site ProxySite) error {
 	switch {
-	case p.Proxy == config.ProxyForbidden:
+	case !p.AllowsProxies():
 		return errfix.With(errors.New("proxy: this node runs no proxies"), "set allow_proxy = true in the plugin's config")
 	case site.HostNetwork && !p.AllowCommands:
 		// It could open any port of the host to the mesh.
