@@ -66,10 +66,10 @@ func (t *task) sidecarToken() string {
 
 func (d *Driver) newFeed(t *task, grant policy.Grant) *feed.Feed {
 	return feed.New(d.node.Mesh, feed.Task{
-		Name: t.Name, Version: t.Proxy.Version, Record: t.record, Slot: t.slot, Event: t.event, Logger: t.logger,
+		Name: t.Name, Record: t.record, Slot: t.slot, Event: t.event, Logger: t.logger,
 		DynamicUsers: func() []uint32 { return d.tasks.usersOf(t.AllocID, t.inheritedUsers()) },
 		Task: watch.Task{
-			AllocID: t.AllocID, Service: t.Config.Service, Listeners: t.Proxy.Listeners, DefaultIntention: d.config.DefaultIntention,
+			AllocID: t.AllocID, Service: t.Config.Service, Version: t.Proxy.Version, Listeners: t.Proxy.Listeners, DefaultIntention: d.config.DefaultIntention,
 			Check: func(l mesh.Listeners) (mesh.Listeners, error) {
 				return policy.Listeners(d.config, t.Task, t.Proxy.Site, l)
 			},

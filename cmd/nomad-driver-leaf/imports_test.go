@@ -27,9 +27,9 @@ var layers = [][]string{
 	{"issuer", "deliver", "consul/consulapi", "nomad/nomadapi"},
 	{"discover"},
 	{"config", "shim", "shim/supervisor", "mesh/proxy"},
-	{"shim/protocol", "mesh"},
+	{"shim/protocol", "mesh", "mesh/forward"},
 	{"shim/proc", "shim/sandbox"},
-	{"shim/volume", "shim/rlimit", "handover", "mesh/address"},
+	{"shim/volume", "shim/rlimit", "handover", "mesh/address", "mesh/httprule"},
 	{"identity", "endpoint", "taskfs", "nomad", "shim/cgroup", "discover/serverrpc"},
 	{"util/"},
 }
@@ -46,6 +46,7 @@ var forbidden = map[string][]string{
 	"policy": {"consul", "issuer/"},
 	// These decide from values alone.
 	"mesh":                  {"net/http", "os/exec"},
+	"mesh/httprule":         {"net/http", "os/exec"},
 	"identity":              {"net/http", "os/exec"},
 	"cli/meshprotocol/plan": {"net/http", "os/exec"},
 }
@@ -55,6 +56,7 @@ var onlyImporters = map[string][]string{
 	"issuer/":          {"node"},
 	"consul":           {"issuer/", "mesh/watch"},
 	"mesh/proxy":       {"cmd/"},
+	"mesh/forward":     {"mesh/proxy"},
 	"plugin/proto":     {"plugin"},
 	"shim/supervisor":  {"cmd/"},
 	"cli/meshprotocol": {"cli"},

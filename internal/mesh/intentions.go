@@ -3,20 +3,24 @@ package mesh
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/httprule"
 )
 
 // Wildcard matches any name or namespace in a rule.
 const Wildcard = "*"
 
-// Action is what a rule does. Every value but Allow denies.
+// Action is what a rule does. An unknown value denies.
 type Action string
 
 // The values of Action.
 const (
 	Allow Action = "allow"
 	Deny  Action = "deny"
+	// ByPermissions leaves each request to the rule's Permissions, and denies a TCP connection.
+	ByPermissions Action = "permissions"
 )
 
 // Intentions says who may call the proxy's service.
@@ -39,6 +43,16 @@ type Rule struct {
 	Destination string `json:"destination"`
 	Action      Action `json:"action"`
 	// Refusal is why a rule denies that Consul would not simply deny by.
+	Refusal string `json:"refusal,omitempty"`
+	// The first of the Permissions that matches decides, and the default if none does.
+	Permissions []Permission `json:"permissions,omitempty"`
+}
+
+// Permission allows or denies some of a caller's requests.
+type Permission struct {
+	Action Action         `json:"action"`
+	Match  httprule.Match `json:"match,omitzero"`
+	// Refusal is as for a rule.
 	Refusal string `json:"refusal,omitempty"`
 }
 
@@ -69,9 +83,39 @@ type Decision struct {
 	Reason string
 }
 
-// Authorize decides whether a caller, whose certificate has been verified, may reach
-// the program.
+// Authorize decides whether a caller, whose certificate has been verified, may have a TCP
+// connection to the program.
 func (s *Snapshot) Authorize(caller identity.ID) Decision {
+	return s.authorize(caller, func(rule *Rule) Decision {
+		return Decision{Reason: fmt.Sprintf("the intention %s has HTTP permissions, and this connection is carried as TCP", rule)}
+	})
+}
+
+// AuthorizeRequest decides for one request, which has been normalised.
+func (s *Snapshot) AuthorizeRequest(caller identity.ID, r *httprule.Request) Decision {
+	return s.authorize(caller, func(rule *Rule) Decision {
+		for i, p := range rule.Permissions {
+			if p.Action == Allow && p.Match.SurelyMatches(r) {
+				return Decision{Allowed: true}
+			} else if p.Action != Allow && p.Match.MayMatch(r) {
+				return Decision{Reason: fmt.Sprintf("permission %d of the intention %s %s", i+1, rule, cmp.Or(p.Refusal, "denies it"))}
+			}
+		}
+		return s.Intentions.byDefault(rule)
+	})
+}
+
+// AuthorizeSome denies a caller only if it would deny each of its requests.
+func (s *Snapshot) AuthorizeSome(caller identity.ID) Decision {
+	return s.authorize(caller, func(rule *Rule) Decision {
+		if slices.ContainsFunc(rule.Permissions, func(p Permission) bool { return p.Action == Allow }) {
+			return Decision{Allowed: true}
+		}
+		return s.Intentions.byDefault(rule)
+	})
+}
+
+func (s *Snapshot) authorize(caller identity.ID, byPermissions func(*Rule) Decision) Decision {
 	switch {
 	case !s.Listeners.TakesCalls():
 		return Decision{Reason: cmp.Or(s.Refusal, "the service takes no calls")}
@@ -80,21 +124,31 @@ func (s *Snapshot) Authorize(caller identity.ID) Decision {
 	case s.Intentions == nil:
 		return Decision{Reason: "the intentions are not known yet"}
 	}
-	for _, rule := range s.Intentions.Rules {
-		switch {
+	for i := range s.Intentions.Rules {
+		switch rule := &s.Intentions.Rules[i]; {
 		case !rule.matches(caller):
 		case rule.Action == Allow:
 			return Decision{Allowed: true}
+		case rule.Action == ByPermissions:
+			return byPermissions(rule)
 		default:
 			return Decision{Reason: fmt.Sprintf("the intention %s %s", rule, cmp.Or(rule.Refusal, "denies it"))}
 		}
 	}
-	switch s.Intentions.Default {
-	case Allow:
+	return s.Intentions.byDefault(nil)
+}
+
+// byDefault takes the rule whose permissions did not decide, if there is one.
+func (i *Intentions) byDefault(rule *Rule) Decision {
+	if i.Default == Allow {
 		return Decision{Allowed: true}
-	case Deny:
-		return Decision{Reason: "no intention allows it, and the default is to deny"}
-	default:
-		return Decision{Reason: "no intention allows it, and Consul has not said what the default is"}
 	}
+	nothing := "no intention"
+	if rule != nil {
+		nothing = "no permission of the intention " + rule.String()
+	}
+	if i.Default == Deny {
+		return Decision{Reason: nothing + " allows it, and the default is to deny"}
+	}
+	return Decision{Reason: nothing + " allows it, and Consul has not said what the default is"}
 }

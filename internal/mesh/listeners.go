@@ -33,6 +33,9 @@ type Inbound struct {
 	To             address.Address `json:"to,omitzero"`
 	ConnectTimeout time.Duration   `json:"connect_timeout_ns,omitempty"`
 	MaxConnections int             `json:"max_connections,omitempty"`
+	// Protocol, if set, overrides that of the mesh's config entries.
+	Protocol Protocol `json:"protocol,omitempty"`
+	Timeouts Timeouts `json:"timeouts,omitzero"`
 }
 
 // Upstream takes plain connections, and makes them to a destination in the mesh.
@@ -40,6 +43,9 @@ type Upstream struct {
 	Listen         address.Address `json:"listen"`
 	Destination    Destination     `json:"destination"`
 	MaxConnections int             `json:"max_connections,omitempty"`
+	// MaxRequests and Ejection are for HTTP.
+	MaxRequests int      `json:"max_requests,omitempty"`
+	Ejection    Ejection `json:"ejection,omitzero"`
 	// SocketMode, if set, is a socket's mode, which then alone decides who may connect.
 	SocketMode fs.FileMode `json:"socket_mode,omitempty"`
 	// Users is as the job wrote it, and UIDs is what the node made of that.
@@ -56,7 +62,7 @@ type Destination struct {
 	Datacenter    string      `json:"datacenter,omitempty"`
 	MeshGateway   GatewayMode `json:"mesh_gateway,omitempty"`
 	// Protocol and ConnectTimeout override those of the mesh's config entries.
-	Protocol       string        `json:"protocol,omitempty"`
+	Protocol       Protocol      `json:"protocol,omitempty"`
 	ConnectTimeout time.Duration `json:"connect_timeout_ns,omitempty"`
 }
 

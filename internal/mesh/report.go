@@ -1,6 +1,9 @@
 package mesh
 
-import "time"
+import (
+	"strconv"
+	"time"
+)
 
 // Report is a proxy's answer to a snapshot, or to a request for its counters.
 type Report struct {
@@ -29,6 +32,41 @@ type Counters struct {
 	// Received is the payload from the mesh, and Sent the payload to it.
 	Received uint64 `json:"received_bytes"`
 	Sent     uint64 `json:"sent_bytes"`
+	// Requests is nil until the listener has had one in HTTP.
+	Requests *Requests `json:"requests,omitempty"`
+}
+
+// DurationBounds are the upper bounds of Requests.Durations, in seconds.
+func DurationBounds() [12]float64 {
+	return [...]float64{0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60}
+}
+
+// Requests counts a listener's HTTP requests.
+type Requests struct {
+	Open int64 `json:"open"`
+	// Classes counts those that have ended, from 1xx to 5xx.
+	Classes [5]uint64 `json:"classes"`
+	// The proxy itself answered or cut these, which are also among the Classes.
+	Denied    uint64 `json:"denied"`
+	Failed    uint64 `json:"failed"`
+	OverLimit uint64 `json:"over_limit"`
+
+	Retries   uint64 `json:"retries"`
+	Ejections uint64 `json:"ejections"`
+	// Durations counts each request once, under the first bound that it is within.
+	Durations [12]uint64 `json:"durations"`
+	Seconds   float64    `json:"seconds"`
+}
+
+// ClassName returns the name of an index into Requests.Classes.
+func ClassName(index int) string { return strconv.Itoa(index+1) + "xx" }
+
+// Ended returns the sum of the classes.
+func (r Requests) Ended() (all uint64) {
+	for _, n := range r.Classes {
+		all += n
+	}
+	return all
 }
 
 // Status is what an operator sees of a proxy. Its tags are a stored format.

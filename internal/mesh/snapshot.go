@@ -1,12 +1,12 @@
 // Package mesh defines the snapshot that a proxy serves, and the decisions that follow
-// from one: whether a caller is allowed, and which instance gets a connection. It does
+// from one: whether a caller or a request is allowed, and which instance gets it. It does
 // no I/O and knows nothing of Consul's API.
 package mesh
 
 import (
-	"net/netip"
 	"slices"
-	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/httprule"
 )
 
 // Version is that of Snapshot and Report. A proxy outlives upgrades of the plugin, so:
@@ -14,22 +14,37 @@ import (
 //   - A proxy serves every version up to its own, and is sent none above it.
 //   - A field that an older proxy may safely ignore needs no new version.
 //   - A rule that needs more of a proxy gets a new Action, which an older one denies.
-const Version = 1
+const Version = 2
+
+// HTTPVersion is the first Version whose proxies read HTTP.
+const HTTPVersion = 2
+
+// Protocol is what a service speaks, by Consul's name for it. Empty is TCP.
+type Protocol string
+
+// IsHTTP reports whether the proxy reads each request.
+func (p Protocol) IsHTTP() bool { return p == "http" || p.IsHTTP2() }
+
+// IsHTTP2 reports whether requests are sent on in HTTP/2.
+func (p Protocol) IsHTTP2() bool { return p == "http2" || p == "grpc" }
 
 // Snapshot is all that a proxy knows. Its tags, and those of its parts, are a stored
 // format. It is not changed once it has been built.
 type Snapshot struct {
 	Version int    `json:"version"`
 	Service string `json:"service"`
+	// Protocol is that of the service's own callers.
+	Protocol Protocol `json:"protocol,omitempty"`
 
 	Listeners Listeners `json:"listeners"`
 	// Refusal is why there are no listeners, if their registration was refused.
 	Refusal string `json:"refusal,omitempty"`
 
 	// Intentions is nil until they are known, and everyone is denied meanwhile.
-	Intentions *Intentions `json:"intentions,omitempty"`
-	Routes     []Route     `json:"routes,omitempty"`
-	TLS        TLS         `json:"tls,omitzero"`
+	Intentions *Intentions  `json:"intentions,omitempty"`
+	Routes     []Route      `json:"routes,omitempty"`
+	TLS        TLS          `json:"tls,omitzero"`
+	HTTP       HTTPSettings `json:"http,omitzero"`
 
 	// DynamicUsers are those of the allocation's running leaf tasks.
 	DynamicUsers []uint32 `json:"dynamic_users,omitempty"`
@@ -72,33 +87,9 @@ type TLSSettings struct {
 	Refusal string `json:"refusal,omitempty"`
 }
 
-// Route says where connections to one destination go.
-type Route struct {
-	Destination Destination `json:"destination"`
-	// Refusal, if set, is why none can be made.
-	Refusal        string        `json:"refusal,omitempty"`
-	ConnectTimeout time.Duration `json:"connect_timeout_ns,omitempty"`
-	Balancing      Balancing     `json:"balancing,omitempty"`
-	// Targets holds the first choice, and then those to fail over to.
-	Targets []Target `json:"targets,omitempty"`
-}
-
-// Target is one service, or a subset of it, in one datacenter.
-type Target struct {
-	Name string `json:"name"`
-	// SNI is what gateways route by.
-	SNI string `json:"sni"`
-	// Identity is the SPIFFE ID that the server must prove.
-	Identity string `json:"identity"`
-	// Instances are the healthy ones, or the mesh gateways that lead to them.
-	Instances  []Instance `json:"instances,omitempty"`
-	ViaGateway bool       `json:"via_gateway,omitempty"`
-	// Problem says why there are no instances, if there is more to say than that.
-	Problem string `json:"problem,omitempty"`
-}
-
-// Instance is one address to dial.
-type Instance struct {
-	Address netip.AddrPort `json:"address"`
-	Weight  int            `json:"weight"`
+// HTTPSettings is what the mesh asks of requests from callers.
+type HTTPSettings struct {
+	Normalization httprule.Normalization `json:"normalization,omitzero"`
+	// HideCaller leaves x-forwarded-client-cert out.
+	HideCaller bool `json:"hide_caller,omitempty"`
 }

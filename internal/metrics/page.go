@@ -93,10 +93,14 @@ func (h *histogram) observe(took time.Duration) {
 }
 
 func (h *histogram) write(p *page, labels ...label) {
+	p.histogram(bounds[:], h.atMost[:], h.count, h.sum.Seconds(), labels)
+}
+
+func (p *page) histogram(bounds []float64, atMost []uint64, count uint64, sum float64, labels []label) {
 	for i, bound := range bounds {
-		p.suffixed("_bucket", float64(h.atMost[i]), with(labels, "le", formatNumber(bound)))
+		p.suffixed("_bucket", float64(atMost[i]), with(labels, "le", formatNumber(bound)))
 	}
-	p.suffixed("_bucket", float64(h.count), with(labels, "le", "+Inf"))
-	p.suffixed("_sum", h.sum.Seconds(), labels)
-	p.suffixed("_count", float64(h.count), labels)
+	p.suffixed("_bucket", float64(count), with(labels, "le", "+Inf"))
+	p.suffixed("_sum", sum, labels)
+	p.suffixed("_count", float64(count), labels)
 }

@@ -26,7 +26,7 @@ func writeProxies(p *page, tasks []Task, now time.Time) {
 		instances := map[string]int{}
 		for _, route := range s.Proxy.Snapshot.Routes {
 			count := 0
-			for _, target := range route.Targets {
+			for _, target := range route.AllTargets() {
 				count += len(target.Instances)
 			}
 			instances[route.Destination.String()] = count
@@ -58,6 +58,46 @@ func writeProxies(p *page, tasks []Task, now time.Time) {
 	eachListener(tasks, func(c mesh.Counters, labels []label) {
 		p.sample(float64(c.Received), with(labels, "direction", "received")...)
 		p.sample(float64(c.Sent), with(labels, "direction", "sent")...)
+	})
+	writeRequests(p, tasks)
+}
+
+// writeRequests has series only for the listeners that have had an HTTP request.
+func writeRequests(p *page, tasks []Task) {
+	family := func(name string, typ familyType, help string, write func(mesh.Requests, []label)) {
+		p.family(name, typ, help)
+		eachListener(tasks, func(c mesh.Counters, labels []label) {
+			if c.Requests != nil {
+				write(*c.Requests, labels)
+			}
+		})
+	}
+	family("nomad_leaf_proxy_open_requests", gauge, "HTTP requests and WebSockets that the proxy is carrying.", func(r mesh.Requests, labels []label) {
+		p.sample(float64(r.Open), labels...)
+	})
+	family("nomad_leaf_proxy_requests_total", counter, "HTTP requests that have ended, by the class of their status.", func(r mesh.Requests, labels []label) {
+		for i, count := range r.Classes {
+			p.sample(float64(count), with(labels, "class", mesh.ClassName(i))...)
+		}
+	})
+	family("nomad_leaf_proxy_request_errors_total", counter, "HTTP requests that the proxy itself answered or cut, by why.", func(r mesh.Requests, labels []label) {
+		p.sample(float64(r.Denied), with(labels, "result", "denied")...)
+		p.sample(float64(r.Failed), with(labels, "result", resultError)...)
+		p.sample(float64(r.OverLimit), with(labels, "result", "over_limit")...)
+	})
+	family("nomad_leaf_proxy_request_duration_seconds", buckets, "Time from the head of a request to the end of its response.", func(r mesh.Requests, labels []label) {
+		var atMost [len(r.Durations)]uint64
+		for i, count := range r.Durations {
+			atMost[i] = atMost[max(i-1, 0)] + count
+		}
+		bounds := mesh.DurationBounds()
+		p.histogram(bounds[:], atMost[:], r.Ended(), r.Seconds, labels)
+	})
+	family("nomad_leaf_proxy_retries_total", counter, "Requests that were repeated because their route allows it.", func(r mesh.Requests, labels []label) {
+		p.sample(float64(r.Retries), labels...)
+	})
+	family("nomad_leaf_proxy_ejections_total", counter, "Times that an instance was ejected because its requests kept failing.", func(r mesh.Requests, labels []label) {
+		p.sample(float64(r.Ejections), labels...)
 	})
 }
 

@@ -52,9 +52,9 @@ func withProxy(t *testing.T, script string, handle func(net.Conn)) *proxied {
 	k.snapshot = mesh.Snapshot{
 		Version: mesh.Version, Service: "web", Credentials: ca.Credentials(t, "web"), Intentions: &mesh.Intentions{Default: mesh.Allow},
 		Listeners: mesh.Listeners{Inbound: &mesh.Inbound{Listen: at(2), To: at(1)}, Upstreams: []mesh.Upstream{{Listen: at(3), Destination: to}}},
-		Routes: []mesh.Route{{Destination: to, ConnectTimeout: deadline, Targets: []mesh.Target{
+		Routes: []mesh.Route{{Destination: to, Resolver: mesh.Resolver{ConnectTimeout: deadline, Targets: []mesh.Target{
 			{SNI: "web", Identity: ca.ID("web"), Instances: []mesh.Instance{{Address: netip.MustParseAddrPort(at(2).String()), Weight: 1}}},
-		}}},
+		}}}},
 	}
 	k.dial, k.secure, k.spec.Proxy = meshtest.TCP(at(3).String()), meshtest.TCP(at(2).String()).TLS(ca.Service(t, "caller"), fullRecords), new(k.config())
 	return k

@@ -37,11 +37,9 @@ type Proxy interface {
 type Task struct {
 	watch.Task
 
-	Name string
-	// Version is the newest snapshot that the task's proxy serves.
-	Version int
-	Record  *state.Record
-	Slot    state.Slot
+	Name   string
+	Record *state.Record
+	Slot   state.Slot
 	// DynamicUsers returns those of the allocation's running leaf tasks.
 	DynamicUsers func() []uint32
 	Event        func(message string)
@@ -172,7 +170,7 @@ func (f *Feed) current() (Proxy, mesh.Status) {
 func (f *Feed) build() watch.Result {
 	proxy, status := f.current()
 	result := f.watcher.Build(f.task.Record.Current().ID(), status.Snapshot)
-	result.Snapshot.Version, result.Snapshot.DynamicUsers = min(result.Snapshot.Version, f.task.Version), nil
+	result.Snapshot.DynamicUsers = nil
 	if slices.ContainsFunc(result.Snapshot.Listeners.Upstreams, func(u mesh.Upstream) bool { return u.CheckUser }) {
 		result.Snapshot.DynamicUsers = f.task.DynamicUsers()
 	}

@@ -52,10 +52,10 @@ func withoutConsul(t *testing.T) (*watch.Hub, Task) {
 	hub := watch.NewHub(config.Consul{Endpoint: endpoint.Endpoint{Address: "unix://" + t.TempDir() + "/none"}}, func(string, error) {})
 	t.Cleanup(hub.Close)
 	return hub, Task{
-		Name: "proxy", Version: mesh.Version, Slot: state.SlotFor(t.TempDir()+"/state", "a1", "proxy"), Logger: hclog.NewNullLogger(),
+		Name: "proxy", Slot: state.SlotFor(t.TempDir()+"/state", "a1", "proxy"), Logger: hclog.NewNullLogger(),
 		Record: state.NewRecord(state.Contents{Current: bundle}, hclog.NewNullLogger()), Event: func(string) {}, DynamicUsers: func() []uint32 { return nil },
 		Task: watch.Task{
-			AllocID: "a1", Service: "web", Check: func(l mesh.Listeners) (mesh.Listeners, error) { return l, nil },
+			AllocID: "a1", Service: "web", Version: mesh.Version, Check: func(l mesh.Listeners) (mesh.Listeners, error) { return l, nil },
 			Credential: func() (issuer.Credential, error) { return issuer.Credential{Token: "token"}, nil },
 		},
 	}

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
@@ -11,13 +12,32 @@ type counters struct {
 	open                          atomic.Int64
 	ok, denied, failed, overLimit atomic.Uint64
 	received, sent                atomic.Uint64
+
+	mu sync.Mutex
+	// requests is nil until the first.
+	requests *mesh.Requests
 }
 
 func (c *counters) read() mesh.Counters {
-	return mesh.Counters{
+	counted := mesh.Counters{
 		Open: c.open.Load(), OK: c.ok.Load(), Denied: c.denied.Load(), Failed: c.failed.Load(), OverLimit: c.overLimit.Load(),
 		Received: c.received.Load(), Sent: c.sent.Load(),
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.requests != nil {
+		counted.Requests = new(*c.requests)
+	}
+	return counted
+}
+
+func (c *counters) countRequests(change func(*mesh.Requests)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.requests == nil {
+		c.requests = new(mesh.Requests)
+	}
+	change(c.requests)
 }
 
 func (s *server) report() mesh.Report {
@@ -34,15 +54,17 @@ func (s *server) report() mesh.Report {
 }
 
 // admit takes a place for one more connection, under the proxy's cap and under limit
-// if that is set. It returns why not if there is none.
-func (s *server) admit(c *counters, limit int) (refusal string) {
+// if that is set. It returns why not if there is none. makeRoom, if set, closes another
+// of c's connections if it can.
+func (s *server) admit(c *counters, limit int, makeRoom func() bool) (refusal string) {
 	all, own := s.open.Add(1), c.open.Add(1)
 	switch {
 	case all > int64(s.limits.connections):
 		refusal = "the proxy has all the connections that its memory allows; give the task more"
 	case limit > 0 && own > int64(limit):
 		refusal = "the limit on connections in the sidecar's registration is reached"
-	default:
+	}
+	if refusal == "" || makeRoom != nil && makeRoom() {
 		return ""
 	}
 	s.release(c)

@@ -106,7 +106,7 @@ func (n *node) upstream(targets ...mesh.Target) meshtest.Dialer {
 	if n.snapshot.Listeners.Upstreams == nil {
 		n.snapshot.Listeners.Upstreams = []mesh.Upstream{{Listen: n.listen(address.Loopback), Destination: to}}
 	}
-	n.snapshot.Routes = []mesh.Route{{Destination: to, Targets: targets}}
+	n.snapshot.Routes = []mesh.Route{{Destination: to, Resolver: mesh.Resolver{Targets: targets}}}
 	n.update()
 	return meshtest.TCP(n.snapshot.Listeners.Upstreams[0].Listen.String())
 }

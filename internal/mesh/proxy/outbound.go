@@ -7,9 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -20,71 +18,13 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
 )
 
-const (
-	// failingFor is how long an instance that failed a connection is tried last.
-	failingFor = 10 * time.Second
-	// retryWindow covers the other proxy's wait for its program. A reset that comes
-	// later ends a connection that had been accepted.
-	retryWindow = 3 * defaultConnectTimeout
-)
-
-// upstream is what the proxy remembers of one destination.
-type upstream struct {
-	counters
-
-	turn atomic.Uint64
-
-	mu          sync.Mutex
-	connections map[netip.AddrPort]int
-	failedAt    map[netip.AddrPort]time.Time
-}
-
-func newUpstream() *upstream {
-	u := &upstream{connections: map[netip.AddrPort]int{}, failedAt: map[netip.AddrPort]time.Time{}}
-	u.turn.Store(uint64(rand.Uint32())) // or every proxy's first connection would go to the same instance
-	return u
-}
-
-func (u *upstream) attempts(route mesh.Route) []mesh.Attempt {
-	turn := u.turn.Add(1)
-	if route.Balancing == mesh.Random {
-		turn = rand.Uint64()
-	}
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	for instance, at := range u.failedAt {
-		if time.Since(at) > failingFor {
-			delete(u.failedAt, instance)
-		}
-	}
-	return route.Attempts(turn, func(instance netip.AddrPort) mesh.Load {
-		return mesh.Load{Open: u.connections[instance], Failing: !u.failedAt[instance].IsZero()}
-	})
-}
-
-func (u *upstream) opened(instance netip.AddrPort) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	u.connections[instance]++
-}
-
-func (u *upstream) closed(instance netip.AddrPort) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if u.connections[instance]--; u.connections[instance] == 0 {
-		delete(u.connections, instance)
-	}
-}
-
-func (u *upstream) markFailing(instance netip.AddrPort) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	u.failedAt[instance] = time.Now()
-}
+// retryWindow covers the other proxy's wait for its program. A reset that comes later
+// ends a connection that had been accepted.
+const retryWindow = 3 * defaultConnectTimeout
 
 // acceptOutbound runs in the accept loop, since the kernel names a caller's user only
 // while that still has its socket.
-func (s *server) acceptOutbound(c *config, listener *mesh.Upstream, program *socket) {
+func (s *server) acceptOutbound(l *listener, c *config, listener *mesh.Upstream, program *socket) {
 	u := c.upstreams[listener.Destination.String()]
 	if err := c.checkUser(listener, program); err != nil {
 		u.denied.Add(1)
@@ -92,20 +32,26 @@ func (s *server) acceptOutbound(c *config, listener *mesh.Upstream, program *soc
 		program.abort()
 		return
 	}
-	if refusal := s.admit(&u.counters, listener.MaxConnections); refusal != "" {
+	route, _ := c.Route(listener.Destination)
+	if route.Protocol.IsHTTP() {
+		s.serveOutboundHTTP(l, c, listener, program)
+		return
+	}
+	if refusal := s.admit(&u.counters, listener.MaxConnections, nil); refusal != "" {
 		s.log.printf("refused %s -> %s: %s", c.Service, listener.Destination, refusal)
 		program.abort()
 		return
 	}
 	s.work.Go(func() {
-		route, _ := c.Route(listener.Destination)
 		o := &outbound{server: s, upstream: u, route: route, attempts: u.attempts(route)}
 		if o.dial(nil) != nil {
 			program.abort()
 			s.release(&u.counters)
 			return
 		}
+		done := u.carry(o, listener.Destination)
 		s.relay(c.Service+" -> "+listener.Destination.String(), program, o, &u.counters, func() {
+			done()
 			u.closed(o.instance.Address)
 			s.release(&u.counters)
 		})
@@ -153,7 +99,7 @@ func (o *outbound) dial(cause error) error {
 		attempt := o.attempts[0]
 		o.attempts = o.attempts[1:]
 		o.upstream.opened(attempt.Address)
-		secure, err := o.connect(c, attempt)
+		secure, err := o.server.connect(context.Background(), attempt, o.route.ConnectTimeout)
 		if err != nil {
 			o.upstream.closed(attempt.Address)
 			o.upstream.markFailing(attempt.Address)
@@ -173,31 +119,32 @@ func (o *outbound) dial(cause error) error {
 	case refusal != "":
 		cause = errors.New(refusal)
 	case cause == nil:
-		cause = noInstances(o.route)
+		cause = noInstances(o.route.Targets)
 	}
 	o.upstream.failed.Add(1)
 	o.server.log.printf("failed %s -> %s: %v", c.Service, o.route.Destination, cause)
 	return cause
 }
 
-func noInstances(route mesh.Route) error {
-	if len(route.Targets) == 0 {
+func noInstances(targets []mesh.Target) error {
+	if len(targets) == 0 {
 		return errors.New("its instances are not known yet")
 	}
-	if problem := route.Targets[0].Problem; problem != "" {
+	if problem := targets[0].Problem; problem != "" {
 		return errors.New("it has no healthy instance: " + problem)
 	}
 	return errors.New("it has no healthy instance")
 }
 
-func (o *outbound) connect(c *config, attempt mesh.Attempt) (secured, error) {
-	deadline := time.Now().Add(cmp.Or(o.route.ConnectTimeout, defaultConnectTimeout))
-	conn, err := (&net.Dialer{Deadline: deadline}).DialContext(context.Background(), "tcp", attempt.Address.String())
+func (s *server) connect(ctx context.Context, attempt mesh.Attempt, timeout time.Duration, alpn ...string) (secured, error) {
+	deadline := time.Now().Add(cmp.Or(timeout, defaultConnectTimeout))
+	conn, err := (&net.Dialer{Deadline: deadline}).DialContext(ctx, "tcp", attempt.Address.String())
 	if err != nil {
 		return secured{}, err
 	}
-	k := o.server.newSocket(conn)
-	secure := secured{tls.Client(k, c.tls.client(attempt)), k}
+	k := s.newSocket(conn)
+	defer context.AfterFunc(ctx, k.abort)()
+	secure := secured{tls.Client(k, s.config.Load().tls.client(attempt, alpn)), k}
 	if err := cmp.Or(k.SetDeadline(deadline), secure.handshake(), k.SetDeadline(time.Time{})); err != nil {
 		_ = k.Close() // after the alert that says why
 		return secured{}, err

@@ -44,7 +44,7 @@ func TestFailureBeforeTheFirstByteMovesToAnotherInstance(t *testing.T) {
 		instances = append(instances, addressOf(listener))
 	}
 	dial := n.upstream(n.target("db", instances...))
-	n.snapshot.Routes = []mesh.Route{{Destination: mesh.Destination{Name: "db"}, ConnectTimeout: time.Second, Targets: n.snapshot.Routes[0].Targets}}
+	n.snapshot.Routes = []mesh.Route{{Destination: mesh.Destination{Name: "db"}, Resolver: mesh.Resolver{ConnectTimeout: time.Second, Targets: n.snapshot.Routes[0].Targets}}}
 	n.update()
 	n.config.Load().upstreams["db"].turn.Store(4) // so the next turn is the first instance's
 	for range 5 {

@@ -22,7 +22,6 @@ const fillRate = 2 << 30
 // there, and no cap on connections that allowed for that would be of any use. So near
 // the limit the fullest connections are closed, rather than all with the process.
 type pressure struct {
-	server *server
 	// These are the cgroup's memory.current, memory.stat and memory.max.
 	current, stat io.ReaderAt
 	limit         int64
@@ -36,33 +35,42 @@ type pressure struct {
 	used      int64
 	dueAt     atomic.Pointer[time.Time]
 
-	mu     sync.Mutex
-	relays map[*relay]struct{}
+	mu       sync.Mutex
+	carriers map[carrier]struct{}
 }
+
+// carrier is a relay, or one connection that carries HTTP.
+type carrier interface {
+	sockets() []*socket
+	// shed closes it for want of memory.
+	shed()
+}
+
+const outOfMemory = "its data is piling up, and the task is out of memory; give it more"
 
 // watchMemory must come before the first connection. Without it s.pressure is nil,
 // and its methods do nothing.
 func (s *server) watchMemory(current, stat io.ReaderAt, limit int64) {
 	s.pressure = &pressure{
-		server: s, current: current, stat: stat, limit: limit, margin: min(limit/4, 16<<20), wake: wait.NewSignal(), relays: map[*relay]struct{}{},
+		current: current, stat: stat, limit: limit, margin: min(limit/4, 16<<20), wake: wait.NewSignal(), carriers: map[carrier]struct{}{},
 	}
 	s.pressure.dueAt.Store(new(time.Now()))
 	go s.pressure.run()
 }
 
-func (p *pressure) add(r *relay) {
+func (p *pressure) add(c carrier) {
 	if p != nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.relays[r] = struct{}{}
+		p.carriers[c] = struct{}{}
 	}
 }
 
-func (p *pressure) remove(r *relay) {
+func (p *pressure) remove(c carrier) {
 	if p != nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		delete(p.relays, r)
+		delete(p.carriers, c)
 	}
 }
 
@@ -136,22 +144,24 @@ func (p *pressure) measure() (used, sockets int64) {
 // free closes the fullest connections, but none that is keeping up.
 func (p *pressure) free(excess int64) {
 	p.mu.Lock()
-	relays := slices.Collect(maps.Keys(p.relays))
+	carriers := slices.Collect(maps.Keys(p.carriers))
 	p.mu.Unlock()
-	for _, r := range relays {
-		r.held = r.plain.base().kernelMemory() + r.secure.base().kernelMemory()
+	held := make(map[carrier]int64, len(carriers))
+	for _, c := range carriers {
+		for _, k := range c.sockets() {
+			held[c] += k.kernelMemory()
+		}
 	}
-	slices.SortFunc(relays, func(a, b *relay) int { return cmp.Compare(b.held, a.held) })
-	for _, r := range relays {
-		if excess <= 0 || r.held < 2*largeBuffer {
+	slices.SortFunc(carriers, func(a, b carrier) int { return cmp.Compare(held[b], held[a]) })
+	for _, c := range carriers {
+		if excess <= 0 || held[c] < 2*largeBuffer {
 			return
 		}
-		r.plain.base().disconnect()
-		r.secure.base().disconnect()
-		go r.abort()
-		p.remove(r)
-		excess -= r.held
-		r.counters.overLimit.Add(1)
-		p.server.log.printf("closed %s: its data is piling up, and the task is out of memory; give it more", r.name)
+		for _, k := range c.sockets() {
+			k.disconnect()
+		}
+		p.remove(c)
+		excess -= held[c]
+		c.shed()
 	}
 }

@@ -80,8 +80,6 @@ type relay struct {
 	name     string
 	counters *counters
 	done     func()
-	// held belongs to pressure.
-	held int64
 
 	broken atomic.Bool
 	ended  atomic.Int32
@@ -100,6 +98,14 @@ func (s *server) relay(name string, plain, secure stream, c *counters, done func
 func (r *relay) abort() {
 	r.plain.abort()
 	r.secure.abort()
+}
+
+func (r *relay) sockets() []*socket { return []*socket{r.plain.base(), r.secure.base()} }
+
+func (r *relay) shed() {
+	go r.abort()
+	r.counters.overLimit.Add(1)
+	r.server.log.printf("closed %s: %s", r.name, outOfMemory)
 }
 
 func (r *relay) forward(to, from stream, count *atomic.Uint64) {

@@ -17,8 +17,8 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/address"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/forward"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
 const acceptRetryDelay = 50 * time.Millisecond
@@ -34,12 +34,18 @@ type server struct {
 	config    atomic.Pointer[config]
 	listeners map[address.Address]*listener
 
-	gate     *gate
-	callers  callers
-	inbound  counters
-	exposed  *exposer
-	buffers  buffers
-	pressure *pressure
+	gate    *gate
+	callers callers
+	// turnedAway holds the callers that only get an error in HTTP.
+	turnedAway crowd
+	inbound    counters
+	exposed    exposer
+	httpClient func() *forward.Client
+	buffers    buffers
+	pressure   *pressure
+	requests   requests
+	heap       heap
+	programs   programs
 	// open counts the connections of all kinds.
 	open atomic.Int64
 
@@ -60,7 +66,11 @@ type config struct {
 type listener struct {
 	acceptor
 
+	at      address.Address
 	started bool
+	// http serves the connections that speak it, and strangers those of callers that no
+	// intention has allowed.
+	http, strangers forward.Server
 }
 
 // acceptor is a TCP or a Unix listener.
@@ -73,9 +83,11 @@ type acceptor interface {
 func newServer(limits limits, log io.Writer, dirs address.Dirs) *server {
 	s := &server{
 		limits: limits, log: newLogger(log), dirs: dirs, listeners: map[address.Address]*listener{},
-		gate: newGate(limits), drained: make(chan struct{}),
+		gate: newGate(limits), drained: make(chan struct{}), buffers: buffers{limit: int64(limits.largeBuffers)},
+		turnedAway: crowd{limit: limits.handshakes, lifetime: strangerTimeout},
+		exposed:    exposer{crowd: crowd{limit: maxExposedConnections, lifetime: exposedLifetime}},
 	}
-	s.buffers.limit, s.exposed = int64(limits.largeBuffers), newExposer(s)
+	s.httpClient = sync.OnceValue(func() *forward.Client { return forward.NewClient(limits.http(), limits.connections/4) })
 	return s
 }
 
@@ -88,7 +100,7 @@ func (s *server) addListener(at address.Address, socket *os.File) error {
 	if old := s.listeners[at]; old != nil {
 		_ = old.Close() // the shim has shut it down
 	}
-	s.listeners[at] = &listener{acceptor: l.(acceptor)}
+	s.listeners[at] = &listener{acceptor: l.(acceptor), at: at, http: forward.Server{Limits: s.limits.http()}, strangers: forward.Server{Limits: strangers()}}
 	return nil
 }
 
@@ -111,6 +123,13 @@ func (s *server) apply(snapshot *mesh.Snapshot) (err error) {
 	}
 	s.config.Store(next)
 	s.closeDenied(next)
+	s.cutDenied(next)
+	s.programs.keep(next.Listeners)
+	if old != nil {
+		for name, u := range old.upstreams {
+			s.follow(u, name, next)
+		}
+	}
 
 	wanted := snapshot.Listeners.Addresses()
 	for at, l := range s.listeners {
@@ -119,21 +138,23 @@ func (s *server) apply(snapshot *mesh.Snapshot) (err error) {
 			delete(s.listeners, at)
 		} else if !l.started {
 			l.started = true
-			s.work.Go(func() { s.acceptAll(at, l) })
+			s.work.Go(func() { s.acceptAll(l) })
 		}
 	}
 	return nil
 }
 
-func (s *server) acceptAll(at address.Address, l *listener) {
+func (s *server) acceptAll(l *listener) {
 	defer l.Close()
+	defer l.http.Stop()
+	defer l.strangers.Stop()
 	for {
 		conn, err := l.Accept()
 		switch {
 		case err == nil:
-			s.dispatch(at, conn)
+			s.dispatch(l, conn)
 		case errors.Is(err, os.ErrDeadlineExceeded):
-			s.acceptQueued(at, l)
+			s.acceptQueued(l)
 			return
 		case errors.Is(err, net.ErrClosed), errors.Is(err, unix.EINVAL): // the latter, after the shim's shutdown
 			return
@@ -145,7 +166,7 @@ func (s *server) acceptAll(at address.Address, l *listener) {
 
 // acceptQueued takes what had connected before the drain. A program may have written
 // its last message and exited before we ever saw the connection.
-func (s *server) acceptQueued(at address.Address, l *listener) {
+func (s *server) acceptQueued(l *listener) {
 	_ = l.SetDeadline(time.Now().Add(time.Second)) // else Accept fails
 	for {
 		poll := []unix.PollFd{{Events: unix.POLLIN}}
@@ -160,23 +181,23 @@ func (s *server) acceptQueued(at address.Address, l *listener) {
 		if err != nil {
 			return
 		}
-		s.dispatch(at, conn)
+		s.dispatch(l, conn)
 	}
 }
 
 // dispatch goes by the present snapshot, in which a port may have a new purpose.
-func (s *server) dispatch(at address.Address, conn net.Conn) {
+func (s *server) dispatch(l *listener, conn net.Conn) {
 	c, accepted := s.config.Load(), s.newSocket(conn)
-	if c.Listeners.Inbound != nil && c.Listeners.Inbound.Listen == at {
+	if c.Listeners.Inbound != nil && c.Listeners.Inbound.Listen == l.at {
 		pending, displaced := s.gate.enter(accepted)
 		if displaced {
 			s.inbound.overLimit.Add(1)
 		}
-		s.work.Go(func() { s.serveInbound(pending) })
-	} else if u := c.Listeners.UpstreamAt(at); u != nil {
-		s.acceptOutbound(c, u, accepted)
+		s.work.Go(func() { s.serveInbound(l, pending) })
+	} else if u := c.Listeners.UpstreamAt(l.at); u != nil {
+		s.acceptOutbound(l, c, u, accepted)
 	} else {
-		s.exposed.serve(at, conn)
+		s.serveExposed(l, accepted)
 	}
 }
 
@@ -188,7 +209,6 @@ func (s *server) drain() {
 	s.gate.closeSilent()
 	go func() {
 		s.work.Wait()
-		wait.Poll(exposeTimeout, func() bool { return s.exposed.counters.open.Load() == 0 })
 		close(s.drained)
 	}()
 }

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"errors"
 	"net"
 	"syscall"
 	"time"
@@ -28,7 +29,7 @@ type streamConn interface {
 	SetReadBuffer(int) error
 }
 
-// socket is one of the two connections that a relay joins.
+// socket is one connection of the proxy's, beneath any TLS.
 type socket struct {
 	streamConn
 
@@ -89,6 +90,15 @@ func (k *socket) wasReset() bool {
 		reset = err != nil || info.State == unix.BPF_TCP_CLOSE
 	})
 	return reset
+}
+
+// isQuiet reports whether nothing waits to be read, not even the end.
+func (k *socket) isQuiet() (quiet bool) {
+	jsonsock.WithDescriptor(k, func(fd int) {
+		_, _, err := unix.Recvfrom(fd, make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+		quiet = errors.Is(err, unix.EAGAIN)
+	})
+	return quiet
 }
 
 // kernelMemory returns what the kernel holds for the socket, or 0 if that is closed.

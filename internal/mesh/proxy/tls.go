@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
@@ -14,16 +15,20 @@ import (
 // sessionsKept is how many instances a connection can resume a session with.
 const sessionsKept = 64
 
+const alpnHTTP1, alpnHTTP2 = "http/1.1", "h2"
+
 // credentials are a snapshot's, parsed. New ones start with new ticket keys and an
 // empty cache, so no session outlives the certificate or the roots that it was made with.
 type credentials struct {
-	certificate tls.Certificate
-	roots       *x509.CertPool
-	trustDomain string
-	settings    mesh.TLS
+	certificate     tls.Certificate
+	roots           *x509.CertPool
+	id, trustDomain string
+	settings        mesh.TLS
 
-	server   *tls.Config
-	sessions tls.ClientSessionCache
+	server *tls.Config
+	// http1 and http2 are server for a service that prefers that version.
+	http1, http2 func() *tls.Config
+	sessions     tls.ClientSessionCache
 }
 
 func parseCredentials(pem mesh.Credentials, settings mesh.TLS) (*credentials, error) {
@@ -39,7 +44,7 @@ func parseCredentials(pem mesh.Credentials, settings mesh.TLS) (*credentials, er
 	if err != nil {
 		return nil, err
 	}
-	c.trustDomain = own.TrustDomain
+	c.trustDomain, c.id = own.TrustDomain, own.String()
 	c.server = c.config(settings.Incoming)
 	c.server.Certificates, c.server.ClientAuth = []tls.Certificate{c.certificate}, tls.RequireAnyClientCert
 	// Unlike the other hooks, this one also runs for a resumed session.
@@ -47,10 +52,30 @@ func parseCredentials(pem mesh.Credentials, settings mesh.TLS) (*credentials, er
 		_, err := c.verify(state.PeerCertificates, x509.ExtKeyUsageClientAuth)
 		return err
 	}
+	c.http1, c.http2 = c.offering(alpnHTTP1, alpnHTTP2), c.offering(alpnHTTP2, alpnHTTP1)
 	return c, nil
 }
 
-// config names no ALPN protocol, since a list that a peer's does not overlap fails the handshake.
+func (c *credentials) offering(protocols ...string) func() *tls.Config {
+	return sync.OnceValue(func() *tls.Config {
+		config := c.server.Clone()
+		config.NextProtos = protocols
+		return config
+	})
+}
+
+// serverFor names no ALPN protocol for TCP, since a list that a peer's does not overlap
+// fails the handshake. For HTTP it names both, and gRPC's clients insist on one.
+func (c *credentials) serverFor(protocol mesh.Protocol) *tls.Config {
+	switch {
+	case protocol.IsHTTP2():
+		return c.http2()
+	case protocol.IsHTTP():
+		return c.http1()
+	}
+	return c.server
+}
+
 func (*credentials) config(settings mesh.TLSSettings) *tls.Config {
 	config := &tls.Config{
 		MinVersion: max(settings.MinVersion, tls.VersionTLS12), MaxVersion: settings.MaxVersion, CipherSuites: settings.CipherSuites,
@@ -62,8 +87,9 @@ func (*credentials) config(settings mesh.TLSSettings) *tls.Config {
 	return config
 }
 
-func (c *credentials) client(attempt mesh.Attempt) *tls.Config {
+func (c *credentials) client(attempt mesh.Attempt, alpn []string) *tls.Config {
 	config := c.config(c.settings.Outgoing)
+	config.NextProtos = alpn
 	config.ServerName, config.ClientSessionCache = attempt.Target.SNI, instanceSessions{c.sessions, attempt.Address.String()}
 	// Whichever CAs the server lists, this is the only certificate that we have.
 	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &c.certificate, nil }

@@ -57,7 +57,7 @@ func (w *Watcher) Build(self identity.ID, previous mesh.Snapshot) Result {
 	if !w.task.Listeners.IsEmpty() {
 		previous.Listeners = w.task.Listeners
 	}
-	previous.Version, previous.Service = mesh.Version, w.task.Service
+	previous.Version, previous.Service = min(mesh.Version, w.task.Version), w.task.Service
 	if b.Snapshot = previous; !b.checkToken() {
 		b.Snapshot.Intentions = w.task.withDefault(previous.Intentions)
 		return b.Result
@@ -67,12 +67,16 @@ func (w *Watcher) Build(self identity.ID, previous mesh.Snapshot) Result {
 	if w.task.Listeners.IsEmpty() {
 		next.Listeners, next.Refusal = b.registeredListeners()
 	}
-	next.TLS = b.tls()
+	next.TLS, next.HTTP = b.meshEntry()
+	protocolKnown := true
+	if next.Listeners.TakesCalls() {
+		next.Protocol, protocolKnown = b.protocol(next.Listeners.Inbound)
+	}
 	if next.Intentions = nil; next.Listeners.TakesCalls() || previous.Listeners.TakesCalls() {
 		next.Intentions = b.intentions()
 	}
 	next.Routes = nil
-	opensTooSoon := b.addRoutes(next.Listeners) || next.Listeners.TakesCalls() && next.Intentions == nil
+	opensTooSoon := b.addRoutes(next.Listeners) || next.Listeners.TakesCalls() && (next.Intentions == nil || !protocolKnown)
 	if opensTooSoon && (!previous.Listeners.IsEmpty() || previous.Refusal != "") {
 		// A new listener waits for what it serves. A deny does not.
 		next.Listeners, next.Refusal = previous.Listeners, previous.Refusal

@@ -49,6 +49,7 @@ func newFake(t *testing.T) *fake {
 		"/v1/connect/intentions": "[]", matchPath: `{"web": null}`, authorizePath: `{"Reason": "Default behavior configured by ACLs"}`,
 	}}
 	f.chain("db", `"Service": "db", "Datacenter": "dc1"`)
+	f.chain("web", `"Service": "web", "Datacenter": "dc1"`)
 	f.set("/v1/health/connect/db", entries(instance(1, "")))
 	server := httptest.NewServer(f)
 	f.hub = NewHub(config.Consul{Endpoint: endpoint.Endpoint{Address: server.URL}}, func(string, error) {})
@@ -144,7 +145,7 @@ func listening(upstreams ...string) (l mesh.Listeners) {
 
 func (f *fake) task(token string, listeners mesh.Listeners) *task {
 	return &task{t: f.t, Watcher: f.hub.Watch(Task{
-		AllocID: "a1", Service: "web", Listeners: listeners,
+		AllocID: "a1", Service: "web", Version: mesh.Version, Listeners: listeners,
 		Check:      func(l mesh.Listeners) (mesh.Listeners, error) { return l, l.Check() },
 		Credential: func() (issuer.Credential, error) { return issuer.Credential{Token: token}, nil },
 	})}

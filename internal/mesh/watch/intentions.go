@@ -25,8 +25,33 @@ type intention struct {
 	DestinationName                       string
 	Action                                string
 	Precedence                            int
-	Permissions                           []json.RawMessage
-	JWT                                   *struct{ Providers []json.RawMessage }
+	Permissions                           []permission
+	JWT                                   jwtRequirement
+}
+
+type permission struct {
+	Action string
+	HTTP   httpMatch
+	JWT    jwtRequirement
+}
+
+type jwtRequirement struct{ Providers []json.RawMessage }
+
+const needsJWT = "requires a JWT, which this proxy cannot check"
+
+// convert turns what cannot be checked into a deny of all that it might match.
+func (p permission) convert() mesh.Permission {
+	match, err := p.HTTP.match()
+	converted := mesh.Permission{Action: mesh.Deny, Match: match}
+	switch {
+	case err != nil:
+		converted.Refusal = "has " + err.Error()
+	case len(p.JWT.Providers) > 0:
+		converted.Refusal = needsJWT
+	case p.Action == string(mesh.Allow):
+		converted.Action = mesh.Allow
+	}
+	return converted
 }
 
 func rulesQuestion(class, service string) question[[]mesh.Rule] {
@@ -54,10 +79,15 @@ func rulesFrom(intentions []intention) (rules []mesh.Rule) {
 		switch {
 		case i.SourcePeer != "":
 			continue // a peer's callers have another trust domain, and never get this far
+		case len(i.JWT.Providers) > 0:
+			rule.Refusal = needsJWT
+		case len(i.Permissions) > 0 && i.SourceSamenessGroup != "":
+			rule.Refusal = "has HTTP permissions for a sameness group, whose members Consul does not list"
 		case len(i.Permissions) > 0:
-			rule.Refusal = "has HTTP permissions, which this proxy cannot check"
-		case i.JWT != nil && len(i.JWT.Providers) > 0:
-			rule.Refusal = "requires a JWT, which this proxy cannot check"
+			rule.Action = mesh.ByPermissions
+			for _, p := range i.Permissions {
+				rule.Permissions = append(rule.Permissions, p.convert())
+			}
 		case i.Action == string(mesh.Allow):
 			rule.Action = mesh.Allow
 		}
@@ -127,11 +157,26 @@ func (b *builder) intentions() *mesh.Intentions {
 		b.notef("Consul does not say whether intentions allow by default, so callers without one are denied; set default_intention_policy in the plugin's config")
 	}
 	for _, rule := range next.Rules {
-		if rule.Refusal != "" {
-			b.notef("The intention %s %s, so it denies", rule, rule.Refusal)
-		}
+		b.noteRefusals(rule)
 	}
 	return next
+}
+
+func (b *builder) noteRefusals(rule mesh.Rule) {
+	switch {
+	case rule.Refusal != "":
+		b.notef("The intention %s %s, so it denies", rule, rule.Refusal)
+	case rule.Action != mesh.ByPermissions:
+	case b.task.Version < mesh.HTTPVersion:
+		b.notef("The intention %s has HTTP permissions, so it denies until a restart of the task brings a newer proxy", rule)
+	case !b.Snapshot.Protocol.IsHTTP() && b.Waiting == nil:
+		b.notef("The intention %s has HTTP permissions, so it denies while the service's protocol is tcp", rule)
+	}
+	for i, p := range rule.Permissions {
+		if p.Refusal != "" {
+			b.notef("Permission %d of the intention %s %s, so it denies", i+1, rule, p.Refusal)
+		}
+	}
 }
 
 // withDefault applies the node's setting. If that and Consul disagree, it is deny.

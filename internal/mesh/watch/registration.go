@@ -60,45 +60,6 @@ type registeredUpstream struct {
 	MeshGateway                                                 struct{ Mode mesh.GatewayMode }
 }
 
-// proxyConfig is a free-form map, which Consul reads leniently: a number may be in
-// quotes, and a block may be a list of one.
-type proxyConfig map[string]json.RawMessage
-
-func (c proxyConfig) text(key string) (text string) {
-	if raw := c[key]; json.Unmarshal(raw, &text) != nil {
-		return string(raw)
-	}
-	return text
-}
-
-func (c proxyConfig) number(key string) (int, error) {
-	number, err := strconv.ParseUint(cmp.Or(c.text(key), "0"), 10, 31)
-	if err != nil {
-		return 0, fmt.Errorf("%s = %.32q is not a whole number", key, c.text(key))
-	}
-	return int(number), nil
-}
-
-func (c proxyConfig) block(key string) (block proxyConfig) {
-	if list := []proxyConfig(nil); json.Unmarshal(c[key], &list) == nil && len(list) > 0 {
-		return list[0]
-	}
-	_ = json.Unmarshal(c[key], &block) // it is absent
-	return block
-}
-
-// checkOverrides refuses Envoy's own configuration, which may be what secures a service.
-func (c proxyConfig) checkOverrides() error {
-	harmless := []string{"envoy_tracing_json", "envoy_listener_tracing_json", "envoy_stats_config_json", "envoy_extra_stats_sinks_json", "envoy_extra_static_clusters_json"}
-	for _, key := range slices.Sorted(maps.Keys(c)) {
-		overrides := strings.HasPrefix(key, "envoy_") && (strings.HasSuffix(key, "_json") || strings.HasSuffix(key, "_json_tpl"))
-		if overrides && c.text(key) != "" && !slices.Contains(harmless, key) {
-			return unsupported("the Envoy override %.64s", key)
-		}
-	}
-	return nil
-}
-
 func unsupported(format string, args ...any) error {
 	return errfix.With(fmt.Errorf(format+" is not supported", args...), "remove it, or keep Envoy for this service")
 }
@@ -185,16 +146,19 @@ func (r registration) listeners() (l mesh.Listeners, refused []error, err error)
 
 func (r registration) inbound(bindAddress string) (*mesh.Inbound, error) {
 	p := r.Proxy
-	port, portErr := p.Config.number("bind_port")
-	timeout, timeoutErr := p.Config.number("local_connect_timeout_ms")
-	limit, limitErr := p.Config.number("max_inbound_connections")
-	listen, listenErr := registeredAddress("", bindAddress, cmp.Or(port, r.Port), netip.Addr{})
+	var configErr error
+	set := settings{p.Config, &configErr}
+	listen, listenErr := registeredAddress("", bindAddress, cmp.Or(set.number("bind_port"), r.Port), netip.Addr{})
 	to, toErr := registeredAddress(p.LocalServiceSocketPath, p.LocalServiceAddress, p.LocalServicePort, address.Loopback)
 	if p.LocalServicePort == 0 && p.LocalServiceSocketPath == "" {
 		to, toErr = address.Address{}, nil
 	}
-	inbound := &mesh.Inbound{Listen: listen, To: to, ConnectTimeout: time.Duration(timeout) * time.Millisecond, MaxConnections: limit}
-	return inbound, cmp.Or(portErr, timeoutErr, limitErr, listenErr, toErr)
+	inbound := &mesh.Inbound{
+		Listen: listen, To: to, ConnectTimeout: set.milliseconds("local_connect_timeout_ms"), MaxConnections: set.number("max_inbound_connections"),
+		Protocol: mesh.Protocol(p.Config.text("protocol")),
+		Timeouts: mesh.Timeouts{Request: set.milliseconds("local_request_timeout_ms"), Idle: set.milliseconds("local_idle_timeout_ms")},
+	}
+	return inbound, cmp.Or(configErr, listenErr, toErr)
 }
 
 func (u registeredUpstream) upstream(proxyMode mesh.GatewayMode) (upstream mesh.Upstream, err error) {
@@ -206,26 +170,28 @@ func (u registeredUpstream) upstream(proxyMode mesh.GatewayMode) (upstream mesh.
 	case u.DestinationPort != "":
 		return upstream, unsupported("a named destination port")
 	}
-	timeout, timeoutErr := u.Config.number("connect_timeout_ms")
+	var configErr error
+	set := settings{u.Config, &configErr}
 	to := mesh.Destination{
 		Name: u.DestinationName, PreparedQuery: u.DestinationType == "prepared_query", MeshGateway: cmp.Or(u.MeshGateway.Mode, proxyMode),
-		Protocol: u.Config.text("protocol"), ConnectTimeout: time.Duration(timeout) * time.Millisecond,
+		Protocol: mesh.Protocol(u.Config.text("protocol")), ConnectTimeout: set.milliseconds("connect_timeout_ms"),
 	}
 	if u.Datacenter != "" {
 		to.Datacenter, err = config.ParseDatacenter(u.Datacenter)
 	}
-	limits := u.Config.block("limits")
-	limit, limitErr := limits.number("max_connections")
-	central, centralErr := limits.number("MaxConnections") // as service-defaults spells it
+	limits := set.block("limits")
 	listen, listenErr := registeredAddress(u.LocalBindSocketPath, u.LocalBindAddress, u.LocalBindPort, address.Loopback)
-	upstream = mesh.Upstream{Listen: listen, Destination: to, MaxConnections: cmp.Or(limit, central)}
+	upstream = mesh.Upstream{
+		Listen: listen, Destination: to, MaxConnections: limits.number("max_connections"), MaxRequests: limits.number("max_concurrent_requests"),
+		Ejection: set.block("passive_health_check").ejection(),
+	}
 	if listen.IsSocket() {
 		mode, modeErr := strconv.ParseUint(cmp.Or(u.LocalBindSocketMode, "600"), 8, 9)
 		if upstream.SocketMode = fs.FileMode(mode); modeErr != nil {
 			return upstream, fmt.Errorf("%.16q is not a socket's mode", u.LocalBindSocketMode)
 		}
 	}
-	return upstream, cmp.Or(err, config.CheckServiceName(to.Name), u.Config.checkOverrides(), timeoutErr, limitErr, centralErr, listenErr)
+	return upstream, cmp.Or(err, config.CheckServiceName(to.Name), u.Config.checkOverrides(), configErr, listenErr)
 }
 
 func isDefault(name string) bool { return name == "" || name == "default" }

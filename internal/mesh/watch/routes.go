@@ -11,65 +11,8 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
-const (
-	chainInterval = 10 * time.Second
-	// A prepared query cannot block.
-	preparedQueryInterval = 5 * time.Second
-)
-
-// chain is a compiled discovery chain. consul/api drops a target's Peer and Partition,
-// without which we would call the wrong service.
-type chain struct {
-	Protocol, StartNode string
-	Nodes               map[string]struct {
-		Type     string
-		Resolver struct {
-			ConnectTimeout string
-			Target         string
-			Failover       struct{ Targets []string }
-		}
-		LoadBalancer struct{ Policy string }
-	}
-	Targets map[string]chainTarget
-}
-
-type chainTarget struct {
-	Service, ServiceSubset, Namespace, Partition, Datacenter, Peer string
-
-	SNI         string
-	External    bool
-	MeshGateway struct{ Mode mesh.GatewayMode }
-	Subset      struct {
-		Filter      string
-		OnlyPassing bool
-	}
-}
-
-func chainQuestion(class string, to mesh.Destination, localDC string) question[chain] {
-	var overrides struct {
-		OverrideMeshGateway struct {
-			Mode mesh.GatewayMode `json:",omitempty"`
-		}
-		OverrideProtocol       string `json:",omitempty"`
-		OverrideConnectTimeout string `json:",omitempty"`
-	}
-	if overrides.OverrideMeshGateway.Mode, overrides.OverrideProtocol = to.MeshGateway, to.Protocol; to.ConnectTimeout > 0 {
-		overrides.OverrideConnectTimeout = to.ConnectTimeout.String()
-	}
-	datacenter := cmp.Or(to.Datacenter, localDC)
-	return question[chain]{
-		queryKey: queryKey{fmt.Sprintf("chain %q %q %q", to.Name, datacenter, overrides), class},
-		schedule: schedule{operation: "mesh", pool: localPool, blockBelow: blockingReads / 2, interval: chainInterval},
-		read: func(c *call) (chain, error) {
-			var reply struct{ Chain chain }
-			err := c.post("/v1/discovery-chain/"+to.Name, url.Values{"compile-dc": {datacenter}}, overrides, &reply)
-			if _, whole := reply.Chain.Nodes[reply.Chain.StartNode]; err == nil && !whole {
-				err = errNotConsuls
-			}
-			return reply.Chain, err
-		},
-	}
-}
+// A prepared query cannot block.
+const preparedQueryInterval = 5 * time.Second
 
 // route returns settled = false while a first answer is on its way. The last route
 // stays meanwhile, and wherever Consul cannot be read.
@@ -106,10 +49,10 @@ func want[T any](r *routeBuilder, a answer[T]) bool {
 
 // unreadable keeps the last route, or says why there is none.
 func (r *routeBuilder) unreadable(err error) mesh.Route {
-	if len(r.previous.Targets) > 0 || r.previous.Refusal != "" || err == nil {
+	if len(r.previous.AllTargets()) > 0 || r.previous.Refusal != "" || err == nil {
 		return r.previous
 	}
-	return mesh.Route{Destination: r.previous.Destination, Targets: []mesh.Target{{Name: r.previous.Destination.Name, Problem: err.Error()}}}
+	return mesh.Route{Destination: r.previous.Destination, Resolver: mesh.Resolver{Targets: []mesh.Target{{Name: r.previous.Destination.Name, Problem: err.Error()}}}}
 }
 
 // mayRead returns an error unless Consul says that the token can read a service.
@@ -138,49 +81,16 @@ func (r *routeBuilder) discoveryChain(to mesh.Destination) mesh.Route {
 	if !want(r, a) {
 		return r.unreadable(a.err)
 	}
-	route, targets, err := a.value.resolve(to)
-	if err != nil {
-		return mesh.Route{Destination: to, Refusal: err.Error()}
+	empty := mesh.Route{Destination: to, Protocol: r.task.served(a.value.Protocol)}
+	// A dry run first, so that nothing is watched for a chain that is refused.
+	dry := chainRouter{chain: a.value, Route: empty, target: func(chainTarget) mesh.Target { return mesh.Target{} }}
+	if err := dry.build(); err != nil {
+		empty.Refusal = err.Error()
+		return empty
 	}
-	for _, t := range targets {
-		route.Targets = append(route.Targets, r.target(t))
-	}
-	return route
-}
-
-// resolve returns a route without its targets, and those in the order of failover.
-func (c chain) resolve(to mesh.Destination) (route mesh.Route, targets []chainTarget, err error) {
-	node := c.Nodes[c.StartNode]
-	if node.Type != "resolver" {
-		// To take the default route instead would misroute without a word.
-		return route, nil, unsupported("its service-%s", node.Type)
-	}
-	route.Destination = to
-	route.ConnectTimeout, _ = time.ParseDuration(node.Resolver.ConnectTimeout) // else the default
-	switch policy := node.LoadBalancer.Policy; {
-	case policy == "" || policy == "round_robin":
-	case policy == "least_request":
-		route.Balancing = mesh.LeastConnections
-	case policy == "random", c.Protocol == "tcp": // with no request to hash, Envoy picks at random too
-		route.Balancing = mesh.Random
-	default:
-		return route, nil, unsupported("the load balancing policy %.32q", policy)
-	}
-	for _, id := range append([]string{node.Resolver.Target}, node.Resolver.Failover.Targets...) {
-		switch t, listed := c.Targets[id]; {
-		case !listed:
-			return route, nil, errNotConsuls
-		case t.Peer != "":
-			return route, nil, unsupported("its target in the cluster peer %.64q", t.Peer)
-		case t.External:
-			return route, nil, unsupported("the ExternalSNI of service %.64q", t.Service)
-		case !isDefault(t.Namespace) || !isDefault(t.Partition):
-			return route, nil, unsupported("its target in another namespace or partition")
-		default:
-			targets = append(targets, t)
-		}
-	}
-	return route, targets, nil
+	router := chainRouter{chain: a.value, Route: empty, target: r.target}
+	_ = router.build() // as the dry run has
+	return router.Route
 }
 
 func (r *routeBuilder) target(t chainTarget) mesh.Target {
@@ -222,7 +132,7 @@ func (r *routeBuilder) target(t chainTarget) mesh.Target {
 
 // lastKnown gives a target the instances that it had before Consul failed to list them.
 func (r *routeBuilder) lastKnown(target mesh.Target, err error) mesh.Target {
-	for _, previous := range r.previous.Targets {
+	for _, previous := range r.previous.AllTargets() {
 		if previous.Name == target.Name && len(previous.Instances) > 0 {
 			target.Instances, target.ViaGateway = previous.Instances, previous.ViaGateway
 			return target
@@ -268,5 +178,7 @@ func (r *routeBuilder) preparedQuery(to mesh.Destination) mesh.Route {
 		target.Name, target.Identity = result.Service+"@"+found, identity.ServiceID(r.self.TrustDomain, found, result.Service).String()
 		target.Instances = r.instances(result.Nodes, false, found != r.self.Datacenter)
 	}
-	return mesh.Route{Destination: to, ConnectTimeout: to.ConnectTimeout, Targets: []mesh.Target{target}}
+	return mesh.Route{
+		Destination: to, Protocol: r.task.served(httpProtocol(string(to.Protocol))), Resolver: mesh.Resolver{ConnectTimeout: to.ConnectTimeout, Targets: []mesh.Target{target}},
+	}
 }

@@ -162,10 +162,6 @@ func TestRoutesThatCannotBeFollowedAreRefused(t *testing.T) {
 		f.chain("db", `"Service": "db", "Datacenter": "dc1", `+target)
 		refused(want)
 	}
-	for node, want := range map[string]string{`"Type": "splitter"`: "service-splitter", `"Type": "resolver", "LoadBalancer": {"Policy": "maglev"}`: "maglev"} {
-		f.set("/v1/discovery-chain/db", `{"Chain": {"Protocol": "http", "StartNode": "n", "Nodes": {"n": {`+node+`}}}}`)
-		refused(want)
-	}
 }
 
 func TestTerminatingGatewayMustProveTheTargetsIdentity(t *testing.T) {
@@ -290,8 +286,8 @@ func TestTaskThatJoinedDuringAReadCarriesOnForOneThatLeft(t *testing.T) {
 	f := newFake(t)
 	first, second := f.task("a", listening("db")), f.task("b", listening("db"))
 	first.says("10.0.0.1:1")
-	if !wait.Poll(8*time.Second, func() bool { return f.hub.count(&f.hub.blocking, 0) == 2 }) {
-		t.Fatal("the chain and the instances are not being watched")
+	if !wait.Poll(8*time.Second, func() bool { return f.hub.count(&f.hub.blocking, 0) == 3 }) {
+		t.Fatal("the chains and the instances are not being watched")
 	}
 	second.says("10.0.0.1:1")
 	first.Close()

@@ -9,6 +9,8 @@ import (
 // Task is what a watcher needs to know of a task.
 type Task struct {
 	AllocID, Service string
+	// Version is the newest snapshot that the task's proxy serves.
+	Version int
 	// Listeners are the job's, checked. If it is empty, the registration's are used.
 	Listeners mesh.Listeners
 	// Check applies the node's policy to a registration's listeners.

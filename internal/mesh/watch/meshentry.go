@@ -23,18 +23,25 @@ type meshTLS struct {
 	CipherSuites, ECDHCurves     []string
 }
 
-// tlsQuestion needs no right, so the whole node shares it.
-func tlsQuestion() question[mesh.TLS] {
+// meshSettings is what the proxy takes from the mesh config entry.
+type meshSettings struct {
+	tls  mesh.TLS
+	http mesh.HTTPSettings
+}
+
+// meshEntryQuestion needs no right, so the whole node shares it.
+func meshEntryQuestion() question[meshSettings] {
 	var lackedAt time.Time
-	return question[mesh.TLS]{
+	return question[meshSettings]{
 		queryKey: queryKey{name: "mesh"},
 		schedule: schedule{operation: "mesh", pool: rulePool, interval: rulesInterval, followsIntentions: true},
-		read: func(c *call) (mesh.TLS, error) {
+		read: func(c *call) (meshSettings, error) {
 			if time.Since(lackedAt) < upgradeInterval {
-				return mesh.TLS{}, nil
+				return meshSettings{}, nil
 			}
 			var entry struct {
-				TLS struct{ Incoming, Outgoing meshTLS }
+				TLS  struct{ Incoming, Outgoing meshTLS }
+				HTTP meshHTTP
 			}
 			err := c.get("/v1/config/mesh/mesh", nil, &entry)
 			if status, _ := errors.AsType[api.StatusError](err); strings.Contains(status.Body, "invalid config entry kind") {
@@ -42,7 +49,8 @@ func tlsQuestion() question[mesh.TLS] {
 			} else if isNotFound(err) {
 				err = nil
 			}
-			return mesh.TLS{Incoming: entry.TLS.Incoming.settings("Incoming"), Outgoing: entry.TLS.Outgoing.settings("Outgoing")}, err
+			both := mesh.TLS{Incoming: entry.TLS.Incoming.settings("Incoming"), Outgoing: entry.TLS.Outgoing.settings("Outgoing")}
+			return meshSettings{both, entry.HTTP.settings()}, err
 		},
 	}
 }
@@ -84,15 +92,15 @@ func (m meshTLS) settings(direction string) (s mesh.TLSSettings) {
 	return s
 }
 
-func (b *builder) tls() mesh.TLS {
-	entry := ask(b.Watcher, tlsQuestion())
+func (b *builder) meshEntry() (mesh.TLS, mesh.HTTPSettings) {
+	entry := ask(b.Watcher, meshEntryQuestion())
 	if need(b, "read the mesh config entry", entry); !entry.known {
-		return b.previous.TLS
+		return b.previous.TLS, b.previous.HTTP
 	}
-	for _, refusal := range []string{entry.value.Incoming.Refusal, entry.value.Outgoing.Refusal} {
+	for _, refusal := range []string{entry.value.tls.Incoming.Refusal, entry.value.tls.Outgoing.Refusal} {
 		if refusal != "" {
 			b.problemf("%s", refusal)
 		}
 	}
-	return entry.value
+	return entry.value.tls, entry.value.http
 }
