@@ -39,6 +39,8 @@ var (
 type proxyPair struct {
 	dial    meshtest.Dialer
 	inbound func(footprint.Process) bool
+	// address is where dial goes.
+	address string
 }
 
 // proxy starts new processes for each round, so that none has grown in an earlier one.
@@ -68,12 +70,17 @@ func (b *bench) proxy(t cluster.TB) {
 
 func (a *arena) startPair(t cluster.TB, c contender, program string) proxyPair {
 	if c.name == noProxy.name {
-		return proxyPair{dial: meshtest.TCP(program)}
+		return proxyPair{dial: meshtest.TCP(program), address: program}
 	}
 	a.bench.jobs++
 	service, in, out := fmt.Sprint("service", a.bench.jobs), cluster.FreePort(t), cluster.FreePort(t)
 	testkit.Must(t, a.Consul.Agent().ServiceRegister(&consul.AgentServiceRegistration{Name: service, Port: in, Connect: &consul.AgentServiceConnect{Native: true}}))
-	pair := proxyPair{dial: meshtest.TCP(fmt.Sprint("127.0.0.1:", out))}
+	pair := proxyPair{address: fmt.Sprint("127.0.0.1:", out)}
+	pair.dial = meshtest.TCP(pair.address)
+	if c.name == haproxy.name {
+		pair.inbound = a.startHAProxies(t, service, program, in, out)
+		return pair
+	}
 	if c.name == builtInProxy.name {
 		run := func(name string, args ...string) *cluster.Process {
 			process := a.Spawn(t, name+service, cluster.Host{}, append([]string{cluster.ConsulBinary(t), "connect", "proxy"}, args...)...)
@@ -97,22 +104,23 @@ func (a *arena) startPair(t cluster.TB, c contender, program string) proxyPair {
 	return pair
 }
 
-func (a *arena) measureMemory(t cluster.TB, c contender, pair proxyPair) {
-	record := func(m measure) {
-		var private uint64
-		for _, p := range footprint.All(t, a.Cluster) {
-			if pair.inbound(p) {
-				private += p.Private
-			}
+func (a *arena) recordMemory(t cluster.TB, m measure, c contender, pair proxyPair) {
+	var private uint64
+	for _, p := range footprint.All(t, a.Cluster) {
+		if pair.inbound(p) {
+			private += p.Private
 		}
-		a.bench.report.add(t, m, c.name, float64(private)/footprint.MiB)
 	}
-	record(idleProxyMemory)
+	a.bench.report.add(t, m, c.name, float64(private)/footprint.MiB)
+}
+
+func (a *arena) measureMemory(t cluster.TB, c contender, pair proxyPair) {
+	a.recordMemory(t, idleProxyMemory, c, pair)
 	within(t, func(t cluster.TB) {
 		for range openConnections {
 			pair.dial.Open(t)
 		}
-		record(busyProxyMemory)
+		a.recordMemory(t, busyProxyMemory, c, pair)
 	})
 }
 

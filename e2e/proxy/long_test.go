@@ -42,6 +42,16 @@ func TestLongConnections(t *testing.T) {
 		_, err = meshtest.Ask(conn, "after")
 		testkit.Must(t, err)
 	})
+	for _, protocol := range []string{"http", "grpc"} {
+		t.Run("a silent stream in "+protocol, func(t *testing.T) {
+			t.Parallel()
+			w.setProtocol(t, "silent-"+protocol, protocol)
+			w.intend(t, "to-silent-"+protocol, "silent-"+protocol, allow)
+			w.serveHTTP(t, consul.AgentServiceRegistration{Name: "silent-" + protocol}, pause(6*time.Minute), "")
+			_, dial := w.call(t, w.agent, "to-silent-"+protocol, "silent-"+protocol, "")
+			wantReply(t, dial.HTTP(t, protocol == "grpc").Send(meshtest.NewRequest(t.Context(), "GET /", nil)), "200 before after")
+		})
+	}
 	t.Run("a reply that trickles after a half-close", func(t *testing.T) {
 		const pieces = 12
 		_, _, conn := through(t, "trickle", func(conn net.Conn) {

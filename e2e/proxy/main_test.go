@@ -42,6 +42,8 @@ type world struct {
 	// ca has the key of Consul's first root.
 	ca    meshtest.CA
 	plain string
+	// permitted has the permissions that link adds to an intention, by its source and destination.
+	permitted sync.Map
 }
 
 func newWorld(t *testing.T) *world {
@@ -73,6 +75,7 @@ func newWorld(t *testing.T) *world {
 	w.ConsulAgent, w.Consul = server, server.API
 
 	w.link = cluster.NewHTTPProxy(t, server.HTTPAddr)
+	w.link.Intercept(w.addPermissions)
 	// Both have a rule for the example, but only one lends its token to proxies.
 	token := w.ServiceToken(t, "visitor").SecretID
 	const rule = `allow { namespace = "default" job = "mesh*" services = ["visitor"] }`
@@ -119,6 +122,13 @@ func TestMesh(t *testing.T) {
 			{"a program's last call", (*world).lastCall},
 			{"a rolling update", (*world).rollingUpdate},
 			{"a rolling update of sidecars", (*world).rollingSidecars},
+			{"a rolling update under HTTP", (*world).rollingHTTP},
+			{"timeouts and retries", (*world).timeoutsAndRetries},
+			{"a canary", (*world).canary},
+			{"permissions", (*world).permissions},
+			{"curl and nginx", (*world).curlAndNginx},
+			{"gRPC", (*world).grpcCalls},
+			{"HAProxy in HTTP mode", (*world).haproxyHTTP},
 			{"a usual Connect job", (*world).connectJob},
 			{"the examples", (*world).examples},
 			{"exposed checks", (*world).exposedChecks},
@@ -145,6 +155,7 @@ func TestMesh(t *testing.T) {
 	})
 	t.Run("a deny", w.deny)
 	t.Run("memory", w.memory)
+	t.Run("memory under HTTP", w.memoryUnderHTTP)
 	t.Run("a hundred proxies", w.hundredProxies)
 	t.Run("a drain", w.drain)
 	t.Run("outages", w.outages)
@@ -279,10 +290,10 @@ func (w *world) intend(t *testing.T, from, to string, action consul.IntentionAct
 
 const allow, deny = consul.IntentionActionAllow, consul.IntentionActionDeny
 
-// configure writes a config entry from its JSON.
+// configure writes a config entry from its JSON or HCL.
 func (w *world) configure(t *testing.T, format string, args ...any) {
 	t.Helper()
-	path := w.WriteFile(t, fmt.Sprintf("entry%d.json", cluster.FreePort(t)), fmt.Sprintf(format, args...))
+	path := w.WriteFile(t, fmt.Sprintf("entry%d", cluster.FreePort(t)), fmt.Sprintf(format, args...))
 	if out, err := w.ConsulAgent.Command(t, cluster.ConsulBinary(t), "config", "write", path).CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}

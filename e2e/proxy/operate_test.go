@@ -3,9 +3,7 @@ package proxy_test
 import (
 	"encoding/json"
 	"fmt"
-	"io"
 	"net"
-	"net/http"
 	"strings"
 	"testing"
 	"time"
@@ -69,12 +67,7 @@ func (w *world) operatorsView(t *testing.T) {
 		t.Errorf("the instances are %s, want %s", got, want)
 	}
 
-	response, err := http.Get("http://" + w.metrics + "/metrics")
-	testkit.Must(t, err)
-	defer response.Body.Close()
-	page, err := io.ReadAll(response.Body)
-	testkit.Must(t, err)
-	wantText(t, string(page), `service="shown",listener="inbound",upstream="",result="denied"} 1`,
+	wantText(t, w.scrape(t), `service="shown",listener="inbound",upstream="",result="denied"} 1`,
 		`service="stranger",listener="upstream",upstream="shown",result="error"} 1`,
 		`service="viewer",listener="upstream",upstream="shown",direction="sent"} 6`, `service="viewer",upstream="shown"} 1`)
 }

@@ -127,15 +127,15 @@ func traffic(t *testing.T, dial meshtest.Dialer, keepOne bool) (progress func(),
 }
 
 // replicas runs three instances whose programs answer as version.
-func (w *world) replicas(t *testing.T, name, version string) *cluster.Job {
+func (w *world) replicas(t *testing.T, name, version string, useHTTP bool) *cluster.Job {
 	config := fmt.Sprintf(`command = "@BIN@/plain"
-		args = ["-name", %q, "-listen", "127.0.0.1:8080"]
+		args = ["-name", %q, "-listen", "127.0.0.1:8080", "-http=%t"]
 		proxy {
 			inbound {
 				listen = "${NOMAD_PORT_mesh}"
 				to     = 8080
 			}
-		}`, version)
+		}`, version, useHTTP)
 	return w.Run(t, fmt.Sprintf(`job %q {
 		group "g" {
 			count          = 3
@@ -193,7 +193,7 @@ func (w *world) roll(t *testing.T, name string, run func(version string) *cluste
 }
 
 func (w *world) rollingUpdate(t *testing.T) {
-	w.roll(t, "rolling", func(version string) *cluster.Job { return w.replicas(t, "rolling", version) })
+	w.roll(t, "rolling", func(version string) *cluster.Job { return w.replicas(t, "rolling", version, false) })
 }
 
 // The program is slow to listen, and has no check that would hold callers back.
@@ -212,7 +212,7 @@ func (w *world) drain(t *testing.T) {
 		testkit.Must(t, err)
 	}
 	eligible(w.servers, false)
-	old := w.replicas(t, "moving", "moving").Tasks(t, "app", 3)
+	old := w.replicas(t, "moving", "moving", false).Tasks(t, "app", 3)
 	w.waitHealthy(t, "moving", 3)
 	eligible(w.servers, true)
 	waitReaches(t, dial, "moving")

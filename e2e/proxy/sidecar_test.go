@@ -222,17 +222,6 @@ func (w *world) refusals(t *testing.T) {
 			t.Errorf("%s: the task started, or did not fail", c.service)
 		}
 	}
-
-	t.Log("a router")
-	w.instance(t, consul.AgentServiceRegistration{Name: "routed", Address: hosts.Address})
-	w.configure(t, `{"Kind": "service-defaults", "Name": "routed", "Protocol": "http"}`)
-	task, dial := w.call(t, w.agent, "routing", "routed", "")
-	testkit.Must(t, dial.Reaches("routed"))
-	w.configure(t, `{"Kind": "service-router", "Name": "routed", "Routes": [{"Match": {"HTTP": {"PathPrefix": "/a"}}}]}`)
-	task.WaitEvent(t, `upstream "routed": its service-router is not supported`)
-	waitRefused(t, dial)
-	asTCP := "upstreams {\ndestination_name = \"routed\"\nlocal_bind_port = 9000\nconfig { protocol = \"tcp\" }\n}"
-	w.runGroup(t, w.agent, "as-tcp", sidecar("as-tcp", asTCP, "")+script("app", askInBash(9000, "first")+"; sleep 600", "")).Task(t, "app").WaitLog(t, "routed: first", 1)
 }
 
 func (w *world) proxyOnlyTask(t *testing.T) {

@@ -1,5 +1,6 @@
 // Command plain is a server and a client that know nothing of TLS or Consul. The server
 // answers each line with its name and that line, and the client sends one each second.
+// With -http the server answers each request with its name, the path, and who is calling.
 package main
 
 import (
@@ -8,6 +9,7 @@ import (
 	"fmt"
 	"log"
 	"net"
+	"net/http"
 	"time"
 )
 
@@ -15,8 +17,13 @@ func main() {
 	listen := flag.String("listen", "", "serve on this `address`")
 	name := flag.String("name", "server", "the server's name")
 	call := flag.String("call", "", "call this `address`")
+	useHTTP := flag.Bool("http", false, "serve HTTP")
 	flag.Parse()
 	switch {
+	case *listen != "" && *useHTTP:
+		log.Fatal(http.ListenAndServe(*listen, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			fmt.Fprintln(w, *name, r.RequestURI, r.Header.Get("X-Forwarded-Client-Cert"))
+		})))
 	case *listen != "":
 		log.Fatal(serve(*listen, *name))
 	case *call != "":

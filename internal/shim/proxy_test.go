@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -40,11 +41,15 @@ func fullRecords(c *tls.Config) { c.DynamicRecordSizingDisabled = true }
 
 // withProxy listens on an address of its own, so that parallel tests need no free ports.
 func withProxy(t *testing.T, script string, handle func(net.Conn)) *proxied {
+	return withProxyBefore(t, script, meshtest.Serve(meshtest.Listen(t), handle))
+}
+
+func withProxyBefore(t *testing.T, script string, program *meshtest.Server) *proxied {
 	k, ca := &proxied{task: newTask(t, script)}, meshtest.NewCA(t, "td.consul")
 	if script == "" {
 		k.spec.Command = ""
 	}
-	port := uint16(meshtest.Serve(meshtest.Listen(t), handle).Port())
+	port := uint16(program.Port())
 	at := func(host byte) address.Address {
 		return address.Address{IP: netip.AddrFrom4([4]byte{127, 0, 0, host}), Port: port}
 	}
@@ -280,5 +285,30 @@ func TestGuestProxyOutlivesConnectionsThatAllStall(t *testing.T) {
 	wg.Wait()
 	if counters := survivingReport(t, p).Inbound; counters.OverLimit == 0 || counters.Open == 0 {
 		t.Errorf("got %+v, want some connections closed and some kept", counters)
+	}
+}
+
+func TestGuestProxyOutlivesStalledRequests(t *testing.T) {
+	needGuest(t)
+	for _, protocol := range []mesh.Protocol{"http2", "http"} {
+		t.Run(string(protocol), func(t *testing.T) {
+			k := withProxyBefore(t, "", meshtest.ServeHTTP(t, meshtest.Listen(t), func(w http.ResponseWriter, r *http.Request) {
+				map[string]http.HandlerFunc{"GET": meshtest.Flood, "POST": meshtest.Echo}[r.Method](w, r)
+			}))
+			k.snapshot.Protocol = protocol
+			k.spec.Resources.MemoryMB, k.spec.Proxy = 32, new(k.config())
+			p, client := k.start(), k.secure.HTTP(t, protocol.IsHTTP2())
+			client.MaxConnsPerHost = map[bool]int{true: 1}[protocol.IsHTTP2()]
+			client.Stall(t, 50, "GET /", false)
+			if open := survivingReport(t, p).Inbound.Requests.Open; protocol.IsHTTP2() && open != 50 {
+				t.Errorf("%d downloads are left, want all 50", open)
+			}
+			client.Stall(t, 150, "POST /", true)
+			if counted := survivingReport(t, p).Inbound; counted.Requests.Open == 0 {
+				t.Errorf("got %+v, want some requests kept", counted.Requests)
+			} else {
+				t.Logf("%+v %+v", counted, counted.Requests)
+			}
+		})
 	}
 }

@@ -97,7 +97,7 @@ func (m Match) SurelyMatches(r *Request) bool {
 	if !m.Matches(r) {
 		return false
 	}
-	_, known := lenientPath(r.Path)
+	_, known := lenientPaths(r.Path)
 	return known || r.literal || m.Path.isEmpty() || m.Path == Text{Prefix: "/"}
 }
 
@@ -125,14 +125,15 @@ func (f Field) mayPass(values []string) bool {
 }
 
 func (t Text) mayPassPath(path string) bool {
-	lenient, known := lenientPath(path)
-	if !known || t.passes(lenient) {
-		return true
+	lenient, known := lenientPaths(path)
+	if !known || lenient == [2]string{path, path} {
+		return !known
 	}
 	// The rule itself may have escapes, which the caller has spelled otherwise.
-	t.Exact, _ = lenientPath(t.Exact)
-	t.Prefix, _ = lenientPath(t.Prefix)
-	return lenient != path && t.passes(lenient)
+	exact, _ := lenientPaths(t.Exact)
+	prefix, _ := lenientPaths(t.Prefix)
+	decoded := Text{Exact: exact[0], Prefix: prefix[0], Regex: t.Regex}
+	return slices.ContainsFunc(lenient[:], func(path string) bool { return t.passes(path) || decoded.passes(path) })
 }
 
 // String describes the match for an operator.

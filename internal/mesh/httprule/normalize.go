@@ -3,7 +3,6 @@ package httprule
 import (
 	"errors"
 	"fmt"
-	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -139,21 +138,27 @@ func mergeSlashes(path string) string {
 	return path
 }
 
-// lenientPath returns a path as the most lenient programs read it: they decode every
-// escape, merge slashes, and drop each segment's parameters. If that uncovers a "..",
-// where it leads depends on the program, and known is false.
-func lenientPath(path string) (lenient string, known bool) {
+// lenientPaths returns a path as the most lenient programs read it: they decode every
+// escape, merge slashes, and drop each segment's parameters, before or after decoding. If
+// that uncovers a "..", where it leads depends on the program, and known is false.
+func lenientPaths(path string) (lenient [2]string, known bool) {
 	if !strings.ContainsAny(path, "%;") && !strings.Contains(path, "//") {
-		return path, true
+		return [2]string{path, path}, true
 	}
-	if decoded, err := url.PathUnescape(path); err == nil {
-		path = decoded
+	known = true
+	for i, reading := range []string{path, dropParameters(path)} {
+		reading = unescape(reading, func(byte) bool { return true })
+		reading = dropParameters(strings.ReplaceAll(reading, `\`, "/"))
+		known = known && !slices.Contains(strings.Split(reading, "/"), "..")
+		lenient[i] = resolveDots(mergeSlashes(reading))
 	}
-	segments := strings.Split(strings.ReplaceAll(path, `\`, "/"), "/")
+	return lenient, known
+}
+
+func dropParameters(path string) string {
+	segments := strings.Split(path, "/")
 	for i := range segments {
-		if segments[i], _, _ = strings.Cut(segments[i], ";"); segments[i] == "." {
-			segments[i] = ""
-		}
+		segments[i], _, _ = strings.Cut(segments[i], ";")
 	}
-	return mergeSlashes(strings.Join(segments, "/")), !slices.Contains(segments, "..")
+	return strings.Join(segments, "/")
 }

@@ -181,7 +181,9 @@ func (c *Client) Stall(t TB, requests int, line string, upload bool) (responses 
 			r = NewRequest(ctx, line, sent)
 		}
 		wg.Go(func() {
-			if response, err := c.RoundTrip(r); err == nil { //nolint:bodyclose // the context ends it
+			if response, err := c.RoundTrip(r); err == nil && response.StatusCode != http.StatusOK {
+				_ = response.Body.Close()
+			} else if err == nil {
 				mu.Lock()
 				defer mu.Unlock()
 				responses = append(responses, response)
