@@ -37,9 +37,10 @@ func (w *world) curlAndNginx(t *testing.T) {
 	w.setProtocol(t, "nginx", "http")
 	chat := meshtest.ServeHTTP(t, meshtest.Listen(t), func(out http.ResponseWriter, r *http.Request) {
 		conn, err := new(websocket.Upgrader).Upgrade(out, r, nil)
-		for kind, message := 0, []byte(nil); err == nil; {
-			if kind, message, err = conn.ReadMessage(); err == nil {
-				err = conn.WriteMessage(kind, message)
+		for err == nil {
+			var message []byte
+			if _, message, err = conn.ReadMessage(); err == nil {
+				err = conn.WriteMessage(websocket.TextMessage, message)
 			}
 		}
 	})

@@ -300,9 +300,9 @@ func (w *world) memoryUnderHTTP(t *testing.T) {
 		stalled := client.Stall(t, 50, "GET /flood", false)
 		wantReply(t, client.Do("GET /"), "200 bulk")
 		t.Logf("%s: %d KiB with fifty stalled downloads", protocol, private()>>10)
-		for _, response := range stalled {
-			_, err = io.CopyN(io.Discard, response.Body, 4<<20)
-			testkit.Must(t, errors.Join(err, response.Body.Close()))
+		for _, body := range stalled {
+			_, err = io.CopyN(io.Discard, body, 4<<20)
+			testkit.Must(t, errors.Join(err, body.Close()))
 		}
 		if len(stalled) != 50 {
 			t.Errorf("%s: only %d downloads began", protocol, len(stalled))

@@ -90,13 +90,13 @@ func withRefusal(text, refusal string) string {
 }
 
 func (r requestsJSON) String() string {
-	text := fmt.Sprintf("%d open", r.Open)
+	counts := []string{fmt.Sprintf("%d open", r.Open)}
 	for _, class := range slices.Sorted(maps.Keys(r.Classes)) {
 		if r.Classes[class] > 0 {
-			text += fmt.Sprintf(", %d %s", r.Classes[class], class)
+			counts = append(counts, fmt.Sprintf("%d %s", r.Classes[class], class))
 		}
 	}
-	return text + fmt.Sprintf("; %d denied, %d failed, %d over a limit", r.Denied, r.Failed, r.OverLimit)
+	return strings.Join(counts, ", ") + fmt.Sprintf("; %d denied, %d failed, %d over a limit", r.Denied, r.Failed, r.OverLimit)
 }
 
 func (r routeJSON) String() string {

@@ -152,12 +152,18 @@ func TestProxySeries(t *testing.T) {
 	now := time.Now()
 	// Two upstreams of one name, which differ in their gateways, are one series.
 	routes := []mesh.Route{{Destination: mesh.Destination{Name: "db"}}, {Destination: mesh.Destination{Name: "db", MeshGateway: mesh.GatewayLocal}}}
-	up := &mesh.Status{ConfirmedAt: now.Add(-time.Minute), Snapshot: mesh.Snapshot{Routes: routes}, Report: &mesh.Report{Upstreams: map[string]mesh.Counters{"db": {OverLimit: 2}}}}
+	up := &mesh.Status{ConfirmedAt: now.Add(-time.Minute), Snapshot: mesh.Snapshot{Routes: routes}, Report: &mesh.Report{Upstreams: map[string]mesh.Counters{
+		"db": {OverLimit: 2, Requests: &mesh.Requests{Classes: [5]uint64{0, 4, 0, 0, 1}, Durations: [12]uint64{1, 0, 3}, Seconds: 90}},
+	}}}
 	text := scrape(now, Task{Name: "up", Proxy: up}, Task{Name: "down", Proxy: &mesh.Status{}}, Task{Name: "none"})
 	labels := func(task string) string { return `{namespace="",job_id="",task="` + task + `",alloc_id="",service=""` }
 	wantLines(t, text, "nomad_leaf_proxy_up"+labels("up")+"} 1", "nomad_leaf_proxy_up"+labels("down")+"} 0",
 		"nomad_leaf_proxy_snapshot_age_seconds"+labels("up")+"} 60",
 		"nomad_leaf_proxy_connections_total"+labels("up")+`,listener="upstream",upstream="db",result="over_limit"} 2`)
+	db := labels("up") + `,listener="upstream",upstream="db"`
+	const duration = "nomad_leaf_proxy_request_duration_seconds"
+	wantLines(t, text, "nomad_leaf_proxy_requests_total"+db+`,class="5xx"} 1`, duration+"_sum"+db+"} 90",
+		duration+"_bucket"+db+`,le="0.005"} 1`, duration+"_bucket"+db+`,le="60"} 4`, duration+"_bucket"+db+`,le="+Inf"} 5`)
 	for series, want := range map[string]int{"up{": 2, "instances{": 1, "restarts_total{": 1, "open_connections{": 1} {
 		if got := bytes.Count(text, []byte("nomad_leaf_proxy_"+series)); got != want {
 			t.Errorf("there are %d series of %s, want %d", got, series, want)

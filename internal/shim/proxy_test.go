@@ -288,16 +288,41 @@ func TestGuestProxyOutlivesConnectionsThatAllStall(t *testing.T) {
 	}
 }
 
+// httpIn32MB has a program that floods a GET, and echoes any other request.
+func httpIn32MB(t *testing.T, protocol mesh.Protocol) (*Process, meshtest.Dialer) {
+	k := withProxyBefore(t, "", meshtest.ServeHTTP(t, meshtest.Listen(t), func(w http.ResponseWriter, r *http.Request) {
+		map[bool]http.HandlerFunc{true: meshtest.Flood, false: meshtest.Echo}[r.Method == http.MethodGet](w, r)
+	}))
+	k.snapshot.Protocol = protocol
+	k.spec.Resources.MemoryMB, k.spec.Proxy = 32, new(k.config())
+	return k.start(), k.secure
+}
+
+func TestGuestIdleConnectionsLeaveRoomForRequests(t *testing.T) {
+	needGuest(t)
+	p, dial := httpIn32MB(t, "http2")
+	var served []*meshtest.Client
+	for refused := 0; refused < 10 && len(served) < 336; {
+		client := dial.HTTP(t, true)
+		if client.Send(meshtest.NewRequest(t.Context(), "PUT /", io.LimitReader(meshtest.Zeros, 40_000))).Status == http.StatusOK {
+			served = append(served, client)
+		} else {
+			refused++
+		}
+	}
+	if t.Logf("%d connections fit", len(served)); len(served) < 100 {
+		t.Fatal("want at least 100")
+	}
+	equal(t, "requests on the first connection", len(served[0].Stall(t, 30, "GET /", false)), 30)
+	survivingReport(t, p)
+}
+
 func TestGuestProxyOutlivesStalledRequests(t *testing.T) {
 	needGuest(t)
 	for _, protocol := range []mesh.Protocol{"http2", "http"} {
 		t.Run(string(protocol), func(t *testing.T) {
-			k := withProxyBefore(t, "", meshtest.ServeHTTP(t, meshtest.Listen(t), func(w http.ResponseWriter, r *http.Request) {
-				map[string]http.HandlerFunc{"GET": meshtest.Flood, "POST": meshtest.Echo}[r.Method](w, r)
-			}))
-			k.snapshot.Protocol = protocol
-			k.spec.Resources.MemoryMB, k.spec.Proxy = 32, new(k.config())
-			p, client := k.start(), k.secure.HTTP(t, protocol.IsHTTP2())
+			p, dial := httpIn32MB(t, protocol)
+			client := dial.HTTP(t, protocol.IsHTTP2())
 			client.MaxConnsPerHost = map[bool]int{true: 1}[protocol.IsHTTP2()]
 			client.Stall(t, 50, "GET /", false)
 			if open := survivingReport(t, p).Inbound.Requests.Open; protocol.IsHTTP2() && open != 50 {
@@ -306,8 +331,6 @@ func TestGuestProxyOutlivesStalledRequests(t *testing.T) {
 			client.Stall(t, 150, "POST /", true)
 			if counted := survivingReport(t, p).Inbound; counted.Requests.Open == 0 {
 				t.Errorf("got %+v, want some requests kept", counted.Requests)
-			} else {
-				t.Logf("%+v %+v", counted, counted.Requests)
 			}
 		})
 	}

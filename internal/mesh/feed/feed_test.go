@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"strings"
@@ -26,16 +27,18 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-func storedV1(t *testing.T) (text string, status mesh.Status) {
-	data, err := os.ReadFile("testdata/proxy-v1.json")
+func storedIn(t *testing.T, version int) (text string, status mesh.Status) {
+	data, err := os.ReadFile(fmt.Sprintf("testdata/proxy-v%d.json", version))
 	testkit.Must(t, errors.Join(err, json.Unmarshal(data, &status)))
 	return strings.TrimSpace(string(data)), status
 }
 
-func TestSnapshotOfVersion1OpensWhole(t *testing.T) {
-	want, status := storedV1(t)
-	if got, err := json.Marshal(status); err != nil || string(got) != want {
-		t.Errorf("got %s and %v, want %s", got, err, want)
+func TestSnapshotOfEachVersionOpensWhole(t *testing.T) {
+	for version := 1; version <= mesh.Version; version++ {
+		want, status := storedIn(t, version)
+		if got, err := json.Marshal(status); err != nil || string(got) != want {
+			t.Errorf("got %s and %v, want %s", got, err, want)
+		}
 	}
 }
 
@@ -67,7 +70,7 @@ func TestStartWithoutConsulNeedsAStoredSnapshotThatPassesThePresentPolicy(t *tes
 		t.Errorf("with nothing stored, got %v", err)
 	}
 
-	_, stored := storedV1(t)
+	_, stored := storedIn(t, 1)
 	testkit.Must(t, task.Slot.SaveProxy(stored, ""))
 	task.DefaultIntention = mesh.Deny
 	first, err := New(hub, task).First(t.Context(), time.Minute)
@@ -110,7 +113,7 @@ func TestRecoveredProxyKeepsItsOwnSnapshotIfOursIsLost(t *testing.T) {
 
 func TestProxyCannotInventLabels(t *testing.T) {
 	hub, task := withoutConsul(t)
-	_, stored := storedV1(t)
+	_, stored := storedIn(t, 1)
 	testkit.Must(t, task.Slot.SaveProxy(stored, ""))
 	f := New(hub, task)
 	f.Attach(&talkative{})

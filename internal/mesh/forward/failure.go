@@ -36,7 +36,7 @@ var (
 )
 
 // Failure is why a request got no whole response from a program.
-type Failure struct {
+type Failure struct { //nolint:errname // it is a reply, and an error only to be a context's cause
 	Kind
 
 	Reason string

@@ -86,7 +86,7 @@ func (c *http1Conn) roundTrip(p *Pool, x *Exchange) (*Response, *Failure) {
 		end(false)
 		return nil, failure
 	}
-	head, err := c.readHead(x, request, p.Client.limits.HeaderBytes)
+	head, err := c.readHead(x, request, p.Client.limits.HeaderBytes) //nolint:bodyclose // Close would read all of it
 	if err != nil {
 		end(false)
 		return nil, p.unanswered(x, err)

@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -66,7 +67,7 @@ type Server struct {
 
 	mu      sync.Mutex
 	http    *http.Server
-	stopped bool
+	stopped atomic.Bool
 	// idle has the HTTP/1 connections that are between requests, the oldest first.
 	idle []*callerConn
 }
@@ -88,12 +89,12 @@ func (s *Server) Serve(conn Conn, side Side, handle func(*Exchange)) {
 func (s *Server) start() *http.Server {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.http == nil && !s.stopped {
+	if s.http == nil && !s.stopped.Load() {
 		var both http.Protocols
 		both.SetHTTP1(true)
 		both.SetUnencryptedHTTP2(true) // a Conn hides its TLS, so the first bytes decide and not ALPN
 		s.http = &http.Server{
-			Handler: http.HandlerFunc(serveRequest), Protocols: &both, HTTP2: s.Limits.http2(), DisableGeneralOptionsHandler: true,
+			Handler: http.HandlerFunc(s.serveRequest), Protocols: &both, HTTP2: s.Limits.http2(), DisableGeneralOptionsHandler: true,
 			MaxHeaderBytes:    s.Limits.HeaderBytes + 4<<10, // so that it is mostly Prepare that refuses, and says why
 			ReadHeaderTimeout: s.Limits.Timeout, IdleTimeout: s.Limits.Timeout,
 			ErrorLog: log.New(io.Discard, "", 0), ConnState: s.noteState,
@@ -105,10 +106,13 @@ func (s *Server) start() *http.Server {
 	return s.http
 }
 
-func serveRequest(w http.ResponseWriter, r *http.Request) {
+func (s *Server) serveRequest(w http.ResponseWriter, r *http.Request) {
 	x := newExchange(w, r, r.Context().Value(callerKey{}).(*callerConn))
 	if !x.caller.beginRequest(x.http1) {
 		panic(http.ErrAbortHandler) // the caller has been told that it was not read
+	}
+	if s.stopped.Load() {
+		x.CloseCaller() // Shutdown misses a connection that had yet to show that it speaks HTTP/2
 	}
 	if x.caller.handle(x); x.broken {
 		panic(http.ErrAbortHandler)
@@ -139,10 +143,9 @@ func (s *Server) CloseIdle() bool {
 func (s *Server) Stop() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.http != nil && !s.stopped {
+	if !s.stopped.Swap(true) && s.http != nil {
 		go s.http.Shutdown(context.Background()) //nolint:errcheck // there is no listener that could fail to close
 	}
-	s.stopped = true
 }
 
 // oneConn is a listener for a connection that has been accepted already.

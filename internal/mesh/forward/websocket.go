@@ -51,7 +51,8 @@ func (x *Exchange) pipe(to, from Conn, buffered *bufio.Reader) {
 	reader := io.MultiReader(io.LimitReader(buffered, int64(buffered.Buffered())), from)
 	var buffer copyBuffer
 	defer buffer.release()
-	for n, err := 0, error(nil); ; {
+	for n := 0; ; {
+		var err error
 		space := buffer.after(n)
 		if n, err = reader.Read(space); n > 0 {
 			x.moved()

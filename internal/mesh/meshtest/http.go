@@ -22,10 +22,11 @@ func ServeHTTP(t TB, listener net.Listener, handle http.HandlerFunc, change ...f
 	server := &http.Server{
 		Handler: handle, Protocols: new(http.Protocols), ErrorLog: log.New(io.Discard, "", 0), DisableGeneralOptionsHandler: true,
 		ConnState: func(_ net.Conn, state http.ConnState) {
-			if state == http.StateNew {
+			switch state {
+			case http.StateNew:
 				s.Accepted.Add(1)
 				s.Open.Add(1)
-			} else if state == http.StateClosed || state == http.StateHijacked {
+			case http.StateClosed, http.StateHijacked:
 				s.Open.Add(-1)
 			}
 		},
@@ -169,7 +170,7 @@ func (c *Client) Tally(t TB, requests int, line string, headers ...string) map[s
 
 // Stall opens so many requests, reads nothing of their responses, and returns when data
 // has stopped moving. With upload they also send without end. Those that fail are left out.
-func (c *Client) Stall(t TB, requests int, line string, upload bool) (responses []*http.Response) {
+func (c *Client) Stall(t TB, requests int, line string, upload bool) (bodies []io.ReadCloser) {
 	ctx, cancel := context.WithCancel(context.Background())
 	t.Cleanup(cancel)
 	var mu sync.Mutex
@@ -186,7 +187,7 @@ func (c *Client) Stall(t TB, requests int, line string, upload bool) (responses 
 			} else if err == nil {
 				mu.Lock()
 				defer mu.Unlock()
-				responses = append(responses, response)
+				bodies = append(bodies, response.Body)
 			}
 		})
 	}
@@ -198,7 +199,7 @@ func (c *Client) Stall(t TB, requests int, line string, upload bool) (responses 
 		}
 		return time.Since(since) > time.Second
 	})
-	return responses
+	return bodies
 }
 
 type countingReader struct{ atomic.Int64 }

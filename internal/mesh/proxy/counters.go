@@ -54,17 +54,26 @@ func (s *server) report() mesh.Report {
 }
 
 // admit takes a place for one more connection, under the proxy's cap and under limit
-// if that is set. It returns why not if there is none. makeRoom, if set, closes another
-// of c's connections if it can.
-func (s *server) admit(c *counters, limit int, makeRoom func() bool) (refusal string) {
+// if that is set. It returns why not if there is none.
+func (s *server) admit(c *counters, limit int) (refusal string) {
+	return s.admitUnless(false, c, limit, func() bool { return false })
+}
+
+// admitHTTP is admit for a connection that carries HTTP, whose cost varies too much for a
+// cap alone. makeRoom closes another of c's connections if it can.
+func (s *server) admitHTTP(c *counters, limit int, makeRoom func() bool) (refusal string) {
+	return s.admitUnless(s.isHeapCrowded(), c, limit, makeRoom)
+}
+
+func (s *server) admitUnless(full bool, c *counters, limit int, makeRoom func() bool) (refusal string) {
 	all, own := s.open.Add(1), c.open.Add(1)
 	switch {
-	case all > int64(s.limits.connections):
+	case full || all > int64(s.limits.connections):
 		refusal = "the proxy has all the connections that its memory allows; give the task more"
 	case limit > 0 && own > int64(limit):
 		refusal = "the limit on connections in the sidecar's registration is reached"
 	}
-	if refusal == "" || makeRoom != nil && makeRoom() {
+	if refusal == "" || makeRoom() {
 		return ""
 	}
 	s.release(c)

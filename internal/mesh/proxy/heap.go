@@ -16,8 +16,10 @@ import (
 type heap struct {
 	// measuring holds every read of HTTP up while a measurement is due.
 	measuring sync.Mutex
-	dueAt     atomic.Pointer[time.Time]
-	full      atomic.Bool
+	// collectedAt is guarded by it.
+	collectedAt time.Time
+	dueAt       atomic.Pointer[time.Time]
+	full        atomic.Bool
 }
 
 // watchHeap keeps the proxy within its memory. A request that is stalled in both directions
@@ -44,6 +46,18 @@ func (s *server) watchHeap() {
 		s.cutStalled(int(excess)/s.limits.window + 1)
 	}
 	h.dueAt.Store(new(time.Now().Add(pause)))
+}
+
+// isHeapCrowded reports whether more connections would leave no room for requests.
+func (s *server) isHeapCrowded() bool {
+	crowded := func() bool { return liveMemory() > s.limits.liveMemory*3/4 }
+	s.heap.measuring.Lock()
+	defer s.heap.measuring.Unlock()
+	if crowded() && time.Since(s.heap.collectedAt) > 100*time.Millisecond {
+		runtime.GC()
+		s.heap.collectedAt = time.Now()
+	}
+	return crowded()
 }
 
 func liveMemory() int64 {

@@ -30,6 +30,7 @@ type node struct {
 
 func newNode(t *testing.T, ca meshtest.CA, service string, change ...func(*limits)) *node {
 	limits := limitsFor(64<<20, false, 1<<16)
+	limits.liveMemory = 1 << 40 // all tests share one heap
 	for _, f := range change {
 		f(&limits)
 	}

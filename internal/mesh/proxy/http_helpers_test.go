@@ -187,7 +187,7 @@ type echoStream struct {
 func (s *site) openStream(line string, headers ...string) echoStream {
 	s.t.Helper()
 	body, writer := io.Pipe()
-	response, err := s.RoundTrip(meshtest.NewRequest(s.t.Context(), line, body, headers...)) //nolint:bodyclose // the cleanup does
+	response, err := s.RoundTrip(meshtest.NewRequest(s.t.Context(), line, body, headers...))
 	testkit.Must(s.t, err)
 	s.t.Cleanup(func() { _, _ = writer.Close(), response.Body.Close() })
 	stream := echoStream{writer, response}

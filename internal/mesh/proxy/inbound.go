@@ -45,7 +45,7 @@ func (s *server) serveInbound(l *listener, p *pending) {
 		return
 	}
 	context.AfterFunc(ctx, secure.abort)
-	if refusal := s.admit(&s.inbound, inbound.MaxConnections, nil); refusal != "" {
+	if refusal := s.admit(&s.inbound, inbound.MaxConnections); refusal != "" {
 		s.log.printf("refused %s -> %s, from %s: %s", id.Service, service, who.from, refusal)
 		s.forget(who)
 		return

@@ -25,7 +25,7 @@ func (s *server) serveInboundHTTP(ctx context.Context, l *listener, c *config, w
 	if !decision.Allowed {
 		s.inbound.denied.Add(1)
 		refusal = forward.Failf(forward.Denied, "%s", decision.Reason)
-	} else if reason := s.admit(&s.inbound, c.Listeners.Inbound.MaxConnections, l.http.CloseIdle); reason != "" {
+	} else if reason := s.admitHTTP(&s.inbound, c.Listeners.Inbound.MaxConnections, l.http.CloseIdle); reason != "" {
 		refusal = forward.Failf(forward.OverLimit, "%s", reason)
 	}
 	if refusal != nil {

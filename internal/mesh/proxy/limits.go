@@ -48,7 +48,7 @@ func limitsFor(memory int64, socketsCharged bool, descriptors uint64) limits {
 	extra := memory - smallProxy
 	l := limits{
 		goMemory:         memory*3/4 + untouched,
-		liveMemory:       memory*5/8 - untouched,
+		liveMemory:       max(memory*5/8-untouched, 4<<20),
 		connections:      max(smallConnections+int(min(extra/connectionMemory, extra/connectionMemory/2)), 16),
 		largeBuffers:     max(int(memory/32/largeBuffer), 4),
 		handshakeTimeout: 10 * time.Second, halfClosedTimeout: 5 * time.Minute, switchTimeout: time.Minute,

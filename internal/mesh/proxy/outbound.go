@@ -37,7 +37,7 @@ func (s *server) acceptOutbound(l *listener, c *config, listener *mesh.Upstream,
 		s.serveOutboundHTTP(l, c, listener, program)
 		return
 	}
-	if refusal := s.admit(&u.counters, listener.MaxConnections, nil); refusal != "" {
+	if refusal := s.admit(&u.counters, listener.MaxConnections); refusal != "" {
 		s.log.printf("refused %s -> %s: %s", c.Service, listener.Destination, refusal)
 		program.abort()
 		return

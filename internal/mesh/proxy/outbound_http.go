@@ -17,7 +17,8 @@ const firstRetryDelay, lastRetryDelay = 25 * time.Millisecond, 250 * time.Millis
 func (s *server) serveOutboundHTTP(l *listener, c *config, listener *mesh.Upstream, program *socket) {
 	u, side := c.upstreams[listener.Destination.String()], forward.Side{Name: "outbound proxy of " + c.Service}
 	first := &request{name: c.Service + " -> " + listener.Destination.String(), from: program.RemoteAddr(), counters: &u.counters}
-	if refusal := s.admit(&u.counters, listener.MaxConnections, nil); refusal != "" {
+	// The program's idle connections stay, since it could not tell whether a request was lost with one.
+	if refusal := s.admitHTTP(&u.counters, listener.MaxConnections, func() bool { return false }); refusal != "" {
 		s.turnAway(l, program, side, first, forward.Failf(forward.OverLimit, "%s", refusal))
 		return
 	}

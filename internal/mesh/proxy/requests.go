@@ -10,6 +10,9 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/forward"
 )
 
+// minRequests are taken even if it is connections that fill the heap, which might never change.
+const minRequests = 16
+
 // request is what the proxy knows of an HTTP request besides its contents.
 type request struct {
 	// name says who calls whom.
@@ -73,7 +76,7 @@ func (s *server) admitRequest(x *forward.Exchange, r *request, limit int) *forwa
 	s.requests.mu.Lock()
 	defer s.requests.mu.Unlock()
 	switch {
-	case len(s.requests.open) >= s.limits.requests || s.heap.full.Load():
+	case len(s.requests.open) >= s.limits.requests || len(s.requests.open) >= minRequests && s.heap.full.Load():
 		return forward.Failf(forward.OverLimit, "the proxy has all the requests that its memory allows; give the task more")
 	case limit > 0 && own > int64(limit):
 		return forward.Failf(forward.OverLimit, "the limit on requests in the sidecar's registration is reached")

@@ -136,8 +136,8 @@ func (t Task) served(protocol mesh.Protocol) mesh.Protocol {
 
 // chainRouter turns a chain into a route.
 type chainRouter struct {
-	chain
-	mesh.Route
+	chain chain
+	route mesh.Route
 
 	// target fills in one target's instances.
 	target func(chainTarget) mesh.Target
@@ -146,18 +146,18 @@ type chainRouter struct {
 }
 
 func (c *chainRouter) build() (err error) {
-	start := c.Nodes[c.StartNode]
+	start := c.chain.Nodes[c.chain.StartNode]
 	switch {
-	case c.Route.Protocol.IsHTTP():
+	case c.route.Protocol.IsHTTP():
 	case start.Type == "resolver":
-		c.Resolver, err = c.resolver(start)
+		c.route.Resolver, err = c.resolver(start)
 		return err
 	default:
 		// To take the default route instead would misroute without a word.
 		return fmt.Errorf("its service-%s needs a newer proxy; restart the task", start.Type)
 	}
 	if start.Type != "router" {
-		return c.addRule(mesh.RouteRule{Timeouts: mesh.Timeouts{Request: start.Resolver.RequestTimeout.limit()}}, start, c.StartNode)
+		return c.addRule(mesh.RouteRule{Timeouts: mesh.Timeouts{Request: start.Resolver.RequestTimeout.limit()}}, start, c.chain.StartNode)
 	}
 	for i, route := range start.Routes {
 		rule, err := route.Definition.Destination.rule()
@@ -165,13 +165,13 @@ func (c *chainRouter) build() (err error) {
 			rule.Match, err = route.Definition.Match.HTTP.match()
 		}
 		if err == nil {
-			err = c.addRule(rule, c.Nodes[route.NextNode], route.NextNode)
+			err = c.addRule(rule, c.chain.Nodes[route.NextNode], route.NextNode)
 		}
 		if err != nil {
 			return fmt.Errorf("route %d of its service-router: %w", i+1, err)
 		}
 	}
-	if len(c.Rules) == 0 {
+	if len(c.route.Rules) == 0 {
 		return errNotConsuls
 	}
 	return nil
@@ -202,7 +202,7 @@ func (c *chainRouter) addRule(rule mesh.RouteRule, next chainNode, name string) 
 		rule.Hash, hashErr = next.LoadBalancer.hashPolicies()
 		err = cmp.Or(err, hashErr)
 	}
-	c.Rules = append(c.Rules, rule)
+	c.route.Rules = append(c.route.Rules, rule)
 	return err
 }
 
@@ -210,9 +210,9 @@ func (c *chainRouter) resolverIndex(name string) (int, error) {
 	if index := slices.Index(c.resolverNodes, name); index >= 0 {
 		return index, nil
 	}
-	resolver, err := c.resolver(c.Nodes[name])
-	c.resolverNodes, c.Resolvers = append(c.resolverNodes, name), append(c.Resolvers, resolver)
-	return len(c.Resolvers) - 1, err
+	resolver, err := c.resolver(c.chain.Nodes[name])
+	c.resolverNodes, c.route.Resolvers = append(c.resolverNodes, name), append(c.route.Resolvers, resolver)
+	return len(c.route.Resolvers) - 1, err
 }
 
 func (c *chainRouter) resolver(node chainNode) (resolver mesh.Resolver, err error) {
@@ -224,7 +224,7 @@ func (c *chainRouter) resolver(node chainNode) (resolver mesh.Resolver, err erro
 	case policy == "" || policy == "round_robin":
 	case policy == "least_request":
 		resolver.Balancing = mesh.LeastConnections
-	case node.LoadBalancer.hashes() && c.Route.Protocol.IsHTTP():
+	case node.LoadBalancer.hashes() && c.route.Protocol.IsHTTP():
 		resolver.Balancing = mesh.Hash
 	case policy == "random", c.chain.Protocol == "": // with no request to hash, Envoy picks at random too
 		resolver.Balancing = mesh.Random

@@ -83,14 +83,14 @@ func (r *routeBuilder) discoveryChain(to mesh.Destination) mesh.Route {
 	}
 	empty := mesh.Route{Destination: to, Protocol: r.task.served(a.value.Protocol)}
 	// A dry run first, so that nothing is watched for a chain that is refused.
-	dry := chainRouter{chain: a.value, Route: empty, target: func(chainTarget) mesh.Target { return mesh.Target{} }}
+	dry := chainRouter{chain: a.value, route: empty, target: func(chainTarget) mesh.Target { return mesh.Target{} }}
 	if err := dry.build(); err != nil {
 		empty.Refusal = err.Error()
 		return empty
 	}
-	router := chainRouter{chain: a.value, Route: empty, target: r.target}
+	router := chainRouter{chain: a.value, route: empty, target: r.target}
 	_ = router.build() // as the dry run has
-	return router.Route
+	return router.route
 }
 
 func (r *routeBuilder) target(t chainTarget) mesh.Target {
