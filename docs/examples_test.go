@@ -21,7 +21,7 @@ import (
 )
 
 var (
-	firstKeyword = regexp.MustCompile(`(?m)^\s*([a-z_]+)\b`)
+	firstKeyword = regexp.MustCompile(`(?m)^\s*([A-Za-z_]+)\b`)
 	jobKeyword   = regexp.MustCompile(`(?m)^\s*job "[^"]*" \{`)
 )
 
