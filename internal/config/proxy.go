@@ -83,9 +83,8 @@ func ParseDatacenter(text string) (string, error) {
 // ProxyMode is the allow_proxy key as it is written.
 type ProxyMode string
 
-// The values of ProxyMode.
+// The values of ProxyMode, besides "false".
 const (
-	ProxyForbidden ProxyMode = "false"
 	// ProxyByDefault follows allow_commands. Rules written before there were proxies
 	// then do not lend them the plugin's token.
 	ProxyByDefault ProxyMode = "default"

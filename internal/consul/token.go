@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/hashicorp/consul/api"
-
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consulapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
@@ -41,13 +39,10 @@ func (c *Client) FindToken(ctx context.Context, token string) error {
 	})
 }
 
-// ProbeToken sends a token to the servers, past an agent that has no ACLs of its
-// own. It fails if they enforce ACLs and do not know the token.
+// ProbeToken is consulapi.Agent.ProbeToken, as one of the client's requests.
 func (c *Client) ProbeToken(ctx context.Context, token string) error {
 	return c.Ask(ctx, "acl", func(ctx context.Context, agent *consulapi.Agent) error {
-		options := api.QueryOptions{Token: token, AllowStale: true}
-		_, _, err := agent.Catalog().Service("consul", "", options.WithContext(ctx))
-		return err
+		return agent.ProbeToken(ctx, token)
 	})
 }
 

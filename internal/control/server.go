@@ -3,12 +3,9 @@ package control
 import (
 	"context"
 	"fmt"
-	"net"
 	"os"
 	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
@@ -84,14 +81,12 @@ func readRequest(conn *jsonsock.Conn) (request, error) {
 
 // checkPeer still holds if someone loosens the modes of state_dir.
 func checkPeer(conn *jsonsock.Conn) error {
-	var peer *unix.Ucred
-	err := net.ErrClosed
-	jsonsock.WithDescriptor(conn, func(fd int) { peer, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	uid, err := jsonsock.PeerUID(conn)
 	if err != nil {
 		return fmt.Errorf("identify the caller: %w", err)
 	}
-	if peer.Uid != 0 && int(peer.Uid) != os.Geteuid() {
-		return fmt.Errorf("user %d may not control the plugin: run this as root or as the Nomad client's user", peer.Uid)
+	if uid != 0 && int(uid) != os.Geteuid() {
+		return fmt.Errorf("user %d may not control the plugin: run this as root or as the Nomad client's user", uid)
 	}
 	return nil
 }

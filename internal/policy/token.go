@@ -11,10 +11,10 @@ import (
 const anonymous = "anonymous"
 
 // TaskToken returns the task's own Consul token from an environment that has
-// been through TaskEnv, or else the first of others. A task that has none gets the
+// been through TaskEnv, or else that of a sidecar. A task that has none gets the
 // anonymous token.
-func TaskToken(env map[string]string, others ...string) string {
-	return cmp.Or(strings.TrimSpace(env["CONSUL_HTTP_TOKEN"]), strings.TrimSpace(env["CONSUL_TOKEN"]), cmp.Or(others...), anonymous)
+func TaskToken(env map[string]string, sidecarToken string) string {
+	return cmp.Or(strings.TrimSpace(env["CONSUL_HTTP_TOKEN"]), strings.TrimSpace(env["CONSUL_TOKEN"]), sidecarToken, anonymous)
 }
 
 // TaskEnv returns a copy of env without the credentials that it inherited from

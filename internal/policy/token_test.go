@@ -14,7 +14,7 @@ func TestTaskToken(t *testing.T) {
 		"task":      {"CONSUL_HTTP_TOKEN": " ", "CONSUL_TOKEN": "task"},
 		"anonymous": {"CONSUL_HTTP_TOKEN": "", "CONSUL_HTTP_TOKEN_FILE": "/etc/consul.token"},
 	} {
-		if got := TaskToken(env); got != want {
+		if got := TaskToken(env, ""); got != want {
 			t.Errorf("%v: got %q, want %q", env, got, want)
 		}
 	}

@@ -67,6 +67,17 @@ func (a *Agent) FindToken(ctx context.Context, token string) error {
 	return markACLsOff(err)
 }
 
+// PlaceholderToken cannot be a real token's secret, since those are UUIDs. Servers refuse
+// it exactly when they enforce ACLs.
+const PlaceholderToken = "nomad-driver-leaf-acl-check"
+
+// ProbeToken sends a token to the servers, past an agent that has no ACLs of its
+// own. It fails if they enforce ACLs and do not know the token.
+func (a *Agent) ProbeToken(ctx context.Context, token string) error {
+	_, _, err := a.Catalog().Service("consul", "", (&api.QueryOptions{Token: token, AllowStale: true}).WithContext(ctx))
+	return err
+}
+
 // markACLsOff needs both Consul's status and its text, since a proxy may also
 // answer 401.
 func markACLsOff(err error) error {

@@ -13,10 +13,6 @@ import (
 // An agent checks no token when it answers from its cache of leaves, and from
 // Consul 1.16 all tokens share that cache. So the plugin checks for itself.
 
-// placeholderToken cannot be a real token's secret, since those are UUIDs. Servers refuse
-// it exactly when they enforce ACLs.
-const placeholderToken = "nomad-driver-leaf-acl-check"
-
 var errAgentWithoutACLs = consul.Misconfigured(
 	"the servers enforce ACLs but this Consul agent does not, so it cannot say which token may have a certificate",
 	`set acl { enabled = true } on the agent, or use issuer = "servers"`)
@@ -75,7 +71,7 @@ func (a *agent) confirmRefusal(ctx context.Context, query rightQuery, refusal er
 
 // confirmACLsOff asks the servers what an agent without ACLs cannot tell.
 func (a *agent) confirmACLsOff(ctx context.Context) error {
-	err := a.ProbeToken(ctx, placeholderToken)
+	err := a.ProbeToken(ctx, consulapi.PlaceholderToken)
 	switch {
 	case err == nil:
 		a.serversWithoutACLs.Store(true)

@@ -19,18 +19,13 @@ var errPeerGone = errors.New("the caller closed its socket before its user could
 // peerUID returns the user that owns the other end of a local connection.
 func peerUID(conn *socket) (uid uint32, err error) {
 	local, isTCP := conn.LocalAddr().(*net.TCPAddr)
+	if !isTCP {
+		return jsonsock.PeerUID(conn)
+	}
 	remote, _ := conn.RemoteAddr().(*net.TCPAddr)
-	err = errPeerGone
-	jsonsock.WithDescriptor(conn, func(fd int) {
-		if !isTCP {
-			var peer *unix.Ucred
-			if peer, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-				uid = peer.Uid
-			}
-		} else if uid, err = socketOwner(remote.AddrPort(), local.AddrPort()); err == nil && conn.wasReset() {
-			err = errPeerGone // after a reset, another socket may have had the same ports
-		}
-	})
+	if uid, err = socketOwner(remote.AddrPort(), local.AddrPort()); err == nil && conn.wasReset() {
+		err = errPeerGone // after a reset, another socket may have had the same ports
+	}
 	return uid, err
 }
 

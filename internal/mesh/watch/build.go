@@ -46,7 +46,6 @@ type builder struct {
 	self     identity.ID
 	previous *mesh.Snapshot
 	issuer   issuer.Credential
-	token    string
 	class    string
 }
 
@@ -115,9 +114,8 @@ func (b *builder) checkToken() bool {
 		b.Waiting, b.Outage = err, err
 		return false
 	}
-	b.token = b.issuer.Token
 	b.hub.mu.Lock()
-	b.Watcher.token = b.token
+	b.token = b.issuer.Token
 	b.hub.mu.Unlock()
 
 	class := ask(b.Watcher, classQuestion(b.token))
@@ -162,8 +160,8 @@ func (b *builder) tokenName() string {
 
 // need notes the state of a query without which there is no first snapshot.
 func need[T any](b *builder, action string, a answer[T]) {
-	if err := fmt.Errorf("%s: %w", action, cmp.Or(a.err, errNoAnswer)); !a.known {
-		b.Waiting = cmp.Or(b.Waiting, err)
+	if !a.known {
+		b.Waiting = cmp.Or(b.Waiting, fmt.Errorf("%s: %w", action, cmp.Or(a.err, errNoAnswer)))
 	} else if b.ConfirmedAt.IsZero() || a.confirmedAt.Before(b.ConfirmedAt) {
 		b.ConfirmedAt = a.confirmedAt
 	}

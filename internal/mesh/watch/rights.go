@@ -88,8 +88,7 @@ func (c *call) class() (string, error) {
 }
 
 func (c *call) classWithoutACLs() (string, error) {
-	probe := consulapi.Request{Path: "/v1/catalog/service/consul", Token: "no-such-token"}
-	switch _, err := c.agent.Read(c.ctx, probe, new([]struct{})); {
+	switch err := c.agent.ProbeToken(c.ctx, consulapi.PlaceholderToken); {
 	case err == nil:
 		return noACLs, nil
 	case consul.IsTokenRefused(consul.ExplainAgent(c.hub.settings, err)):

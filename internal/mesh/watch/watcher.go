@@ -27,7 +27,7 @@ type Watcher struct {
 	task    Task
 	changed wait.Signal
 
-	// These are guarded by the hub's mu.
+	// These are guarded by the hub's mu. Only Build writes token, and so may read it without.
 	token string
 	// asked holds the watcher's queries, and whether the present build has asked for each.
 	asked map[*query]bool

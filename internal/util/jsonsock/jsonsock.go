@@ -152,6 +152,17 @@ func CloseFiles(files ...*os.File) {
 	}
 }
 
+// PeerUID returns the user at the other end of a Unix socket.
+func PeerUID(conn syscall.Conn) (uint32, error) {
+	var peer *unix.Ucred
+	err := net.ErrClosed
+	WithDescriptor(conn, func(fd int) { peer, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err != nil {
+		return 0, err
+	}
+	return peer.Uid, nil
+}
+
 // WithDescriptor calls use unless f is closed. Unlike Fd, it leaves f non-blocking.
 func WithDescriptor(f syscall.Conn, use func(fd int)) {
 	if raw, err := f.SyscallConn(); err == nil {
