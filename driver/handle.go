@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/workloadapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
@@ -36,6 +37,8 @@ type handleState struct {
 	// Shim is nil for a task that only supplies files.
 	Shim  *shim.Ref   `json:"shim,omitempty"`
 	Proxy *proxyState `json:"proxy,omitempty"`
+	// SocketLink is set if the Workload API needs a shorter path.
+	SocketLink *workloadapi.Link `json:"socket_link,omitempty"`
 }
 
 func (d *Driver) newHandleState(spec TaskSpec, user policy.User, proxy *proxyState) (handleState, error) {
@@ -44,6 +47,7 @@ func (d *Driver) newHandleState(spec TaskSpec, user policy.User, proxy *proxySta
 	return handleState{
 		Task: spec.task(), Config: spec.Config, StderrPath: spec.StderrPath,
 		UID: user.UID, GID: user.GID, DynamicUser: user.Dynamic, StateDir: d.config.StateDir, BootID: bootID, Proxy: proxy,
+		SocketLink: socketLink(spec),
 	}, err
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/workloadapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
@@ -91,6 +92,12 @@ func (t *task) attach(process *shim.Process) {
 	if t.program, t.reloader.process = process, process; t.Config.Command == "" {
 		t.program = proxyOnly{process}
 	}
+	close(t.attached)
+}
+
+// secretsDir returns the path by which the task knows that directory.
+func (spec TaskSpec) secretsDir() string {
+	return cmp.Or(spec.Env["NOMAD_SECRETS_DIR"], filepath.Join(spec.AllocDir, spec.Name, "secrets"))
 }
 
 // startProcess starts the task's proxy and its command, if it has either, under a new shim.
@@ -109,8 +116,10 @@ func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user 
 		defer first.Snapshot.Close()
 		proxy = &first
 	}
-	secretsDir := cmp.Or(spec.Env["NOMAD_SECRETS_DIR"], filepath.Join(spec.AllocDir, spec.Name, "secrets"))
-	maps.Copy(spec.Env, certdir.Env(secretsDir, bundle, spec.Config.PKCS12 != nil))
+	if spec.Config.WorkloadAPI {
+		spec.Env[workloadapi.Variable] = workloadapi.Address(spec.secretsDir(), t.SocketLink)
+	}
+	maps.Copy(spec.Env, certdir.Env(spec.secretsDir(), bundle, spec.Config.PKCS12 != nil))
 	r := spec.Resources
 	process, err := shim.Start(ctx, t.slot.RunDir(t.id), shim.Spec{
 		AllocID: spec.AllocID, Command: spec.Config.Command, Args: spec.Config.Args, Env: spec.Env, WorkDir: spec.Config.WorkDir,
@@ -127,8 +136,8 @@ func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user 
 		},
 	})
 	if err == nil {
-		t.attach(process)
 		t.Shim = new(process.Ref())
+		t.attach(process)
 	}
 	return err
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/workloadapi"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/feed"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
@@ -42,7 +43,10 @@ type task struct {
 	program  program
 	reloader reloader
 	// feed is nil for a task without a proxy.
-	feed *feed.Feed
+	feed    *feed.Feed
+	sockets []*workloadapi.Socket
+	// attached is closed once Shim is known, if the task has one.
+	attached chan struct{}
 	// inherited are the dynamic users that a recovered proxy had.
 	inherited      []uint32
 	inheritedUntil time.Time
@@ -63,6 +67,7 @@ func (d *Driver) newTask(id string, stored handleState) *task {
 		origin:      state.SlotFor(stored.StateDir, stored.AllocID, stored.Name),
 		logger:      d.logger.With("alloc_id", stored.AllocID, "task", stored.Name, "service", stored.Config.Service),
 		program:     newNoProcess(),
+		attached:    make(chan struct{}),
 		done:        make(chan struct{}),
 	}
 	t.event, t.reloader.task = func(message string) { d.emit(t, message) }, t
@@ -79,6 +84,7 @@ func (d *Driver) assemble(t *task, grant policy.Grant, forbidden error) {
 	t.rotator = d.node.Rotation.NewRotator(rotate.Task{Record: t.record, Grant: grant, Forbidden: forbidden, Event: t.event, Logger: t.logger})
 	t.rotator.Subscribe(t.ownFiles())
 	t.rotator.Subscribe(t.siblings.Subscribers()...)
+	t.subscribeSockets()
 	if t.Proxy != nil {
 		t.feed = d.newFeed(t, grant)
 		t.rotator.Subscribe(t.feed.Subscriber())
@@ -133,7 +139,7 @@ func (d *Driver) supervise(t *task) {
 	exit, err := t.program.Wait(d.ctx)
 	cancel()
 	wg.Wait()
-	if err != nil {
+	if t.closeSockets(); err != nil {
 		return // the plugin is ending, and the task is not
 	}
 	t.markOwner()
@@ -145,6 +151,9 @@ func (d *Driver) supervise(t *task) {
 
 // release ends what a task that no longer runs has of the node's.
 func (d *Driver) release(t *task) {
+	if t.closeSockets(); t.SocketLink != nil {
+		t.SocketLink.Remove()
+	}
 	if t.feed != nil {
 		t.feed.Close()
 	}

@@ -23,7 +23,7 @@ var layers = [][]string{
 	{"node", "policy", "cli/meshprotocol/plan"},
 	{"mesh/feed"},
 	{"mesh/watch", "rotate", "control", "metrics", "issuer/", "deliver/sibling", "nomad/rejoin"},
-	{"state", "consul", "deliver/certdir"},
+	{"state", "consul", "deliver/certdir", "deliver/workloadapi"},
 	{"issuer", "deliver", "consul/consulapi", "nomad/nomadapi"},
 	{"discover"},
 	{"config", "shim", "shim/supervisor", "mesh/proxy"},

@@ -60,6 +60,14 @@ job "%s-%s" {
 }`, s.name, service, config)).Task(t, "files")
 }
 
+// renew renews every task of an allocation.
+func (s site) renew(t *testing.T, task *cluster.Task) {
+	t.Helper()
+	if out, err := s.client.Command(t, s.PluginBinary(t), "renew", "-state-dir", s.client.StateDir, task.AllocID).CombinedOutput(); err != nil {
+		t.Fatalf("renew: %v\n%s", err, out)
+	}
+}
+
 // demo is one run of the example job.
 type demo struct {
 	site

@@ -32,6 +32,7 @@ func TestVaultAsTheCA(t *testing.T) {
 	}
 	moved := runDemos(t, "moved", sites...)
 	wantOneLoadOfEachBundle(t, moved)
+	spiffe := runSPIFFE(t, "moved", sites[:2]...)
 	underscored := sites[0].supply(t, "my_api", "")
 	wantNames(t, underscored, "my_api.service.consul", "my_api.service.dc1.consul")
 
@@ -39,6 +40,7 @@ func TestVaultAsTheCA(t *testing.T) {
 	vault.WaitReady(t)
 	vault.MoveCA(t)
 	followRoot(t, moved)
+	wantNoLostCall(t, spiffe)
 
 	t.Log("a start")
 	// Vault does the signing in this datacenter too. Its name is no host name.
@@ -53,10 +55,13 @@ func TestVaultAsTheCA(t *testing.T) {
 	wantNames(t, started[4].server.Task, "web.service.consul")
 
 	t.Log("a rotation")
+	renewAndRestart(t, spiffe)
+	spiffe = append(spiffe, runSPIFFE(t, "started", sites[:2]...)...)
 	vault.MoveCA(t)
 	followRoot(t, all)
 	wantOneLoadOfEachBundle(t, all)
 	wantAccepted(t, started)
+	wantNoLostCall(t, spiffe)
 
 	t.Log("names that Vault refuses")
 	wantNames(t, underscored)
@@ -93,9 +98,7 @@ func supplyWithoutHostNames(t *testing.T, vault *cluster.Vault, s site) *cluster
 	bare.WaitEvent(t, namesRefused)
 
 	before := bare.Certificate(t)
-	if out, err := s.client.Command(t, s.PluginBinary(t), "renew", "-state-dir", s.client.StateDir, bare.AllocID).CombinedOutput(); err != nil {
-		t.Fatalf("renew: %v\n%s", err, out)
-	}
+	s.renew(t, bare)
 	bare.WaitNewCertificate(t, before)
 
 	insistent := s.supply(t, "named", `dns_names = ["named.service.consul"]`)

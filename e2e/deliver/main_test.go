@@ -19,7 +19,7 @@ var shared = cluster.Shared{Config: cluster.Config{Client: cluster.NomadConfig{
 	Plugin:  `issuer = "servers"`,
 	Drivers: []string{"exec"},
 	HCL: `client {
-		chroot_env { "@BIN@/reader" = "@BIN@/reader", "/etc/passwd" = "/etc/passwd", "/etc/group" = "/etc/group" }
+		chroot_env { "@BIN@/reader" = "@BIN@/reader", "@BIN@/spiffe" = "@BIN@/spiffe", "/etc/passwd" = "/etc/passwd", "/etc/group" = "/etc/group" }
 	}`,
 }}}
 

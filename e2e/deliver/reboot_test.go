@@ -14,7 +14,7 @@ import (
 // report prints what a task finds in its secrets/, at its start and at each SIGHUP.
 const report = `look() {
   key=missing; grep -qs 'PRIVATE KEY' "$NOMAD_SECRETS_DIR/tls/key.pem" && key=ok
-  socket=missing; test -S "$NOMAD_SECRETS_DIR/api.sock" && socket=ok
+  socket=missing; test -S "$NOMAD_SECRETS_DIR/api.sock" && test -S "$NOMAD_SECRETS_DIR/spiffe.sock" && socket=ok
   echo "$1: key $key, template $(cat "$NOMAD_SECRETS_DIR/note"), socket $socket, local $(ls -d "$NOMAD_TASK_DIR" >/dev/null && echo ok)"
 }
 trap 'look hangup' HUP; look start; while :; do sleep 600 & wait $!; done`
@@ -39,13 +39,13 @@ func (r *rebootCase) name() string {
 }
 
 func (r *rebootCase) submit(t *testing.T, c *cluster.Cluster) {
-	tasks := supplier("app", noteInFile, `command = "/bin/sh"`, fmt.Sprintf(`args = ["-c", %q]`, report), `change_mode = "signal"`)
+	tasks := supplier("app", noteInFile, `command = "/bin/sh"`, fmt.Sprintf(`args = ["-c", %q]`, report), `change_mode = "signal"`, "workload_api = true")
 	if r.siblingMode != "" {
 		splay := ""
 		if r.siblingMode == "restart" {
 			splay = `splay = "1s"`
 		}
-		tasks = supplier("certs", sidecar, splay, deliver("app", r.siblingMode)) + fmt.Sprintf(`
+		tasks = supplier("certs", sidecar, splay, deliver("app", r.siblingMode, "workload_api = true")) + fmt.Sprintf(`
 			task "app" {
 				driver = "raw_exec"
 				user   = "nobody"
@@ -112,6 +112,16 @@ func TestEveryKindOfJobRunsAsBeforeAfterAReboot(t *testing.T) {
 		r.waitStarts(t, 1)
 	}
 
+	// These use the Workload API, one of them through a link.
+	var spiffe []*cluster.Task
+	c.Build(t, "example/spiffe")
+	for _, name := range []string{"short", strings.Repeat("long", 20)} {
+		spec := c.Parse(t, jobOf("socket-"+name[:4], "system", ownSocket(name, "", "exec "+whoAmI)))
+		spec.Datacenters, spec.TaskGroups[0].ReschedulePolicy = []string{"volatile"}, nil
+		spiffe = append(spiffe, c.Submit(t, spec).Task(t, name))
+		spiffe[len(spiffe)-1].WaitLog(t, "I am spiffe://", 1)
+	}
+
 	// Consul comes up after the hosts, once the siblings that Nomad does not hold are running.
 	c.Proxy.Down()
 	for _, host := range c.Clients {
@@ -153,6 +163,9 @@ func TestEveryKindOfJobRunsAsBeforeAfterAReboot(t *testing.T) {
 			})
 		}
 	})
+	for _, task := range spiffe {
+		task.WaitLog(t, "I am spiffe://", 2)
+	}
 	for host, stateDir := range stateDirs {
 		waitStatusPasses(t, c, host, stateDir)
 	}

@@ -37,12 +37,16 @@ func DecodeTask(raw map[string]any) (Task, error) {
 		KeyType:     value(s, "key_type", identity.EC256, oneOf(identity.EC256, identity.EC384, identity.RSA2048)),
 		KeyPerms:    value(s, "key_perms", defaultKeyPerms, parseKeyPerms),
 		PKCS12:      decodePKCS12(s),
+		WorkloadAPI: s.flag("workload_api", false),
 		Deliver:     decodeDeliveries(s),
 		Proxy:       decodeProxy(s),
 	}
 	if task.Command == "" {
 		s.refuse("a command", "args", "work_dir", "unveil", "ulimit", "pids_limit",
 			"change_signal", "change_script", "restart_signal", "restart_timeout")
+	}
+	if task.WorkloadAPI && task.Command == "" {
+		s.check("workload_api", errfix.With(errors.New("has no effect without a command"), "to serve another task, set workload_api in its deliver block"))
 	}
 	decodeReload(s, &task)
 	decodeSplay(s, &task)
@@ -62,8 +66,8 @@ func arguments(s *section) []string {
 
 func decodeReload(s *section, task *Task) {
 	task.ChangeMode = value(s, "change_mode", ChangeNoop, oneOf(ChangeRestart, ChangeSignal, ChangeScript, ChangeNoop))
-	// A program behind a proxy seldom reads the files.
-	if task.Command != "" && task.Proxy == nil {
+	// A program behind a proxy, or one that has the Workload API, seldom reads the files.
+	if task.Command != "" && task.Proxy == nil && !task.WorkloadAPI {
 		s.require("change_mode", `say how the program learns of a renewed certificate: "signal" sends it change_signal, `+
 			`"restart" restarts it, "script" runs change_script, and "noop" suits one that rereads the files itself`)
 	} else if task.Command == "" && task.ChangeMode != ChangeNoop {
@@ -132,11 +136,15 @@ func decodeDeliveries(s *section) []Deliver {
 	for _, block := range s.blocks["deliver"] {
 		block.require("task", "name the task of this group that gets the files")
 		block.require("owner", `name the user[:group] that reads the key, by number for a container, as in owner = "999:999"`)
-		block.require("change_mode", `say how that task learns of a renewed certificate: "signal", "restart" or "noop"`)
+		workloadAPI := block.flag("workload_api", false)
+		if !workloadAPI {
+			block.require("change_mode", `say how that task learns of a renewed certificate: "signal", "restart" or "noop"`)
+		}
 		deliver := Deliver{
-			Task:       value(block, "task", "", parseTaskName),
-			Owner:      value(block, "owner", "", parseOwner),
-			ChangeMode: value(block, "change_mode", "", oneOf(ChangeSignal, ChangeRestart, ChangeNoop)),
+			Task:        value(block, "task", "", parseTaskName),
+			Owner:       value(block, "owner", "", parseOwner),
+			ChangeMode:  value(block, "change_mode", ChangeNoop, oneOf(ChangeSignal, ChangeRestart, ChangeNoop)),
+			WorkloadAPI: workloadAPI,
 		}
 		deliver.ChangeSignal = decodeChangeSignal(block, deliver.ChangeMode)
 		if slices.ContainsFunc(deliveries, func(d Deliver) bool { return d.Task == deliver.Task }) {

@@ -76,7 +76,11 @@ func TaskSchema() Schema {
 		{Name: "key_type", Kind: Text},
 		{Name: "key_perms", Kind: Text},
 		{Name: "pkcs12", Kind: Block, Keys: texts("password")},
-		{Name: "deliver", Kind: Blocks, Limit: maxDeliveries, Keys: texts("task", "owner", "change_mode", "change_signal")},
+		{Name: "workload_api", Kind: Flag},
+		{Name: "deliver", Kind: Blocks, Limit: maxDeliveries, Keys: append(
+			texts("task", "owner", "change_mode", "change_signal"),
+			Key{Name: "workload_api", Kind: Flag},
+		)},
 		{Name: "proxy", Kind: Block, Keys: proxySchema()},
 	}
 }

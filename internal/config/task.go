@@ -39,9 +39,10 @@ type Task struct {
 	DNSNames    []string     `json:"dns_names,omitempty"`
 	IPAddresses []netip.Addr `json:"ip_addresses,omitempty"`
 
-	KeyType  identity.KeyType `json:"key_type"`
-	KeyPerms fs.FileMode      `json:"key_perms"`
-	PKCS12   *PKCS12          `json:"pkcs12,omitempty"`
+	KeyType     identity.KeyType `json:"key_type"`
+	KeyPerms    fs.FileMode      `json:"key_perms"`
+	PKCS12      *PKCS12          `json:"pkcs12,omitempty"`
+	WorkloadAPI bool             `json:"workload_api,omitempty"`
 
 	Deliver []Deliver `json:"deliver,omitempty"`
 
@@ -97,4 +98,5 @@ type Deliver struct {
 	Owner        string         `json:"owner"`
 	ChangeMode   ChangeMode     `json:"change_mode"`
 	ChangeSignal syscall.Signal `json:"change_signal"`
+	WorkloadAPI  bool           `json:"workload_api,omitempty"`
 }

@@ -88,6 +88,10 @@ func TestTaskValuesAsPeopleTypeThem(t *testing.T) {
 			k.Command, k.ChangeMode = "app", ChangeScript
 			k.ChangeScript = &Script{Command: "reload", Args: []string{"now"}, Timeout: 30 * time.Second}
 		},
+		`command = "app" workload_api = true deliver { task = "db" owner = 1 workload_api = "true" }`: func(k *Task) {
+			k.Command, k.WorkloadAPI = "app", true
+			k.Deliver = []Deliver{{Task: "db", Owner: "1", ChangeMode: ChangeNoop, ChangeSignal: syscall.SIGHUP, WorkloadAPI: true}}
+		},
 		`splay = "1s"
 		 deliver { task = "db" owner = "999:999" change_mode = "signal" change_signal = 10 }
 		 deliver { task = "my cache" owner = 1000 change_mode = "noop" }`: func(k *Task) {
@@ -116,6 +120,8 @@ func TestTaskErrorsNameTheKeyAndTheFix(t *testing.T) {
 	for text, want := range map[string]string{
 		`servce = "web"`:                                                `"servce": unknown key; the keys here are service, command`,
 		`command = "app"`:                                               `change_mode: is required; say how`,
+		`command = "app" workload_api = false`:                          `change_mode: is required`,
+		`workload_api = true`:                                           `workload_api: has no effect without a command; to serve another task`,
 		`command = ["app", "-v"]`:                                       `command: write one value`,
 		`command = "a\u0000b"`:                                          `command: remove the NUL`,
 		`command = "app" change_mode = "hup"`:                           `change_mode: "hup" is not known; write one of ["restart" "signal" "script" "noop"]`,

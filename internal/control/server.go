@@ -81,12 +81,12 @@ func readRequest(conn *jsonsock.Conn) (request, error) {
 
 // checkPeer still holds if someone loosens the modes of state_dir.
 func checkPeer(conn *jsonsock.Conn) error {
-	uid, err := jsonsock.PeerUID(conn)
+	peer, err := jsonsock.Peer(conn)
 	if err != nil {
 		return fmt.Errorf("identify the caller: %w", err)
 	}
-	if uid != 0 && int(uid) != os.Geteuid() {
-		return fmt.Errorf("user %d may not control the plugin: run this as root or as the Nomad client's user", uid)
+	if peer.Uid != 0 && int(peer.Uid) != os.Geteuid() {
+		return fmt.Errorf("user %d may not control the plugin: run this as root or as the Nomad client's user", peer.Uid)
 	}
 	return nil
 }

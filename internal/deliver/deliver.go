@@ -1,10 +1,12 @@
 // Package deliver defines who gets a task's bundle. The packages beneath it
-// deliver one as files, to the task itself and to its siblings.
+// deliver one as files and on a socket, to the task itself and to its siblings.
 package deliver
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
@@ -30,6 +32,31 @@ type Subscriber struct {
 	Splay func() time.Duration
 	// AtStart returns the program's state when the task that owns the bundle starts.
 	AtStart func() ProgramState
+	// Events is the zero value for a task's files.
+	Events Events
+}
+
+// Events has the words in which a job's owner hears of Publish.
+type Events struct {
+	// Failing is followed by the error.
+	Failing, Mended, Repaired string
+}
+
+// Wording returns Events, or those for files.
+func (s Subscriber) Wording() Events {
+	files := fmt.Sprintf("certificate files of task %q", s.Name)
+	return cmp.Or(s.Events, Events{
+		Failing: "Cannot write the " + files, Mended: "The " + files + " are up to date again",
+		Repaired: "The " + files + " were changed, removed or mounted over; wrote them again",
+	})
+}
+
+// Unreloaded returns a subscriber whose program has each bundle once it is published.
+func Unreloaded(name string, publish func(*identity.Bundle) (bool, error), events Events) Subscriber {
+	return Subscriber{
+		Name: name, Publish: publish, Events: events,
+		Splay: func() time.Duration { return 0 }, AtStart: func() ProgramState { return NotStarted },
+	}
 }
 
 // ProgramState says what a program may have loaded.

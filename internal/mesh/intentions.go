@@ -143,12 +143,12 @@ func (i *Intentions) byDefault(rule *Rule) Decision {
 	if i.Default == Allow {
 		return Decision{Allowed: true}
 	}
-	nothing := "no intention"
+	nothing := "no intention allows it"
 	if rule != nil {
-		nothing = "no permission of the intention " + rule.String()
+		nothing = fmt.Sprintf("no permission of the intention %s allows it", rule)
 	}
 	if i.Default == Deny {
-		return Decision{Reason: nothing + " allows it, and the default is to deny"}
+		return Decision{Reason: nothing + ", and the default is to deny"}
 	}
-	return Decision{Reason: nothing + " allows it, and Consul has not said what the default is"}
+	return Decision{Reason: nothing + ", and Consul has not said what the default is"}
 }

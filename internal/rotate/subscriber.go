@@ -98,13 +98,13 @@ func (s *subscription) publish(bundle *identity.Bundle) bool {
 	switch {
 	case err != nil:
 		if r.addFailure(&s.publishing, state.Publishing, err, 0) {
-			r.warn(fmt.Sprintf("Cannot write the certificate files of task %q, and will keep trying: %v", s.Name, err))
+			r.warn(fmt.Sprintf("%s, and will keep trying: %v", s.Wording().Failing, err))
 		}
 	case r.endStreak(&s.publishing):
-		r.inform(fmt.Sprintf("The certificate files of task %q are up to date again", s.Name))
+		r.inform(s.Wording().Mended)
 	case changed && s.published == bundle && s.repaired != bundle:
 		s.repaired = bundle
-		r.warn(fmt.Sprintf("The certificate files of task %q were changed, removed or mounted over; wrote them again", s.Name))
+		r.warn(s.Wording().Repaired)
 	}
 	if err == nil && s.published != bundle {
 		if r.Record.SetPublished(s.Name, bundle); s.Reload == nil {

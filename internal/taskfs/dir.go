@@ -45,6 +45,7 @@ type Info struct {
 	Size int64
 	// Device differs between any two mounted tmpfs.
 	Device uint64
+	Inode  uint64
 }
 
 func infoOf(stat *unix.Stat_t) Info {
@@ -53,6 +54,7 @@ func infoOf(stat *unix.Stat_t) Info {
 		Perm:   fs.FileMode(stat.Mode &^ unix.S_IFMT),
 		Size:   stat.Size,
 		Device: stat.Dev,
+		Inode:  stat.Ino,
 	}
 }
 

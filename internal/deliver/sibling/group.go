@@ -111,6 +111,9 @@ func (g *Group) Resume() {
 	}
 }
 
+// Siblings returns one for each deliver block.
+func (g *Group) Siblings() []*Sibling { return g.siblings }
+
 // Subscribers returns the siblings, as subscribers to the supplier's bundle.
 func (g *Group) Subscribers() (subscribers []deliver.Subscriber) {
 	for _, s := range g.siblings {

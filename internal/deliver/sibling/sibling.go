@@ -34,6 +34,7 @@ type Sibling struct {
 	mu sync.Mutex
 	// files is nil until open has succeeded.
 	files *certdir.Dir
+	owner taskfs.Owner
 	// latest is the bundle that Publish was last given, and written is when it was in
 	// place. firstWritten is when a new supplier first had to write, or zero.
 	latest                *identity.Bundle
@@ -61,7 +62,7 @@ func (s *Sibling) open() (firstDelivery bool, err error) {
 	if firstDelivery, err = claim(supplier.AllocDir, s.Name(), supplier.Name); err != nil {
 		return false, err
 	}
-	s.files = certdir.New(supplier.AllocDir, s.Name(), certdir.Options{Owner: owner, KeyPerms: supplier.Config.KeyPerms, PKCS12: supplier.Config.PKCS12})
+	s.owner, s.files = owner, certdir.New(supplier.AllocDir, s.Name(), certdir.Options{Owner: owner, KeyPerms: supplier.Config.KeyPerms, PKCS12: supplier.Config.PKCS12})
 	return firstDelivery, nil
 }
 
@@ -105,16 +106,8 @@ func (s *Sibling) publishLocked(bundle *identity.Bundle) (written bool, err erro
 	if s.latest != bundle {
 		s.latest, s.written = bundle, time.Time{}
 	}
-	if s.closed || s.withheld {
-		return false, nil
-	}
-	if s.files == nil {
-		if _, err := s.open(); err != nil {
-			return false, err
-		}
-	}
-	secrets, err := s.taskDir.openSecrets()
-	if err != nil {
+	secrets, err := s.openSecrets()
+	if secrets == nil {
 		return false, err
 	}
 	defer secrets.Close()
@@ -129,6 +122,35 @@ func (s *Sibling) publishLocked(bundle *identity.Bundle) (written bool, err erro
 	}
 	return written, nil
 }
+
+// openSecrets needs mu. It returns nil and no error while the task is to get nothing.
+func (s *Sibling) openSecrets() (*taskfs.Dir, error) {
+	if s.closed || s.withheld {
+		return nil, nil
+	}
+	if s.files == nil {
+		if _, err := s.open(); err != nil {
+			return nil, err
+		}
+	}
+	return s.taskDir.openSecrets()
+}
+
+// InSecrets calls use with the task's secrets/ and the owner of its files, unless the
+// task is to get nothing for now.
+func (s *Sibling) InSecrets(use func(*taskfs.Dir, taskfs.Owner) error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	secrets, err := s.openSecrets()
+	if secrets == nil {
+		return err
+	}
+	defer secrets.Close()
+	return use(secrets, s.owner)
+}
+
+// WantsWorkloadAPI reports whether the task's block asks for that socket.
+func (s *Sibling) WantsWorkloadAPI() bool { return s.block.WorkloadAPI }
 
 // notSeenInJob reports whether nothing so far shows that the name is a task's.
 func (s *Sibling) notSeenInJob() bool {

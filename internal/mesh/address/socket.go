@@ -60,7 +60,7 @@ func (in Allocation) ListenUnix(a Address, owner taskfs.Owner, perm fs.FileMode)
 		return nil, err
 	}
 	defer dir.Close()
-	err = dir.MakeSocket(path.Base(a.Socket), owner, perm, func(path string) (err error) {
+	_, err = dir.MakeSocket(path.Base(a.Socket), owner, perm, func(path string) (err error) {
 		listener, err = listen(unix.AF_UNIX, &unix.SockaddrUnix{Name: path})
 		return err
 	})

@@ -88,22 +88,17 @@ func (f *Feed) Attach(proxy Proxy) {
 // Subscriber passes each new bundle on. The feed itself reports and retries a failure.
 func (f *Feed) Subscriber() deliver.Subscriber {
 	var last *identity.Bundle
-	return deliver.Subscriber{
-		Name: f.task.Name + "/proxy",
-		Publish: func(bundle *identity.Bundle) (bool, error) {
-			if last != nil && last != bundle {
-				f.watcher.Recheck()
-				f.Update(context.Background())
-			}
-			if last != bundle {
-				last = bundle
-				f.Wake() // after a recovery, the first may already be a new one
-			}
-			return false, nil
-		},
-		Splay:   func() time.Duration { return 0 },
-		AtStart: func() deliver.ProgramState { return deliver.NotStarted },
-	}
+	return deliver.Unreloaded(f.task.Name+"/proxy", func(bundle *identity.Bundle) (bool, error) {
+		if last != nil && last != bundle {
+			f.watcher.Recheck()
+			f.Update(context.Background())
+		}
+		if last != bundle {
+			last = bundle
+			f.Wake() // after a recovery, the first may already be a new one
+		}
+		return false, nil
+	}, deliver.Events{})
 }
 
 // Wake has Run update the proxy soon.

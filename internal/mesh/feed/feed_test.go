@@ -16,7 +16,6 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/meshtest"
@@ -44,14 +43,7 @@ func TestSnapshotOfEachVersionOpensWhole(t *testing.T) {
 
 // withoutConsul returns a task that has its bundle, on a node whose agent is down.
 func withoutConsul(t *testing.T) (*watch.Hub, Task) {
-	ca := meshtest.NewCA(t, "td.consul")
-	pem := ca.Credentials(t, "web")
-	leaf, err := identity.ParseLeaf([]byte(pem.Chain), []byte(pem.Key))
-	testkit.Must(t, err)
-	roots, err := identity.NewRoots(ca.TrustDomain, []identity.Root{{PEM: pem.Roots, Active: true}})
-	testkit.Must(t, err)
-	bundle, err := identity.Assemble(leaf, roots)
-	testkit.Must(t, err)
+	bundle := meshtest.NewCA(t, "td.consul").Bundle(t, "web")
 	hub := watch.NewHub(config.Consul{Endpoint: endpoint.Endpoint{Address: "unix://" + t.TempDir() + "/none"}}, func(string, error) {})
 	t.Cleanup(hub.Close)
 	return hub, Task{

@@ -85,6 +85,19 @@ func (ca CA) Credentials(t TB, service string) mesh.Credentials {
 	}
 }
 
+// Bundle returns Service's certificate as a task has it.
+func (ca CA) Bundle(t TB, service string) *identity.Bundle {
+	t.Helper()
+	pem := ca.Credentials(t, service)
+	leaf, err := identity.ParseLeaf([]byte(pem.Chain), []byte(pem.Key))
+	testkit.Must(t, err)
+	roots, err := identity.NewRoots(ca.TrustDomain, []identity.Root{{PEM: pem.Roots, Active: true}})
+	testkit.Must(t, err)
+	bundle, err := identity.Assemble(leaf, roots)
+	testkit.Must(t, err)
+	return bundle
+}
+
 // Impostors returns, by what is wrong with each, certificates that must not pass for a service's.
 func (ca CA) Impostors(t TB, service string) map[string]tls.Certificate {
 	t.Helper()

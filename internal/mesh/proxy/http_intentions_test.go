@@ -145,6 +145,11 @@ func TestNothingGetsPastARule(t *testing.T) {
 			wantReply(t, newWire(t, s.direct("web")).send(line+" HTTP/1.1|Host: db|"+headers+"|").reply(), want)
 		})
 	}
+
+	t.Log("with no deny before it, an allow must hold by itself")
+	s.permit(prefix(mesh.Allow, "/public"))
+	s.want("GET /public/a%2Fb", "200")
+	s.want("GET /public/..%2Fsecret", "403")
 }
 
 // The program takes every line that looks like a request for one, until it is told to close.

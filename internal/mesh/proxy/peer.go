@@ -20,7 +20,11 @@ var errPeerGone = errors.New("the caller closed its socket before its user could
 func peerUID(conn *socket) (uid uint32, err error) {
 	local, isTCP := conn.LocalAddr().(*net.TCPAddr)
 	if !isTCP {
-		return jsonsock.PeerUID(conn)
+		peer, err := jsonsock.Peer(conn)
+		if err != nil {
+			return 0, err
+		}
+		return peer.Uid, nil
 	}
 	remote, _ := conn.RemoteAddr().(*net.TCPAddr)
 	if uid, err = socketOwner(remote.AddrPort(), local.AddrPort()); err == nil && conn.wasReset() {

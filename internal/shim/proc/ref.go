@@ -69,6 +69,19 @@ func (r Ref) Processes() ([]Stat, error) {
 	return readStats(pids)
 }
 
+// IsAbove reports whether a process descends from the shim, as all of a task's do.
+func (r Ref) IsAbove(pid int) bool {
+	const maxDepth = 1000
+	for range maxDepth {
+		stat, err := ReadStat(pid)
+		if err != nil || stat.PID == r.PID {
+			return err == nil && stat.StartTime == r.StartTime
+		}
+		pid = stat.Parent
+	}
+	return false
+}
+
 // Mark is the value of MarkVariable for this shim's task.
 func (r Ref) Mark() string { return fmt.Sprintf("%d.%d", r.PID, r.StartTime) }
 

@@ -152,15 +152,11 @@ func CloseFiles(files ...*os.File) {
 	}
 }
 
-// PeerUID returns the user at the other end of a Unix socket.
-func PeerUID(conn syscall.Conn) (uint32, error) {
-	var peer *unix.Ucred
-	err := net.ErrClosed
+// Peer returns the process that connected to the other end of a Unix socket.
+func Peer(conn syscall.Conn) (peer *unix.Ucred, err error) {
+	err = net.ErrClosed
 	WithDescriptor(conn, func(fd int) { peer, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	if err != nil {
-		return 0, err
-	}
-	return peer.Uid, nil
+	return peer, err
 }
 
 // WithDescriptor calls use unless f is closed. Unlike Fd, it leaves f non-blocking.
