@@ -355,15 +355,9 @@ func TestRepliesSayWhichSideFailedAndWhy(t *testing.T) {
 	for want, breakIt := range map[string]func(*site){
 		"503 it has no healthy instance…outbound proxy of web": func(*site) {},
 		"503 cannot reach instance…connection refused…outbound": func(s *site) {
-			s.serve(nil)
-			for _, l := range s.services[0].listeners {
-				testkit.Must(t, l.Close())
-			}
+			s.route(func(r *mesh.Route) { r.Resolvers[0].Targets[0] = s.client.target("db", s.nowhere()) })
 		},
-		"503 instance…did not take the request: cannot reach the program at…connection refused": func(s *site) {
-			testkit.Must(t, s.serve(nil).Close())
-			s.services[0].snapshot.Listeners.Inbound.ConnectTimeout = 50 * time.Millisecond
-		},
+		"503 instance…did not take the request: cannot reach the program at…connection refused": (*site).addWithoutProgram,
 		"503 cannot reach instance…bad certificate": func(s *site) {
 			s.serve(nil)
 			own := s.client.snapshot.Credentials

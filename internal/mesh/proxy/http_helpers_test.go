@@ -78,6 +78,21 @@ func (s *site) add(program address.Address) *node {
 	return n
 }
 
+// nowhere refuses connections. Unlike a port that was closed, no other test can take it.
+func (s *site) nowhere() address.Address {
+	at := addressOf(meshtest.Listen(s.t))
+	at.IP = at.IP.Next()
+	return at
+}
+
+// addWithoutProgram adds an instance whose proxy soon gives up on its program.
+func (s *site) addWithoutProgram() {
+	n := s.add(s.nowhere())
+	n.snapshot.Listeners.Inbound = new(*n.snapshot.Listeners.Inbound)
+	n.snapshot.Listeners.Inbound.ConnectTimeout = 200 * time.Millisecond
+	n.update()
+}
+
 func (s *site) resolver(services ...*node) mesh.Resolver {
 	var instances []address.Address
 	for _, n := range services {

@@ -149,17 +149,12 @@ func TestRequestIsRepeatedOnlyWhereItsRouteAllows(t *testing.T) {
 
 func TestUndeliveredRequestGoesToAnotherInstance(t *testing.T) {
 	eachVersion(t, func(t *testing.T, s *site) {
-		testkit.Must(t, s.serve(nil).Close())
-		s.services[0].snapshot.Listeners.Inbound.ConnectTimeout = 50 * time.Millisecond
-		s.serve(nil)
-		for _, l := range s.services[1].listeners {
-			testkit.Must(t, l.Close())
-		}
+		s.addWithoutProgram()
 		s.serve(meshtest.Named("spare"))
 		s.route(func(r *mesh.Route) {
-			spare := s.resolver(s.services[2]).Targets[0]
-			spare.SNI, r.Resolvers[0] = "spare", s.resolver(s.services[:2]...)
-			r.Resolvers[0].Targets = append(r.Resolvers[0].Targets, spare)
+			first, spare := s.client.target("db", s.services[0].snapshot.Listeners.Inbound.Listen, s.nowhere()), s.resolver(s.services[1]).Targets[0]
+			spare.SNI = "spare"
+			r.Resolvers[0].Targets = []mesh.Target{first, spare}
 		})
 		s.wantTally("spare:3", 3, "POST /")
 	})

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"maps"
 	"net"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -36,13 +37,19 @@ func behind(inbound *mesh.Inbound) program {
 func (s *server) awaitProgram(ctx context.Context, p program) (*socket, error) {
 	ctx, cancel := context.WithTimeout(ctx, cmp.Or(p.patience, defaultConnectTimeout))
 	defer cancel()
+	var absence error
 	for failures := 1; ; failures++ {
 		conn, err := s.dialProgram(ctx, p.at)
 		if err == nil {
 			return s.newSocket(conn), nil
 		}
-		absent := errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.EAGAIN)
-		if !absent || p.patience == 0 || !wait.Sleep(ctx, wait.Backoff(failures, 10*time.Millisecond, 200*time.Millisecond)) {
+		if !errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.EAGAIN) {
+			if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
+				err = cmp.Or(absence, err) // that the last try was cut short says less
+			}
+			return nil, err
+		}
+		if absence = err; p.patience == 0 || !wait.Sleep(ctx, wait.Backoff(failures, 10*time.Millisecond, 200*time.Millisecond)) {
 			return nil, err
 		}
 	}
