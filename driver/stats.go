@@ -3,12 +3,13 @@ package driver
 import (
 	"context"
 	"errors"
+	"strconv"
+	"strings"
 	"sync"
 	"time"
 
-	"github.com/prometheus/procfs"
-
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/kernelfile"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -83,10 +84,9 @@ func (m *meter) sample() Usage {
 // hostMHz is the speed of a core where Nomad, before 1.7, does not say. It is 0
 // where the kernel does not either.
 var hostMHz = sync.OnceValue(func() float64 {
-	if proc, err := procfs.NewDefaultFS(); err == nil {
-		if cores, _ := proc.CPUInfo(); len(cores) > 0 {
-			return cores[0].CPUMHz
-		}
-	}
-	return 0
+	cores, _ := kernelfile.Read("/proc/cpuinfo")
+	_, first, _ := strings.Cut(cores, "cpu MHz")
+	line, _, _ := strings.Cut(first, "\n")
+	mhz, _ := strconv.ParseFloat(strings.TrimLeft(line, "\t :"), 64)
+	return mhz
 })

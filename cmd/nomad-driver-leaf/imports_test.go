@@ -39,6 +39,8 @@ var forbidden = map[string][]string{
 	// The shim runs beside a task, so it must hold no code that reaches an agent or handles a key.
 	"shim":  {"net/http", "google.golang.org/", "github.com/hashicorp/", "config", "identity", "shim/supervisor"},
 	"shim/": {"net/http", "google.golang.org/", "github.com/hashicorp/", "config", "identity", "shim"},
+	// Every shim would initialise it.
+	"cmd/": {"github.com/prometheus/"},
 	// The proxy reads from the network, so it must hold no code that reaches an agent.
 	"mesh/proxy": {"google.golang.org/", "github.com/hashicorp/", "config", "consul", "consul/", "nomad/", "endpoint", "state"},
 	// These know the issuer only by its interface.

@@ -9,9 +9,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -44,12 +44,12 @@ func findProcesses(ctx context.Context, allocID, task string) processes {
 }
 
 func scanProcesses(allocID, task string) processes {
-	var named, claiming []procfs.ProcStat
+	var named, claiming []proc.Stat
 	for cgroups, members := range processesByCgroups() {
 		switch {
 		case namesTask(cgroups, allocID, task):
 			named = append(named, members[0])
-		case slices.ContainsFunc(members[:min(len(members), oldestToRead)], func(p procfs.ProcStat) bool { return claimsTask(p.PID, allocID, task) }):
+		case slices.ContainsFunc(members[:min(len(members), oldestToRead)], func(p proc.Stat) bool { return claimsTask(p.PID, allocID, task) }):
 			claiming = append(claiming, members[0])
 		}
 	}
@@ -64,15 +64,11 @@ func scanProcesses(allocID, task string) processes {
 
 // processesByCgroups groups the live processes by the text of their
 // /proc/PID/cgroup, oldest first.
-func processesByCgroups() map[string][]procfs.ProcStat {
-	groups := map[string][]procfs.ProcStat{}
-	all, _ := procfs.AllProcs() // with none found, Nomad's servers decide
-	for _, process := range all {
-		stat, err := process.Stat()
-		if err != nil || stat.State == "Z" {
-			continue
-		}
-		if cgroups, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", process.PID)); err == nil {
+func processesByCgroups() map[string][]proc.Stat {
+	groups := map[string][]proc.Stat{}
+	all, _ := proc.All() // with none found, Nomad's servers decide
+	for _, stat := range all {
+		if cgroups, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", stat.PID)); err == nil && !stat.Zombie {
 			groups[string(cgroups)] = append(groups[string(cgroups)], stat)
 		}
 	}
@@ -82,7 +78,7 @@ func processesByCgroups() map[string][]procfs.ProcStat {
 	return groups
 }
 
-func byAge(a, b procfs.ProcStat) int { return cmp.Compare(a.Starttime, b.Starttime) }
+func byAge(a, b proc.Stat) int { return cmp.Compare(a.StartTime, b.StartTime) }
 
 // namesTask looks for the cgroup that Nomad makes for a task of raw_exec, exec or java.
 func namesTask(cgroups, allocID, task string) bool {
@@ -97,9 +93,9 @@ func claimsTask(pid int, allocID, task string) bool {
 }
 
 // startTime is up to one clock tick early, and never late.
-func startTime(process procfs.ProcStat) time.Time {
+func startTime(process proc.Stat) time.Time {
 	now := time.Now()
 	var uptime unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) // fails only for an unknown clock
-	return now.Add(time.Duration(process.Starttime)*clockTick - time.Duration(uptime.Nano()))
+	return now.Add(time.Duration(process.StartTime)*clockTick - time.Duration(uptime.Nano()))
 }

@@ -38,7 +38,7 @@ func Read(pid int, file string) (string, error) {
 	return kernelfile.Read("/proc/" + strconv.Itoa(pid) + "/" + file)
 }
 
-// ReadStat makes far less garbage than package procfs, which matters in a shim.
+// ReadStat stands in for package procfs, which would cost every shim 100 KiB to initialise.
 func ReadStat(pid int) (Stat, error) {
 	data, err := Read(pid, "stat")
 	if err != nil {
@@ -84,7 +84,8 @@ func readStats(pids []int) ([]Stat, error) {
 	return stats, nil
 }
 
-func allProcesses() ([]Stat, error) {
+// All lists the processes that we may see.
+func All() ([]Stat, error) {
 	entries, err := os.ReadDir("/proc")
 	if err != nil {
 		return nil, err
@@ -100,7 +101,7 @@ func allProcesses() ([]Stat, error) {
 
 // descendants lists the processes beneath pid, parents first.
 func descendants(pid int) ([]Stat, error) {
-	all, err := allProcesses()
+	all, err := All()
 	return Beneath(pid, all), err
 }
 

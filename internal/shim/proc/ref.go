@@ -172,7 +172,7 @@ func KillWithGroup(p Stat, shim int) bool {
 
 func (r Ref) killMarked() (killed int, err error) {
 	mark := "\x00" + MarkVariable + "=" + r.Mark() + "\x00"
-	all, err := allProcesses()
+	all, err := All()
 	for _, p := range all {
 		if p.StartTime < r.StartTime {
 			continue
