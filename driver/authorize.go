@@ -1,12 +1,12 @@
 package driver
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/volume"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
@@ -25,7 +25,7 @@ func (d *Driver) authorize(spec TaskSpec) (grant policy.Grant, user policy.User,
 }
 
 func (d *Driver) applyPolicy(spec TaskSpec) (policy.Grant, policy.User, error) {
-	if err := checkMounts(spec); err != nil {
+	if err := cmp.Or(checkMounts(spec), policy.CheckReloadAddresses(spec.task(), spec.Config)); err != nil {
 		return policy.Grant{}, policy.User{}, err
 	}
 	grant, err := policy.Authorize(d.config, d.node.Issuer.Capabilities(), spec.task(), spec.Config)
@@ -51,21 +51,13 @@ func (d *Driver) applyPolicy(spec TaskSpec) (policy.Grant, policy.User, error) {
 	return grant, user, err
 }
 
-// checkMounts refuses what it can before a certificate is asked for. The shim checks the rest.
 func checkMounts(spec TaskSpec) error {
 	for _, path := range spec.Mounts {
 		if !slices.ContainsFunc(spec.Volumes, func(v Volume) bool { return v.Destination == path }) {
 			return fmt.Errorf("volume_mount (%q) has no source; describe it in TaskSpec.Volumes", path)
 		}
 	}
-	switch {
-	case len(spec.Devices) > 0:
-		return fmt.Errorf("device blocks (%q) are not supported; use deliver beside a task of another driver", spec.Devices[0])
-	case len(spec.Volumes) > 0 && spec.Config.Command == "":
-		return errors.New("volume_mount has no effect without a command; move it to the task that uses the volume")
-	}
-	_, err := volume.Check(spec.volumes())
-	return err
+	return policy.CheckMounts(spec.Config, spec.volumes(), spec.Devices)
 }
 
 // directoryOwner spells the owner of the task's directory as a dynamic user.

@@ -105,15 +105,22 @@ func (d *Driver) Exec(ctx context.Context, id string, session Session) (Exit, er
 
 // Renew gets a task a new certificate now, and describes it.
 func (d *Driver) Renew(ctx context.Context, allocID, taskName string) (string, error) {
-	t := d.tasks.in(state.SlotFor(d.config.StateDir, allocID, taskName))
-	if t == nil {
-		return "", fmt.Errorf("task %q of allocation %s is not running on this node", taskName, allocID)
+	t, err := d.taskNamed(allocID, taskName)
+	if err != nil {
+		return "", err
 	}
 	if err := t.rotator.Renew(ctx); err != nil {
 		return "", err
 	}
 	status := t.record.Status()
 	return fmt.Sprintf("renewed: serial %s, valid until %s", status.Serial, status.NotAfter.UTC().Format(time.RFC3339)), nil
+}
+
+func (d *Driver) taskNamed(allocID, name string) (*task, error) {
+	if t := d.tasks.in(state.SlotFor(d.config.StateDir, allocID, name)); t != nil {
+		return t, nil
+	}
+	return nil, fmt.Errorf("task %q of allocation %s is not running on this node", name, allocID)
 }
 
 // Inspect describes a task.

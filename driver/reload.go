@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
@@ -28,8 +30,8 @@ type reloader struct {
 	process *shim.Process
 }
 
-func (r *reloader) reload(ctx context.Context) (err error) {
-	switch r.mode() {
+func (r *reloader) reload(ctx context.Context, mode config.ChangeMode) (err error) {
+	switch mode {
 	case config.ChangeSignal:
 		err = r.process.Notify(ctx, r.Config.ChangeSignal)
 	case config.ChangeRestart:
@@ -44,18 +46,32 @@ func (r *reloader) reload(ctx context.Context) (err error) {
 	return err
 }
 
-// mode is the job's, except for a program that its reload signal has killed.
-func (r *reloader) mode() config.ChangeMode {
-	if r.Config.ChangeMode == config.ChangeSignal && r.record.Status().SignalKills > 0 {
-		return config.ChangeRestart
+// method is the job's, except for a program that its reload signal has killed.
+func (r *reloader) method(change deliver.Change) deliver.Method {
+	mode := change.Mode(r.Config.Modes())
+	if mode == config.ChangeSignal && r.record.Status().SignalKills > 0 {
+		mode = config.ChangeRestart
 	}
-	return r.Config.ChangeMode
+	return deliver.MethodFor(r.Config, mode)
+}
+
+// takeSlot settles a staggered task's slot, which its handle then keeps. A job can forge
+// its index, as it can name any slot.
+func (t *task) takeSlot(env map[string]string) {
+	if t.Config.Stagger == 0 {
+		return
+	}
+	index, _ := strconv.ParseUint(env["NOMAD_ALLOC_INDEX"], 10, 31)
+	slot, warning := t.Config.SlotFor(int(index))
+	if t.Config.StaggerSlot = &slot; warning != "" {
+		t.event(warning)
+	}
 }
 
 // watchSignalKill tells the user if the reload signal kills the process. The shim
 // then starts it again, which Nomad does not see.
 func (r *reloader) watchSignalKill(ctx context.Context) {
-	if r.mode() != config.ChangeSignal || !r.process.DiedOfReload() && !r.process.AwaitReloadDeath(ctx) {
+	if !r.Config.Modes().Has(config.ChangeSignal) || r.record.Status().SignalKills > 0 || !r.process.DiedOfReload() && !r.process.AwaitReloadDeath(ctx) {
 		return
 	}
 	r.record.AddSignalKill()

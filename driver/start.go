@@ -53,6 +53,7 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 		return Handle{}, err
 	}
 	t := d.newTask(spec.ID, stored)
+	t.takeSlot(spec.Env)
 
 	// 3. Take the task's slot in state_dir, and end what an earlier start left.
 	unlock, err := d.node.Store.Lock(ctx, t.slot)

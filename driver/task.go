@@ -9,7 +9,6 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/certdir"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
@@ -101,11 +100,11 @@ func (t *task) ownFiles() deliver.Subscriber {
 			t.program.SetEnv(certdir.IdentityEnv(bundle)) // the ID changes when Consul is rebuilt
 			return dir.Publish(bundle)
 		},
-		Splay:   func() time.Duration { return t.Config.SplayFor(t.reloader.mode()) },
+		Check:   deliver.NewCheck(t.Config.ReloadCheck, t.NetworkNamespace),
 		AtStart: func() deliver.ProgramState { return deliver.NotStarted },
 	}
-	if t.Config.ChangeMode != config.ChangeNoop {
-		subscriber.Reload = t.reloader.reload
+	if t.Config.Modes().Reloads() {
+		subscriber.Reload, subscriber.Method = t.reloader.reload, t.reloader.method
 	}
 	return subscriber
 }

@@ -63,7 +63,7 @@ type Volume struct {
 
 func (s TaskSpec) task() nomad.Task {
 	return nomad.Task{
-		AllocID: s.AllocID, Name: s.Name, Group: s.Group, AllocDir: s.AllocDir, Addresses: s.Addresses,
+		AllocID: s.AllocID, Name: s.Name, Group: s.Group, AllocDir: s.AllocDir, Addresses: s.Addresses, NetworkNamespace: s.NetworkNamespace,
 		Namespace: s.Namespace, JobID: s.JobID, ParentJobID: s.ParentJobID, JobName: s.JobName,
 	}
 }

@@ -19,10 +19,11 @@ const module = "github.com/nomad-driver-leaf/nomad-driver-leaf/"
 var layers = [][]string{
 	{"cmd/"},
 	{"plugin", "cli"},
-	{"driver", "plugin/proto", "cli/doctor", "cli/meshprotocol"},
+	{"driver", "plugin/proto", "cli/doctor", "cli/meshprotocol", "cli/validate"},
 	{"node", "policy", "cli/meshprotocol/plan"},
-	{"mesh/feed"},
-	{"mesh/watch", "rotate", "control", "metrics", "issuer/", "deliver/sibling", "nomad/rejoin"},
+	{"mesh/feed", "control"},
+	{"probe"},
+	{"mesh/watch", "rotate", "metrics", "issuer/", "deliver/sibling", "nomad/rejoin"},
 	{"state", "consul", "deliver/certdir", "deliver/workloadapi"},
 	{"issuer", "deliver", "consul/consulapi", "nomad/nomadapi"},
 	{"discover"},
@@ -30,7 +31,7 @@ var layers = [][]string{
 	{"shim/protocol", "mesh", "mesh/forward"},
 	{"shim/proc", "shim/sandbox"},
 	{"shim/volume", "shim/rlimit", "handover", "mesh/address", "mesh/httprule"},
-	{"identity", "endpoint", "taskfs", "nomad", "shim/cgroup", "discover/serverrpc"},
+	{"identity", "handshake", "endpoint", "taskfs", "nomad", "shim/cgroup", "discover/serverrpc"},
 	{"util/"},
 }
 

@@ -7,13 +7,10 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/http"
-	"os"
-	"runtime"
 	"strconv"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/netns"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -37,26 +34,7 @@ func (h Host) wrap(args []string) []string {
 
 // Dial connects from h to an IP address and port.
 func (h Host) Dial(ctx context.Context, network, address string) (net.Conn, error) {
-	var dialer net.Dialer
-	if h.NetNS == "" {
-		return dialer.DialContext(ctx, network, address)
-	}
-	namespace, err := os.Open(h.NetNS)
-	if err != nil {
-		return nil, err
-	}
-	defer namespace.Close()
-	var conn net.Conn
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		runtime.LockOSThread() // never unlocked, so the thread ends with this goroutine
-		if err = unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err == nil {
-			conn, err = dialer.DialContext(ctx, network, address)
-		}
-	}()
-	<-done
-	return conn, err
+	return netns.Dial(ctx, h.NetNS, network, address)
 }
 
 func (h Host) httpClient() *http.Client {

@@ -38,7 +38,9 @@ type command struct {
 func commands() []command {
 	return []command{
 		{"status", "Show the certificates on this node", runStatus},
-		{"renew", "Renew an allocation's certificates now", runRenew},
+		{"renew", "Renew certificates now", runRenew},
+		{"probe", "Call an address or a service, and say why that fails", runProbe},
+		{"validate", "Check a job's leaf tasks before it is submitted", runValidate},
 		{"doctor", "Check this node, from its Nomad client's configuration", runDoctor},
 		{"servers", "List Nomad's or Consul's reachable servers by RPC address", runServers},
 		{"protocol", "Explain or switch a Consul service's protocol", runProtocol},

@@ -20,19 +20,14 @@ const defaultNomadConfig = "/etc/nomad.d"
 
 func runDoctor(ctx context.Context, c *console, args []string) error {
 	f := c.newFlags("doctor", "[-config PATH]", doctorHelp)
-	var paths []string
-	f.Func("config", "The Nomad client's configuration, a file or a directory. Repeat it as for\nnomad agent. The default `path` is "+defaultNomadConfig,
-		func(path string) error {
-			paths = append(paths, path)
-			return nil
-		})
+	paths := f.list("config", "The Nomad client's configuration, a file or a directory. Repeat it as for\nnomad agent. The default `path` is "+defaultNomadConfig)
 	if _, err := f.parse(args, 0, 0); err != nil {
 		return err
 	}
-	if paths == nil {
-		paths = []string{defaultNomadConfig}
+	if *paths == nil {
+		*paths = []string{defaultNomadConfig}
 	}
-	results := doctor.Run(ctx, paths, doctor.ThisHost())
+	results := doctor.Run(ctx, *paths, doctor.ThisHost())
 	if ctx.Err() != nil {
 		return fmt.Errorf("interrupted: %w", context.Cause(ctx))
 	}

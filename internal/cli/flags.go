@@ -29,6 +29,29 @@ func (c *console) newFlags(name, synopsis, about string) *flags {
 	return &flags{FlagSet: set, stdout: c.stdout, synopsis: synopsis, about: about}
 }
 
+// name adds an option that may be left out but not empty, as an unset shell variable
+// would make it.
+func (f *flags) name(option, usage string) *string {
+	var name string
+	f.Func(option, usage, func(text string) error {
+		if name = strings.TrimSpace(text); name == "" {
+			return errors.New("it is empty")
+		}
+		return nil
+	})
+	return &name
+}
+
+// list adds an option that may be repeated.
+func (f *flags) list(option, usage string) *[]string {
+	var list []string
+	f.Func(option, usage, func(text string) error {
+		list = append(list, text)
+		return nil
+	})
+	return &list
+}
+
 // unlimited is parse's most for a command that takes a list.
 const unlimited = -1
 

@@ -55,7 +55,7 @@ func observe(ctx context.Context, c *console, stateDir string) (nodeView, error)
 		if !task.Stopped {
 			hasProcess, ended := processOf(state.SlotFor(stateDir, task.AllocID, task.Task))
 			if ended || fromEarlierBoot(summary) || unclaimed && !hasProcess {
-				task.Stopped, task.Failing, task.NextRenewal = true, false, time.Time{}
+				task.Stopped, task.Failing, task.NextRenewal, task.Programs = true, false, time.Time{}, nil
 			}
 		}
 		node.orphans[task.ID()] = unclaimed && !task.Stopped

@@ -5,12 +5,10 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"slices"
 	"strings"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/printable"
 )
 
 func (f *flags) stateDir() *string {
@@ -37,38 +35,6 @@ func readRecords(c *console, stateDir string) (tasks []state.Summary, complete b
 		}
 	}
 	return tasks, err == nil, nil
-}
-
-// allocPrefix reads an ALLOC argument. An empty one, as an unset shell variable
-// gives, must not match everything.
-func (f *flags) allocPrefix(argument string) (string, error) {
-	prefix := strings.ToLower(strings.TrimSpace(argument))
-	if prefix == "" {
-		return "", f.usagef("the allocation ID is empty")
-	}
-	return prefix, nil
-}
-
-// ofAllocation returns the tasks of the one allocation whose ID has the prefix.
-func ofAllocation(tasks []state.Status, prefix string) ([]state.Status, error) {
-	var found []state.Status
-	var allocations []string
-	for _, task := range tasks {
-		if strings.HasPrefix(task.AllocID, prefix) {
-			found = append(found, task)
-			allocations = append(allocations, printable.Line(fmt.Sprintf("%s (job %s)", task.AllocID, task.JobID)))
-		}
-	}
-	slices.Sort(allocations)
-	switch allocations = slices.Compact(allocations); len(allocations) {
-	case 0:
-		return nil, fmt.Errorf("no allocation with a leaf task on this node has an ID that begins with %q: %q lists them", prefix, commandLine("status"))
-	case 1:
-		slices.SortFunc(found, func(a, b state.Status) int { return strings.Compare(a.Task, b.Task) })
-		return found, nil
-	default:
-		return nil, fmt.Errorf("prefix %q matches several allocations:\n  %s", prefix, strings.Join(allocations, "\n  "))
-	}
 }
 
 // shortID abbreviates an allocation's ID as Nomad does.

@@ -51,37 +51,42 @@ type certificate struct {
 }
 
 func runStatus(ctx context.Context, c *console, args []string) error {
-	f := c.newFlags("status", "[-json] [-state-dir D] [ALLOC]", statusHelp)
+	f := c.newFlags("status", "[-json] [-running] [-job ID] [-namespace NS] [-state-dir D] [ALLOC]", statusHelp)
 	asJSON := f.Bool("json", false, "Print JSON")
-	stateDir := f.stateDir()
+	running := f.Bool("running", false, "Leave out the tasks that have stopped")
+	stateDir, selectedJob := f.stateDir(), f.selectJob()
 	operands, err := f.parse(args, 0, 1)
 	if err != nil {
 		return err
 	}
-	var prefix string
+	chosen := selectedJob()
 	if len(operands) == 1 {
-		if prefix, err = f.allocPrefix(operands[0]); err != nil {
+		if chosen.allocPrefix, err = f.allocPrefix(operands[0]); err != nil {
 			return err
 		}
 	}
 
 	node, err := observe(ctx, c, *stateDir)
-	if err == nil && prefix != "" {
-		node.tasks, err = ofAllocation(node.tasks, prefix)
+	if err == nil {
+		node.tasks, err = chosen.apply(node.tasks)
 	}
 	if err != nil {
 		return err
 	}
+	if *running {
+		node.tasks = slices.DeleteFunc(node.tasks, isStopped)
+	}
+	inFull := chosen.allocPrefix != "" && len(node.tasks) > 0
 	nodeFailed := warnOfNode(c, node, *stateDir)
 	now := time.Now()
 	certs := node.certificates(now)
-	if prefix != "" {
+	if inFull {
 		addProxies(ctx, certs, *stateDir, node.pluginErr == nil)
 	}
 	switch {
 	case *asJSON:
 		err = c.printJSON(newStatusJSON(node, certs))
-	case prefix != "":
+	case inFull:
 		err = printDetails(c.stdout, certs, now)
 	default:
 		err = printTable(c.stdout, certs, now)

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
 // statusJSON is the output of status -json. Users' scripts read it, so its keys
@@ -45,7 +46,31 @@ type certificateJSON struct {
 	Reloads     countsJSON `json:"reloads"`
 	SignalKills uint64     `json:"signal_kills,omitempty"`
 
-	Proxy *proxyJSON `json:"proxy,omitempty"`
+	PendingReloads []pendingReloadJSON `json:"pending_reloads,omitempty"`
+	ReloadChecks   []reloadCheckJSON   `json:"reload_checks,omitempty"`
+	Proxy          *proxyJSON          `json:"proxy,omitempty"`
+}
+
+type pendingReloadJSON struct {
+	Task string    `json:"task"`
+	Mode string    `json:"mode"`
+	Due  time.Time `json:"due"`
+}
+
+type reloadCheckJSON struct {
+	Task     string    `json:"task"`
+	Result   string    `json:"result"`
+	Serial   string    `json:"serial,omitempty"`
+	NotAfter time.Time `json:"not_after,omitzero"`
+}
+
+func (c *certificateJSON) addProgram(p state.Program) {
+	if p.ReloadMode != "" {
+		c.PendingReloads = append(c.PendingReloads, pendingReloadJSON{p.Task, string(p.ReloadMode), p.ReloadDue})
+	}
+	if p.Check != "" {
+		c.ReloadChecks = append(c.ReloadChecks, reloadCheckJSON{p.Task, string(p.Check), p.ServedSerial, p.ServedNotAfter})
+	}
 }
 
 type countsJSON struct {
@@ -65,6 +90,9 @@ func newStatusJSON(node nodeView, certs []certificate) statusJSON {
 			Serial: c.Serial, SignedBy: c.SignedBy, NotAfter: c.NotAfter, NotifiedNotAfter: c.NotifiedNotAfter,
 			NextRenewal: c.NextRenewal, LastRenewal: c.LastRenewal, LastReload: c.LastReload, LastError: c.LastError, LastErrorAt: c.LastErrorAt,
 			Failing: c.Failing, Stopped: c.Stopped, Renewals: countsJSON(c.Renewals), Reloads: countsJSON(c.Reloads), SignalKills: c.SignalKills,
+		}
+		for _, program := range c.Programs {
+			out.Certificates[i].addProgram(program)
 		}
 		if c.Proxy != nil {
 			out.Certificates[i].Proxy = new(newProxyJSON(*c.Proxy))

@@ -20,6 +20,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/control"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/probe"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
@@ -88,6 +89,14 @@ func statusWith(ts *testscript.TestScript, allocID, task string, traits []string
 			s.SignalKills = 3
 		case "stopped":
 			s.Stopped = true
+		case "other-job":
+			s.JobID = "shopping"
+		case "launch":
+			s.JobID += "/periodic-1700000000"
+		case "staging":
+			s.Namespace = "staging"
+		case "waiting":
+			s.Programs = []state.Program{{Task: "db", ReloadMode: config.ChangeRestart, ReloadDue: inHours(1), Check: state.CheckBehind, ServedSerial: "02", ServedNotAfter: inHours(2)}}
 		case "hostile":
 			const text = "a\x1b[2J\n\tb\u009b\u202e"
 			s.JobID, s.Group, s.Task, s.SignedBy, s.LastError = text, text, text, text, text
@@ -105,6 +114,11 @@ func (fakeRenewer) Renew(_ context.Context, allocID, task string) (string, error
 		return "", errors.New("Permission denied")
 	}
 	return "renewed " + allocID + "/" + task, nil
+}
+
+func (fakeRenewer) Probe(_ context.Context, as state.TaskID, target probe.Target) (probe.Report, error) {
+	result := probe.Result{Service: target.Destination.Name, Cause: probe.Denied, Problem: "no", Fix: "ask", Intention: "web -> api"}
+	return probe.Report{As: as.AllocID + "/" + as.Task, Results: []probe.Result{result}}, nil
 }
 
 type fakeReporter struct {

@@ -73,6 +73,14 @@ func printDetails(w io.Writer, certs []certificate, now time.Time) error {
 		field("Next Renewal", absolute(cert.nextRenewal(), now))
 		field("Last Renewal", absolute(cert.LastRenewal, now))
 		field("Last Reload", absolute(cert.LastReload, now))
+		for _, program := range cert.Programs {
+			if program.ReloadMode != "" {
+				field("Pending Reload", fmt.Sprintf("%s of %s, due %s", program.ReloadMode, program.Task, absolute(program.ReloadDue, now)))
+			}
+			if program.Check != "" {
+				field("Reload Check", describeCheck(program, now))
+			}
+		}
 		field("Renewals", counts(cert.Renewals))
 		field("Reloads", counts(cert.Reloads))
 		field("Signal Kills", strconv.FormatUint(cert.SignalKills, 10))
@@ -100,7 +108,7 @@ func (c certificate) nextRenewal() time.Time {
 	return c.NextRenewal
 }
 
-// problem says what is wrong now. An error that has passed is left to the
+// problem says what is wrong or waiting now. An error that has passed is left to the
 // allocation's own view.
 func (c certificate) problem(now time.Time) string {
 	var parts []string
@@ -121,7 +129,20 @@ func (c certificate) problem(now time.Time) string {
 	if c.SignalKills > 0 && !c.Stopped {
 		parts = append(parts, fmt.Sprintf(`its reload signal has killed the program (signal kills: %d); set change_mode = "restart", or a change_signal that it handles`, c.SignalKills))
 	}
+	for _, program := range c.Programs {
+		if program.ReloadMode != "" {
+			parts = append(parts, fmt.Sprintf("a reload of %s by %s is waiting, due %s", program.Task, program.ReloadMode, relative(program.ReloadDue, now)))
+		}
+	}
 	return strings.Join(parts, "; ")
+}
+
+func describeCheck(program state.Program, now time.Time) string {
+	text := fmt.Sprintf("%s: %s", program.Task, program.Check)
+	if program.ServedSerial != "" {
+		text += fmt.Sprintf(", serves serial %s, expiry %s", program.ServedSerial, relative(program.ServedNotAfter, now))
+	}
+	return text
 }
 
 func counts(c state.Counts) string { return fmt.Sprintf("%d ok, %d failed", c.OK, c.Failed) }

@@ -5,18 +5,12 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"syscall"
-	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
-const (
-	defaultKeyPerms       = 0o600
-	defaultRestartTimeout = 10 * time.Second
-	defaultScriptTimeout  = 30 * time.Second
-)
+const defaultKeyPerms = 0o600
 
 // DecodeTask checks a job's config block and applies the defaults. Whether
 // this node allows what the block asks for is a matter for package policy.
@@ -50,6 +44,7 @@ func DecodeTask(raw map[string]any) (Task, error) {
 	}
 	decodeReload(s, &task)
 	decodeSplay(s, &task)
+	decodeStagger(s, &task)
 	if err != nil {
 		return Task{}, fmt.Errorf("task config: %w", err)
 	}
@@ -62,60 +57,6 @@ func arguments(s *section) []string {
 		return nil
 	}
 	return s.lists["args"]
-}
-
-func decodeReload(s *section, task *Task) {
-	task.ChangeMode = value(s, "change_mode", ChangeNoop, oneOf(ChangeRestart, ChangeSignal, ChangeScript, ChangeNoop))
-	// A program behind a proxy, or one that has the Workload API, seldom reads the files.
-	if task.Command != "" && task.Proxy == nil && !task.WorkloadAPI {
-		s.require("change_mode", `say how the program learns of a renewed certificate: "signal" sends it change_signal, `+
-			`"restart" restarts it, "script" runs change_script, and "noop" suits one that rereads the files itself`)
-	} else if task.Command == "" && task.ChangeMode != ChangeNoop {
-		s.check("change_mode", errfix.With(errors.New("has no effect without a command"),
-			"to reload another task, set change_mode in its deliver block"))
-	}
-
-	task.ChangeSignal = decodeChangeSignal(s, task.ChangeMode)
-
-	task.RestartSignal = value(s, "restart_signal", syscall.SIGTERM, ParseSignal)
-	task.RestartTimeout = value(s, "restart_timeout", defaultRestartTimeout, parseDuration)
-	if task.ChangeMode != ChangeRestart {
-		s.refuse(`change_mode = "restart"`, "restart_signal", "restart_timeout")
-	}
-
-	if task.ChangeMode != ChangeScript {
-		s.refuse(`change_mode = "script"`, "change_script")
-		return
-	}
-	s.require("change_script", `change_mode = "script" needs change_script { command = "..." }`)
-	script := s.block("change_script")
-	script.require("command", "name the program that makes the task reload")
-	task.ChangeScript = &Script{
-		Command: script.text("command"),
-		Args:    arguments(script),
-		Timeout: value(script, "timeout", defaultScriptTimeout, parseTimeout),
-	}
-}
-
-func decodeChangeSignal(s *section, mode ChangeMode) syscall.Signal {
-	if mode != ChangeSignal {
-		s.refuse(`change_mode = "signal"`, "change_signal")
-	}
-	return value(s, "change_signal", syscall.SIGHUP, parseReloadSignal)
-}
-
-func decodeSplay(s *section, task *Task) {
-	if !s.has("splay") {
-		return
-	}
-	splay := value(s, "splay", 0, parseDuration)
-	task.Splay = &splay
-	reloads := task.ChangeMode != ChangeNoop ||
-		slices.ContainsFunc(task.Deliver, func(d Deliver) bool { return d.ChangeMode != ChangeNoop })
-	// A splay of zero asks for no delay, which is what happens.
-	if !reloads && splay > 0 {
-		s.refuse(`a change_mode other than "noop"`, "splay")
-	}
 }
 
 func decodePKCS12(s *section) *PKCS12 {
@@ -141,12 +82,14 @@ func decodeDeliveries(s *section) []Deliver {
 			block.require("change_mode", `say how that task learns of a renewed certificate: "signal", "restart" or "noop"`)
 		}
 		deliver := Deliver{
-			Task:        value(block, "task", "", parseTaskName),
-			Owner:       value(block, "owner", "", parseOwner),
-			ChangeMode:  value(block, "change_mode", ChangeNoop, oneOf(ChangeSignal, ChangeRestart, ChangeNoop)),
-			WorkloadAPI: workloadAPI,
+			Task:            value(block, "task", "", parseTaskName),
+			Owner:           value(block, "owner", "", parseOwner),
+			ChangeMode:      value(block, "change_mode", ChangeNoop, oneOf(ChangeSignal, ChangeRestart, ChangeNoop)),
+			RootsChangeMode: value(block, "roots_change_mode", "", oneOf(ChangeSignal, ChangeRestart, ChangeNoop)),
+			ReloadCheck:     decodeReloadCheck(block),
+			WorkloadAPI:     workloadAPI,
 		}
-		deliver.ChangeSignal = decodeChangeSignal(block, deliver.ChangeMode)
+		deliver.ChangeSignal = decodeChangeSignal(block, deliver.Modes())
 		if slices.ContainsFunc(deliveries, func(d Deliver) bool { return d.Task == deliver.Task }) {
 			block.check("task", errfix.With(fmt.Errorf("%.64q is named by an earlier block too", deliver.Task), "keep one"))
 		}

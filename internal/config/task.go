@@ -28,13 +28,19 @@ type Task struct {
 	// PidsLimit is 0 for no limit.
 	PidsLimit int64 `json:"pids_limit,omitempty"`
 
-	ChangeMode     ChangeMode     `json:"change_mode"`
-	ChangeSignal   syscall.Signal `json:"change_signal"`
-	ChangeScript   *Script        `json:"change_script,omitempty"`
-	RestartSignal  syscall.Signal `json:"restart_signal"`
-	RestartTimeout time.Duration  `json:"restart_timeout"`
+	ChangeMode ChangeMode `json:"change_mode"`
+	// RootsChangeMode is empty where the job left it out; see Modes.
+	RootsChangeMode ChangeMode     `json:"roots_change_mode,omitempty"`
+	ChangeSignal    syscall.Signal `json:"change_signal"`
+	ChangeScript    *Script        `json:"change_script,omitempty"`
+	RestartSignal   syscall.Signal `json:"restart_signal"`
+	RestartTimeout  time.Duration  `json:"restart_timeout"`
 	// Splay is nil where the job left it out; see SplayFor.
 	Splay *time.Duration `json:"splay,omitempty"`
+	// Stagger is 0 for random delays. StaggerSlot is nil for the allocation's index.
+	Stagger     time.Duration `json:"stagger,omitempty"`
+	StaggerSlot *int          `json:"stagger_slot,omitempty"`
+	ReloadCheck *ReloadCheck  `json:"reload_check,omitempty"`
 
 	DNSNames    []string     `json:"dns_names,omitempty"`
 	IPAddresses []netip.Addr `json:"ip_addresses,omitempty"`
@@ -54,38 +60,6 @@ type Task struct {
 // HasProcess is false for a task that only supplies files.
 func (t Task) HasProcess() bool { return t.Command != "" || t.Proxy != nil }
 
-// ChangeMode is how a program is reloaded when its files change.
-type ChangeMode string
-
-// The values of the change_mode keys.
-const (
-	ChangeRestart ChangeMode = "restart"
-	ChangeSignal  ChangeMode = "signal"
-	ChangeScript  ChangeMode = "script"
-	ChangeNoop    ChangeMode = "noop"
-)
-
-const defaultRestartSplay = 5 * time.Minute
-
-// SplayFor returns the longest random delay before a reload of the given kind.
-func (t Task) SplayFor(mode ChangeMode) time.Duration {
-	switch {
-	case t.Splay != nil:
-		return *t.Splay
-	case mode == ChangeRestart:
-		return defaultRestartSplay
-	default:
-		return 0
-	}
-}
-
-// Script is the change_script block.
-type Script struct {
-	Command string        `json:"command"`
-	Args    []string      `json:"args,omitempty"`
-	Timeout time.Duration `json:"timeout"`
-}
-
 // PKCS12 is the pkcs12 block.
 type PKCS12 struct {
 	Password string `json:"password"`
@@ -95,8 +69,10 @@ type PKCS12 struct {
 type Deliver struct {
 	Task string `json:"task"`
 	// Owner is user[:group], by name or by number.
-	Owner        string         `json:"owner"`
-	ChangeMode   ChangeMode     `json:"change_mode"`
-	ChangeSignal syscall.Signal `json:"change_signal"`
-	WorkloadAPI  bool           `json:"workload_api,omitempty"`
+	Owner           string         `json:"owner"`
+	ChangeMode      ChangeMode     `json:"change_mode"`
+	RootsChangeMode ChangeMode     `json:"roots_change_mode,omitempty"`
+	ChangeSignal    syscall.Signal `json:"change_signal"`
+	ReloadCheck     *ReloadCheck   `json:"reload_check,omitempty"`
+	WorkloadAPI     bool           `json:"workload_api,omitempty"`
 }

@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/probe"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 )
 
@@ -37,6 +39,12 @@ func Vacant(stateDir string) bool {
 func Renew(ctx context.Context, stateDir, allocID, task string) (string, error) {
 	answer, err := call(ctx, stateDir, request{Version: protocolVersion, Operation: opRenew, AllocID: allocID, Task: task})
 	return answer.Message, err
+}
+
+// Probe has the plugin call a target as one task, whose key stays with the plugin.
+func Probe(ctx context.Context, stateDir string, as state.TaskID, target probe.Target) (probe.Report, error) {
+	answer, err := call(ctx, stateDir, request{Version: protocolVersion, Operation: opProbe, AllocID: as.AllocID, Task: as.Task, Target: target})
+	return answer.Probe, err
 }
 
 func call(ctx context.Context, stateDir string, req request) (reply, error) {

@@ -6,7 +6,10 @@
 // be added freely, and protocolVersion changes only when a meaning does.
 package control
 
-import "github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+import (
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/probe"
+)
 
 const (
 	protocolVersion = 1
@@ -21,6 +24,7 @@ type operation string
 const (
 	opPing  operation = "ping"
 	opRenew operation = "renew"
+	opProbe operation = "probe"
 )
 
 type request struct {
@@ -31,7 +35,8 @@ type request struct {
 	// WantReport goes with a ping, which every release answers.
 	WantReport bool `json:"want_report,omitempty"`
 	// WantProxies does too, and asks for those of AllocID.
-	WantProxies bool `json:"want_proxies,omitempty"`
+	WantProxies bool         `json:"want_proxies,omitempty"`
+	Target      probe.Target `json:"target,omitzero"`
 }
 
 type reply struct {
@@ -42,4 +47,5 @@ type reply struct {
 	Report  *Report `json:"report,omitempty"`
 	// Proxies is keyed by task.
 	Proxies map[string]mesh.Status `json:"proxies,omitempty"`
+	Probe   probe.Report           `json:"probe,omitzero"`
 }

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/probe"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/version"
 )
@@ -17,6 +19,11 @@ const ioTimeout = 10 * time.Second
 // shown to the operator. ctx ends if the operator stops waiting.
 type Renewer interface {
 	Renew(ctx context.Context, allocID, task string) (message string, err error)
+}
+
+// A Prober calls a target as one task.
+type Prober interface {
+	Probe(ctx context.Context, as state.TaskID, target probe.Target) (probe.Report, error)
 }
 
 // Serve answers commands until ctx ends, and returns an error only if it cannot
@@ -105,6 +112,11 @@ func carryOut(ctx context.Context, req request, r Renewer, answer *reply) (err e
 		case opRenew:
 			answer.Message, err = r.Renew(ctx, req.AllocID, req.Task)
 			return err
+		case opProbe:
+			if prober, ok := r.(Prober); ok {
+				answer.Probe, err = prober.Probe(ctx, state.TaskID{AllocID: req.AllocID, Task: req.Task}, req.Target)
+				return err
+			}
 		}
 	}
 	return fmt.Errorf("the running plugin (%s) does not know request %q of version %d: restart the Nomad client so that it loads this build",

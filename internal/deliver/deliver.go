@@ -7,8 +7,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 )
 
@@ -27,9 +27,11 @@ type Subscriber struct {
 	Publish func(*identity.Bundle) (changed bool, err error)
 	// Reload, if set, tells the program after a change. Neither wait.ErrNotReady
 	// nor ErrNotNeeded counts as a failure.
-	Reload func(context.Context) error
-	// Splay returns the longest random delay before a reload.
-	Splay func() time.Duration
+	Reload func(context.Context, config.ChangeMode) error
+	// Method goes with Reload, and says how and when a change is to be told.
+	Method func(Change) Method
+	// Check, if set, finds out what the program serves.
+	Check *Check
 	// AtStart returns the program's state when the task that owns the bundle starts.
 	AtStart func() ProgramState
 	// Events is the zero value for a task's files.
@@ -53,10 +55,7 @@ func (s Subscriber) Wording() Events {
 
 // Unreloaded returns a subscriber whose program has each bundle once it is published.
 func Unreloaded(name string, publish func(*identity.Bundle) (bool, error), events Events) Subscriber {
-	return Subscriber{
-		Name: name, Publish: publish, Events: events,
-		Splay: func() time.Duration { return 0 }, AtStart: func() ProgramState { return NotStarted },
-	}
+	return Subscriber{Name: name, Publish: publish, Events: events, AtStart: func() ProgramState { return NotStarted }}
 }
 
 // ProgramState says what a program may have loaded.

@@ -3,6 +3,7 @@ package identity
 import (
 	"bytes"
 	"crypto"
+	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -99,36 +100,12 @@ func (b *Bundle) ValidAt(now time.Time) error {
 		return fmt.Errorf("the certificate is not valid until %s; check the clocks of this node and Consul's servers",
 			cert.NotBefore.UTC().Format(time.RFC3339))
 	}
-	return b.verify(b.roots.certs, now)
+	return b.roots.Verify(b.leaf.Chain, now)
 }
 
 // TrustedBy reports whether a peer that holds these roots accepts the chain.
 func (b *Bundle) TrustedBy(roots *Roots, now time.Time) bool {
-	return b.verify(roots.certs, now) == nil
-}
-
-func (b *Bundle) verify(roots []*x509.Certificate, now time.Time) error {
-	options := x509.VerifyOptions{
-		Roots:         x509.NewCertPool(),
-		Intermediates: x509.NewCertPool(),
-		CurrentTime:   now,
-		KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageAny},
-	}
-	for _, root := range roots {
-		options.Roots.AddCert(root)
-	}
-	for _, cert := range b.leaf.Chain[1:] {
-		options.Intermediates.AddCert(cert)
-	}
-	for _, cert := range slices.Concat(roots, b.leaf.Chain[1:]) {
-		if start := cert.NotBefore; start.After(options.CurrentTime) && start.Sub(now) <= ClockSkew && start.Before(b.NotAfter()) {
-			options.CurrentTime = start
-		}
-	}
-	if _, err := b.Certificate().Verify(options); err != nil {
-		return &ChainError{err}
-	}
-	return nil
+	return roots.Verify(b.leaf.Chain, now) == nil
 }
 
 // Lifetime returns the length of the leaf's validity.
@@ -174,8 +151,20 @@ func (b *Bundle) IPAddresses() []netip.Addr {
 }
 
 // Serial returns the leaf's serial number as Consul prints it, such as 03:2a.
-func (b *Bundle) Serial() string {
-	return strings.ReplaceAll(fmt.Sprintf("% x", b.Certificate().SerialNumber.Bytes()), " ", ":")
+func (b *Bundle) Serial() string { return Serial(b.Certificate()) }
+
+// Serial does so for any certificate, and cuts short one that is longer than X.509 allows.
+func Serial(cert *x509.Certificate) string {
+	return strings.ReplaceAll(fmt.Sprintf("% .20x", cert.SerialNumber.Bytes()), " ", ":")
+}
+
+// TLS returns the key and chain for a handshake.
+func (b *Bundle) TLS() *tls.Certificate {
+	pair := &tls.Certificate{PrivateKey: b.leaf.Key, Leaf: b.Certificate()}
+	for _, cert := range b.leaf.Chain {
+		pair.Certificate = append(pair.Certificate, cert.Raw)
+	}
+	return pair
 }
 
 // ChainPEM returns the leaf, then its intermediates and cross-signed certificates.

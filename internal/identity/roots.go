@@ -166,3 +166,28 @@ func (r *Roots) BridgedFrom(older *Roots, now time.Time) bool {
 	}
 	return false
 }
+
+// Verify returns an error unless a chain, leaf first, leads to the roots.
+func (r *Roots) Verify(chain []*x509.Certificate, now time.Time) error {
+	options := x509.VerifyOptions{
+		Roots:         x509.NewCertPool(),
+		Intermediates: x509.NewCertPool(),
+		CurrentTime:   now,
+		KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageAny},
+	}
+	for _, root := range r.certs {
+		options.Roots.AddCert(root)
+	}
+	for _, cert := range chain[1:] {
+		options.Intermediates.AddCert(cert)
+	}
+	for _, cert := range slices.Concat(r.certs, chain[1:]) {
+		if start := cert.NotBefore; start.After(options.CurrentTime) && start.Sub(now) <= ClockSkew && start.Before(chain[0].NotAfter) {
+			options.CurrentTime = start
+		}
+	}
+	if _, err := chain[0].Verify(options); err != nil {
+		return &ChainError{err}
+	}
+	return nil
+}

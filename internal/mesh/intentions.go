@@ -85,10 +85,10 @@ type Decision struct {
 
 // Authorize decides whether a caller, whose certificate has been verified, may have a TCP
 // connection to the program.
-func (s *Snapshot) Authorize(caller identity.ID) Decision {
-	return s.authorize(caller, func(rule *Rule) Decision {
-		return Decision{Reason: fmt.Sprintf("the intention %s has HTTP permissions, and this connection is carried as TCP", rule)}
-	})
+func (s *Snapshot) Authorize(caller identity.ID) Decision { return s.authorize(caller, asTCP) }
+
+func asTCP(rule *Rule) Decision {
+	return Decision{Reason: fmt.Sprintf("the intention %s has HTTP permissions, and this connection is carried as TCP", rule)}
 }
 
 // AuthorizeRequest decides for one request, which has been normalised.
@@ -107,12 +107,14 @@ func (s *Snapshot) AuthorizeRequest(caller identity.ID, r *httprule.Request) Dec
 
 // AuthorizeSome denies a caller only if it would deny each of its requests.
 func (s *Snapshot) AuthorizeSome(caller identity.ID) Decision {
-	return s.authorize(caller, func(rule *Rule) Decision {
-		if slices.ContainsFunc(rule.Permissions, func(p Permission) bool { return p.Action == Allow }) {
-			return Decision{Allowed: true}
-		}
-		return s.Intentions.byDefault(rule)
-	})
+	return s.authorize(caller, s.Intentions.allowsSome)
+}
+
+func (i *Intentions) allowsSome(rule *Rule) Decision {
+	if slices.ContainsFunc(rule.Permissions, func(p Permission) bool { return p.Action == Allow }) {
+		return Decision{Allowed: true}
+	}
+	return i.byDefault(rule)
 }
 
 func (s *Snapshot) authorize(caller identity.ID, byPermissions func(*Rule) Decision) Decision {
@@ -124,18 +126,38 @@ func (s *Snapshot) authorize(caller identity.ID, byPermissions func(*Rule) Decis
 	case s.Intentions == nil:
 		return Decision{Reason: "the intentions are not known yet"}
 	}
-	for i := range s.Intentions.Rules {
-		switch rule := &s.Intentions.Rules[i]; {
-		case !rule.matches(caller):
-		case rule.Action == Allow:
-			return Decision{Allowed: true}
-		case rule.Action == ByPermissions:
-			return byPermissions(rule)
-		default:
-			return Decision{Reason: fmt.Sprintf("the intention %s %s", rule, cmp.Or(rule.Refusal, "denies it"))}
+	return s.Intentions.decide(caller, byPermissions)
+}
+
+// Connection decides as the proxy of a service with that protocol does for a new connection.
+func (i *Intentions) Connection(caller identity.ID, protocol Protocol) Decision {
+	if protocol.IsHTTP() {
+		return i.decide(caller, i.allowsSome)
+	}
+	return i.decide(caller, asTCP)
+}
+
+// RuleFor returns the rule that applies to a caller, or nil.
+func (i *Intentions) RuleFor(caller identity.ID) *Rule {
+	for n := range i.Rules {
+		if rule := &i.Rules[n]; rule.matches(caller) {
+			return rule
 		}
 	}
-	return s.Intentions.byDefault(nil)
+	return nil
+}
+
+func (i *Intentions) decide(caller identity.ID, byPermissions func(*Rule) Decision) Decision {
+	switch rule := i.RuleFor(caller); {
+	case rule == nil:
+		return i.byDefault(nil)
+	case rule.Action == Allow:
+		return Decision{Allowed: true}
+	case rule.Action == ByPermissions:
+		return byPermissions(rule)
+	default:
+		return Decision{Reason: fmt.Sprintf("the intention %s %s", rule, cmp.Or(rule.Refusal, "denies it"))}
+	}
 }
 
 // byDefault takes the rule whose permissions did not decide, if there is one.

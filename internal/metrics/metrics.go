@@ -36,6 +36,8 @@ type Task struct {
 	Failing, Stopped                        bool
 	Renewals, Reloads                       Counts
 	SignalKills                             uint64
+	// Checked is set for a task with a reload_check, of its own or for a sibling.
+	Checked, CheckFailing bool
 	// Proxy is nil for a task without one.
 	Proxy *mesh.Status
 }
@@ -151,6 +153,12 @@ func writeTasks(p *page, all []Task, now time.Time) {
 	p.family("nomad_leaf_signal_kills_total", counter, "Times that the reload signal killed the task's program.")
 	for _, s := range tasks {
 		p.sample(float64(s.SignalKills), taskLabels(s)...)
+	}
+	p.family("nomad_leaf_reload_check_failing", gauge, "1 while the task's program, or a sibling's, does not serve the certificate in its files.")
+	for _, s := range tasks {
+		if s.Checked {
+			p.sample(oneIf(s.CheckFailing), taskLabels(s)...)
+		}
 	}
 	writeProxies(p, slices.DeleteFunc(tasks, func(s Task) bool { return s.Proxy == nil }), now)
 }

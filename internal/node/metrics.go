@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
@@ -32,6 +33,8 @@ func (n *Node) snapshot(ctx context.Context, tasks Tasks) metrics.Snapshot {
 			Namespace: s.Namespace, JobID: s.JobID, Name: s.Task, AllocID: s.AllocID, Service: s.Service,
 			NotAfter: s.NotAfter, NotifiedNotAfter: s.NotifiedNotAfter, NextRenewal: s.NextRenewal, Failing: s.Failing, Stopped: s.Stopped,
 			Renewals: metrics.Counts(s.Renewals), Reloads: metrics.Counts(s.Reloads), SignalKills: s.SignalKills, Proxy: proxy,
+			Checked:      slices.ContainsFunc(s.Programs, func(p state.Program) bool { return p.Check != "" }),
+			CheckFailing: slices.ContainsFunc(s.Programs, func(p state.Program) bool { return p.Check.Failed() }),
 		})
 	}
 	return snapshot

@@ -43,6 +43,7 @@ type Node struct {
 // Tasks is what the node needs of the driver's tasks.
 type Tasks interface {
 	control.Renewer
+	control.Prober
 	// InUse reports whether Nomad is waiting for the task in a slot to end.
 	InUse(state.Slot) bool
 	// Evict ends whatever runs in a slot. The caller holds the slot's lock.

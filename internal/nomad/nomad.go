@@ -25,4 +25,6 @@ type Task struct {
 	AllocDir    string `json:"alloc_dir"`
 	// Addresses are those that Nomad gave the allocation.
 	Addresses []netip.Addr `json:"addresses,omitempty"`
+	// NetworkNamespace is the path of the group's, and is empty on the host's network.
+	NetworkNamespace string `json:"network_namespace,omitempty"`
 }

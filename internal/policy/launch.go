@@ -17,9 +17,9 @@ var (
 	dispatchedID = regexp.MustCompile(`(?s)^(.+)/dispatch-(?:.+-)?\d+-[0-9a-f]{8}$`)
 )
 
-// submittedID returns the ID of the job as it was submitted, which for a launch is its
+// SubmittedID returns the ID of the job as it was submitted, which for a launch is its
 // parent's. A job that is both parameterized and periodic is dispatched first.
-func submittedID(job nomad.Task) string {
+func SubmittedID(job nomad.Task) string {
 	id := cmp.Or(job.ParentJobID, job.JobID)
 	if launch := periodicID.FindStringSubmatch(id); launch != nil {
 		id = launch[1]

@@ -75,8 +75,8 @@ func (r refusal) err() error {
 // ruleFor returns the rule that gives grants to this job alone, if there can be
 // one. An operator pastes it, so a job must not be able to widen it.
 func ruleFor(job nomad.Task, grants ...string) (rule string, ok bool) {
-	if !isKnown(job) || strings.ContainsAny(job.Namespace+submittedID(job), "*{") {
+	if !isKnown(job) || strings.ContainsAny(job.Namespace+SubmittedID(job), "*{") {
 		return "", false
 	}
-	return fmt.Sprintf("allow { namespace = %q job = %q %s }", job.Namespace, submittedID(job), strings.Join(grants, " ")), true
+	return fmt.Sprintf("allow { namespace = %q job = %q %s }", job.Namespace, SubmittedID(job), strings.Join(grants, " ")), true
 }

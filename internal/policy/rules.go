@@ -22,7 +22,7 @@ type jobRules struct {
 func isKnown(job nomad.Task) bool { return job.Namespace != "" && job.JobID != "" }
 
 func rulesFor(all []config.Rule, job nomad.Task) jobRules {
-	matching := jobRules{jobID: submittedID(job), own: job.Addresses}
+	matching := jobRules{jobID: SubmittedID(job), own: job.Addresses}
 	if !isKnown(job) {
 		return matching
 	}

@@ -67,14 +67,24 @@ func chooseUser(p config.Plugin, job nomad.Task, requested string, clientUID uin
 		}
 		return User{User: account.User{Name: fallbackUser, UID: nobodyID, GID: nobodyID, NoAccount: true}}, nil
 	}
+	if err := CheckUser(p, job, requested); err != nil {
+		return User{}, err
+	}
+	if id, looksDynamic := dynamicID(requested); looksDynamic && isInDynamicRange(allowed, id) {
+		return dynamicUser(requested, id)
+	}
+	return lookUp(requested)
+}
+
+// CheckUser refuses a user that a job may not name. It looks up no account.
+func CheckUser(p config.Plugin, job nomad.Task, requested string) error {
+	allowed := AllowedUsers(p, job)
 	id, looksDynamic := dynamicID(requested)
 	switch {
-	case looksDynamic && isInDynamicRange(allowed, id):
-		return dynamicUser(requested, id)
-	case slices.Contains(allowed, requested):
-		return lookUp(requested)
+	case looksDynamic && isInDynamicRange(allowed, id), slices.Contains(allowed, requested):
+		return nil
 	case looksDynamic:
-		return User{}, errfix.With(fmt.Errorf("user %q is outside Nomad's default range of dynamic users", requested),
+		return errfix.With(fmt.Errorf("user %q is outside Nomad's default range of dynamic users", requested),
 			`if the client sets its own, add that range to allow_users in the plugin's config, as in "nomad-70000-79999"`)
 	}
 	fix := fmt.Sprintf("remove user from the task, or set allow_users = [%s] in the plugin's config",
@@ -82,7 +92,7 @@ func chooseUser(p config.Plugin, job nomad.Task, requested string, clientUID uin
 	if rule, ok := ruleFor(job, fmt.Sprintf("users = [%.64q]", requested)); ok {
 		fix += ", or for this job alone add there: " + rule
 	}
-	return User{}, errfix.With(fmt.Errorf("user %.64q is not allowed on this node", requested), fix)
+	return errfix.With(fmt.Errorf("user %.64q is not allowed on this node", requested), fix)
 }
 
 // clientUser handles a client that is not root, and so cannot switch user.

@@ -2,7 +2,6 @@ package rotate
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -20,18 +19,6 @@ const (
 	// siblings' directories, and then once a minute.
 	minCheckInterval = time.Second
 	maxCheckInterval = time.Minute
-
-	// However the issuer behaves, a program is reloaded at most reloadBurst times
-	// at once, and then once in each reloadInterval.
-	reloadInterval = 5 * time.Second
-	reloadBurst    = 3
-
-	// leafTimeout is how long past the rotation window a reload for new roots waits
-	// for the new leaf, so that one reload serves for both.
-	leafTimeout = 5 * time.Minute
-
-	minReloadRetry = 100 * time.Millisecond
-	maxReloadRetry = 5 * time.Second
 )
 
 // subscription brings the current bundle to one subscriber. Publishing and
@@ -56,12 +43,16 @@ type subscription struct {
 	planned   *identity.Bundle
 	reloadAt  time.Time
 	deferrals int
+	check     checkState
+	// program is what operators are to see, and saved what the record has of it.
+	program, saved state.Program
 }
 
 func newSubscription(r *Rotator, subscriber deliver.Subscriber) *subscription {
 	return &subscription{
 		Subscriber: subscriber, rotator: r, wake: wait.NewSignal(), attempted: make(chan struct{}),
 		limiter: rate.NewLimiter(rate.Every(reloadInterval), reloadBurst),
+		program: state.Program{Task: subscriber.Name}, saved: state.Program{Task: subscriber.Name},
 	}
 }
 
@@ -83,9 +74,13 @@ func (s *subscription) run(ctx context.Context) {
 		// All subscriptions share a ticker, so that an idle node wakes once for them.
 		delay := s.rotator.manager.ticker.Next(interval)
 		if bundle := record.Current(); bundle != nil && s.publish(bundle) {
-			delay = min(delay, s.reloadIfDue(ctx, bundle))
+			delay = min(delay, s.reloadIfDue(ctx, bundle), s.checkIfDue(ctx, bundle))
 		} else if bundle != nil {
 			delay = wait.Backoff(s.publishing.failures, minRetry, maxReloadRetry)
+		}
+		if s.program != s.saved {
+			s.saved = s.program
+			record.SetProgram(s.program)
 		}
 		timer.Reset(delay)
 	}
@@ -140,85 +135,5 @@ func (s *subscription) awaitPublished(ctx context.Context) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-	}
-}
-
-// reloadIfDue tells the program of the published bundle if that is needed and due.
-// It returns the time until there is more to do.
-func (s *subscription) reloadIfDue(ctx context.Context, bundle *identity.Bundle) time.Duration {
-	r := s.rotator
-	notified := r.Record.Notified(s.Name)
-	if s.Reload == nil || notified != nil && notified.Fingerprint() == bundle.Fingerprint() {
-		return s.clearPending()
-	}
-	s.plan(notified, bundle)
-	if delay := time.Until(s.reloadAt); delay > 0 {
-		return delay
-	}
-	if missing := 1 - s.limiter.Tokens(); missing > 0 {
-		return time.Duration(missing*float64(reloadInterval)) + time.Millisecond
-	}
-
-	switch err := s.Reload(ctx); {
-	case errors.Is(err, wait.ErrNotReady):
-		s.deferrals++
-		return wait.Backoff(s.deferrals, minReloadRetry, maxReloadRetry)
-	case errors.Is(err, deliver.ErrNotNeeded):
-		r.Record.SetNotified(s.Name, bundle, time.Time{})
-	case err == nil:
-		s.limiter.Allow()
-		r.Record.SetNotified(s.Name, bundle, r.manager.now())
-		r.Logger.Info("reloaded", "program", s.Name, "serial", bundle.Serial())
-	case ctx.Err() != nil:
-		return never
-	default:
-		s.limiter.Allow()
-		if r.addFailure(&s.reloading, state.Reloading, err, 0) {
-			r.warn(fmt.Sprintf("Cannot reload task %q for its new certificate, and will keep trying: %v", s.Name, err))
-		}
-		s.reloadAt = time.Now().Add(wait.Backoff(s.reloading.failures, 2*minRetry, maxRetry))
-		return time.Until(s.reloadAt)
-	}
-	return s.clearPending()
-}
-
-// clearPending notes that no reload is needed, and returns never.
-func (s *subscription) clearPending() time.Duration {
-	s.planned, s.reloadAt, s.deferrals = nil, time.Time{}, 0
-	if s.rotator.endStreak(&s.reloading) {
-		s.rotator.inform(fmt.Sprintf("Task %q has its current certificate again", s.Name))
-	}
-	return never
-}
-
-// plan sets reloadAt. It never postpones it, so that a run of changes cannot
-// starve a reload.
-func (s *subscription) plan(notified, bundle *identity.Bundle) {
-	now := s.rotator.manager.now()
-	if s.planned != bundle {
-		s.planned, s.reloadAt = bundle, earliest(s.reloadAt, time.Now().Add(s.delay(notified, bundle, now)))
-	}
-	// This is checked at every pass, since the wall clock may have jumped.
-	if notified != nil && s.reloading.failures == 0 {
-		if limit := notified.NotAfter().Sub(now) / 2; time.Until(s.reloadAt) > limit {
-			s.reloadAt = time.Now().Add(wait.RandomDelay(limit))
-		}
-	}
-}
-
-// delay returns how long a program that has loaded notified may wait for bundle.
-func (s *subscription) delay(notified, bundle *identity.Bundle, now time.Time) time.Duration {
-	window, splay := s.rotator.manager.window, s.Splay()
-	switch {
-	case notified == nil:
-		return wait.RandomDelay(splay)
-	case !notified.TrustedBy(bundle.Roots(), now):
-		return 0
-	case !bundle.Roots().BridgedFrom(notified.Roots(), now.Add(splay)):
-		return wait.RandomDelay(min(splay, window))
-	case !bundle.FromActiveKey():
-		return window + leafTimeout
-	default:
-		return wait.RandomDelay(splay)
 	}
 }

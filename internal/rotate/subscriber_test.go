@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
@@ -141,11 +142,11 @@ func TestEachSubscriberOfATaskIsTrackedApart(t *testing.T) {
 	stuck := deliver.Subscriber{
 		Name:    "web/socket",
 		Publish: func(bundle *identity.Bundle) (bool, error) { return latest.Swap(bundle) != bundle, nil },
-		Reload: func(ctx context.Context) error {
+		Reload: func(ctx context.Context, _ config.ChangeMode) error {
 			<-ctx.Done()
 			return ctx.Err()
 		},
-		Splay:   func() time.Duration { return 0 },
+		Method:  func(deliver.Change) deliver.Method { return deliver.Method{Mode: config.ChangeSignal} },
 		AtStart: func() deliver.ProgramState { return deliver.NotStarted },
 	}
 	inWorld(t, options{subscribers: []deliver.Subscriber{stuck}}, func(t *testing.T, w *world) {

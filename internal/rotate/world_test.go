@@ -15,6 +15,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
@@ -60,7 +61,14 @@ type world struct {
 	onDisk    *identity.Bundle
 	// loaded holds what was on disk at each reload that worked.
 	loaded []*identity.Bundle
+	told   []telling
 	events []string
+}
+
+// telling is how and when a reload was made.
+type telling struct {
+	mode config.ChangeMode
+	at   time.Time
 }
 
 type faults struct {
@@ -80,6 +88,10 @@ type counts struct{ issues, confirms, writes, keyWrites int }
 type options struct {
 	agent     bool
 	splay     time.Duration
+	stagger   time.Duration
+	slot      int
+	modes     config.Modes
+	check     *deliver.Check
 	noReload  bool
 	forbidden error
 	// subscribers come after the task's own files.
@@ -114,7 +126,11 @@ func (w *world) build(opts options) {
 		Event: func(message string) { w.set(func() { w.events = append(w.events, message) }) },
 	})
 	files := deliver.Subscriber{
-		Name: "web", Publish: w.publish, Reload: w.reload, Splay: func() time.Duration { return opts.splay },
+		Name: "web", Publish: w.publish, Reload: w.reload, Check: opts.check,
+		Method: func(change deliver.Change) deliver.Method {
+			mode := change.Mode(cmp.Or(opts.modes, config.Modes{Leaf: config.ChangeSignal, Roots: config.ChangeSignal}))
+			return deliver.MethodFor(config.Task{Splay: &opts.splay, Stagger: opts.stagger, StaggerSlot: &opts.slot}, mode)
+		},
 		AtStart: func() deliver.ProgramState { return deliver.NotStarted },
 	}
 	if opts.noReload {
@@ -314,11 +330,11 @@ func (w *world) publish(bundle *identity.Bundle) (bool, error) {
 	return true, nil
 }
 
-func (w *world) reload(context.Context) error {
+func (w *world) reload(_ context.Context, mode config.ChangeMode) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.reloadError == nil {
-		w.loaded = append(w.loaded, w.onDisk)
+		w.loaded, w.told = append(w.loaded, w.onDisk), append(w.told, telling{mode, w.manager.now()})
 	}
 	return w.reloadError
 }

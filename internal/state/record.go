@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io/fs"
 	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -48,6 +49,7 @@ func NewRecord(contents Contents, logger hclog.Logger, storage ...Storage) *Reco
 	if contents.Notified == nil {
 		contents.Notified = map[string]*identity.Bundle{}
 	}
+	contents.Status.Programs = nil // each subscriber says again what holds now
 	r := &Record{storage: storage, logger: logger, contents: contents, published: map[string]*identity.Bundle{}}
 	r.status.Store(&contents.Status)
 	return r
@@ -184,6 +186,18 @@ func (r *Record) SetNotified(subscriber string, bundle *identity.Bundle, reloade
 	})
 }
 
+// SetProgram replaces what the status says of one program.
+func (r *Record) SetProgram(program Program) {
+	r.updateBestEffort(false, func(c *Contents) {
+		programs := slices.DeleteFunc(slices.Clone(c.Status.Programs), func(p Program) bool { return p.Task == program.Task })
+		if program != (Program{Task: program.Task}) {
+			programs = append(programs, program)
+		}
+		slices.SortFunc(programs, func(a, b Program) int { return cmp.Compare(a.Task, b.Task) })
+		c.Status.Programs = programs
+	})
+}
+
 // SetNextRenewal records when the next leaf will be asked for.
 func (r *Record) SetNextRenewal(at time.Time) {
 	r.updateBestEffort(false, func(c *Contents) { c.Status.NextRenewal = at })
@@ -198,6 +212,7 @@ const (
 	Publishing
 	Reloading
 	Proxying
+	Checking
 )
 
 // AddFailure records a failed attempt. If announced is set, the task counts as
@@ -227,7 +242,9 @@ func (r *Record) AddSignalKill() {
 
 // MarkStopped records that the task has ended.
 func (r *Record) MarkStopped() {
-	r.updateBestEffort(true, func(c *Contents) { r.failing, c.Status.Stopped, c.Status.NextRenewal = 0, true, time.Time{} })
+	r.updateBestEffort(true, func(c *Contents) {
+		r.failing, c.Status.Stopped, c.Status.NextRenewal, c.Status.Programs = 0, true, time.Time{}, nil
+	})
 }
 
 // SaveAgain writes the record as it is, for when its file is missing or behind.

@@ -48,7 +48,36 @@ type Status struct {
 	Reloads  Counts `json:"reloads"`
 	// SignalKills is how often the reload signal killed the program.
 	SignalKills uint64 `json:"signal_kills,omitempty"`
+	// Programs lists, by name, those with a pending reload or a reload_check.
+	Programs []Program `json:"programs,omitempty"`
 }
+
+// Program is the task's own, or a sibling's.
+type Program struct {
+	Task string `json:"task"`
+	// ReloadMode and ReloadDue are set while a reload is pending.
+	ReloadMode config.ChangeMode `json:"reload_mode,omitempty"`
+	ReloadDue  time.Time         `json:"reload_due,omitzero"`
+	// Check is empty without a reload_check. The other two describe what it last saw.
+	Check          CheckResult `json:"check,omitempty"`
+	ServedSerial   string      `json:"served_serial,omitempty"`
+	ServedNotAfter time.Time   `json:"served_not_after,omitzero"`
+}
+
+// CheckResult is the state of a reload_check.
+type CheckResult string
+
+// The values of CheckResult.
+const (
+	// CheckWaiting is for a program that is not running, or still has time to catch up.
+	CheckWaiting    CheckResult = "waiting"
+	CheckOK         CheckResult = "ok"
+	CheckBehind     CheckResult = "behind"
+	CheckUnanswered CheckResult = "unanswered"
+)
+
+// Failed reports whether the check makes the task count as failing.
+func (c CheckResult) Failed() bool { return c == CheckBehind || c == CheckUnanswered }
 
 // TaskID names one task of one allocation, over all of its restarts.
 type TaskID struct {

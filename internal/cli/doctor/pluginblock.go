@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // block returns our plugin block, or nil. It is named for the binary, which
@@ -96,4 +98,17 @@ func takenFromShell(name string, client config.Environment) bool {
 		return client.Values[name] == ""
 	}
 	return slices.Contains(config.TokenVariables(), name)
+}
+
+// ReadPlugin returns the settings that a client with these files gives the plugin.
+func ReadPlugin(paths []string) (config.Plugin, error) {
+	agent, result := readAgentConfig(paths)
+	var plugin *config.Plugin
+	if agent != nil {
+		plugin, result = decodePluginBlock(*agent, func(string) string { return "" }, nil)
+	}
+	if result.Outcome == Fail {
+		return config.Plugin{}, errfix.With(errors.New(result.Detail), result.Fix)
+	}
+	return *plugin, nil
 }

@@ -92,8 +92,8 @@ func (a *agent) taskState(ctx context.Context, task string) *api.TaskState {
 	return alloc.TaskStates[task]
 }
 
-func (a *agent) reload(ctx context.Context, deliver config.Deliver) error {
-	if deliver.ChangeMode == config.ChangeRestart {
+func (a *agent) reload(ctx context.Context, deliver config.Deliver, mode config.ChangeMode) error {
+	if mode == config.ChangeRestart {
 		return a.restart(ctx, deliver.Task, restartTimeout)
 	}
 	return a.signal(ctx, deliver.Task, deliver.ChangeSignal, requestTimeout)

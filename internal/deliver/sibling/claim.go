@@ -6,7 +6,6 @@ import (
 	"sync"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
 )
 
 // A claim says which supplier a sibling has. Claims live in the allocation's
@@ -31,7 +30,7 @@ func claim(allocDir, sibling, supplier string) (isNew bool, err error) {
 	case err == nil && holder == supplier:
 		return false, nil
 	case err == nil:
-		return false, errfix.JobErrorf("task %q delivers to it already; keep one of the two deliver blocks", holder)
+		return false, claimedBy(holder)
 	case taskfs.IgnoreMissing(err) != nil:
 		return false, err
 	}

@@ -87,11 +87,8 @@ func (g *Group) Open() error {
 }
 
 func (g *Group) add(s *Sibling) (err error) {
-	switch name := s.Name(); {
-	case name == g.supplier.Name:
-		return errfix.JobErrorf("that is this task, which has the files already; name another task of the group")
-	case taskfs.CheckName(name) != nil || name == sharedDir || name == claimsDir:
-		return errfix.JobErrorf("that cannot be a task's name; name another task of the group")
+	if err := checkName(g.supplier.Name, s.Name()); err != nil {
+		return err
 	}
 	if s.firstDelivery, err = s.open(); err != nil {
 		return err
@@ -117,7 +114,7 @@ func (g *Group) Siblings() []*Sibling { return g.siblings }
 // Subscribers returns the siblings, as subscribers to the supplier's bundle.
 func (g *Group) Subscribers() (subscribers []deliver.Subscriber) {
 	for _, s := range g.siblings {
-		subscribers = append(subscribers, deliver.Subscriber{Name: s.Name(), Publish: s.Publish, Reload: s.Reload, Splay: s.splay, AtStart: s.atStart})
+		subscribers = append(subscribers, deliver.Subscriber{Name: s.Name(), Publish: s.Publish, Reload: s.Reload, Method: s.method, Check: s.check(), AtStart: s.atStart})
 	}
 	return subscribers
 }

@@ -93,7 +93,7 @@ func lastStart(state *api.TaskState) time.Time {
 }
 
 // Reload makes one attempt to signal or restart the task. Calls must not overlap.
-func (s *Sibling) Reload(ctx context.Context) error {
+func (s *Sibling) Reload(ctx context.Context, mode config.ChangeMode) error {
 	s.mu.Lock()
 	stopped := s.closed || s.withheld
 	seen := observation{written: s.written, firstWritten: s.firstWritten}
@@ -103,16 +103,14 @@ func (s *Sibling) Reload(ctx context.Context) error {
 		return deliver.ErrNotNeeded
 	case s.lackedFiles.Load():
 		return s.restartIfStartedEarly(ctx, seen)
-	case s.Mode() == config.ChangeNoop:
-		return deliver.ErrNotNeeded
 	}
 	seen.state = s.group.agent.taskState(ctx, s.Name())
 	// The processes come last, so that no restart fits between them and the signal.
 	seen.processes, seen.now = s.findProcesses(ctx), time.Now()
-	if err := seen.decide(s.Mode()); err != nil {
+	if err := seen.decide(mode); err != nil {
 		return err
 	}
-	return s.send(ctx, s.block, seen)
+	return s.send(ctx, mode, seen)
 }
 
 // restartIfStartedEarly handles a task that may have started with no files at
@@ -120,7 +118,7 @@ func (s *Sibling) Reload(ctx context.Context) error {
 func (s *Sibling) restartIfStartedEarly(ctx context.Context, seen observation) error {
 	err := deliver.ErrNotNeeded
 	if seen.processes = s.findProcesses(ctx); seen.hasOldProcess() {
-		err = s.send(ctx, config.Deliver{Task: s.Name(), ChangeMode: config.ChangeRestart}, seen)
+		err = s.send(ctx, config.ChangeRestart, seen)
 	}
 	if err == nil {
 		s.group.warn("Restarted task %q, which Nomad had started before its certificate was in place", s.Name())
@@ -131,8 +129,8 @@ func (s *Sibling) restartIfStartedEarly(ctx context.Context, seen observation) e
 	return err
 }
 
-func (s *Sibling) send(ctx context.Context, block config.Deliver, seen observation) error {
-	err := s.group.agent.reload(ctx, block)
+func (s *Sibling) send(ctx context.Context, mode config.ChangeMode, seen observation) error {
+	err := s.group.agent.reload(ctx, s.block, mode)
 	restoring := s.group.recovered || s.lackedFiles.Load()
 	if errors.Is(err, syscall.ECONNREFUSED) && restoring && time.Since(s.group.opened) < recoveryGracePeriod {
 		return wait.ErrNotReady // the agent opens its API after it has restored its tasks

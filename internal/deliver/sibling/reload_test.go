@@ -104,9 +104,17 @@ func simulate(t *testing.T, mode config.ChangeMode, story func(*testing.T, reloa
 	})
 }
 
+// reload does what a subscription does when the leaf has changed.
+func (r reloadTest) reload(t *testing.T) error {
+	if mode := r.app.method(deliver.Change{Leaf: true}).Mode; mode != config.ChangeNoop {
+		return r.app.Reload(t.Context(), mode)
+	}
+	return deliver.ErrNotNeeded
+}
+
 func (r reloadTest) wantReload(t *testing.T, want error, reloadsSoFar int) {
 	t.Helper()
-	if err := r.app.Reload(t.Context()); !errors.Is(err, want) || len(r.agent.reloads) != reloadsSoFar {
+	if err := r.reload(t); !errors.Is(err, want) || len(r.agent.reloads) != reloadsSoFar {
 		t.Fatalf("Reload = %v after the requests %q, want %v after %d", err, r.agent.reloads, want, reloadsSoFar)
 	}
 }
@@ -238,7 +246,7 @@ func TestReloadFailuresNameTheirFixAndNoToken(t *testing.T) {
 	} {
 		simulate(t, config.ChangeRestart, func(t *testing.T, r reloadTest) {
 			r.agent.down, r.agent.status, r.agent.text = agent.down, agent.status, agent.text
-			wantError(t, r.app.Reload(t.Context()), want)
+			wantError(t, r.reload(t), want)
 		})
 	}
 }

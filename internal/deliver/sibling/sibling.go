@@ -69,9 +69,6 @@ func (s *Sibling) open() (firstDelivery bool, err error) {
 // Name returns the task's name.
 func (s *Sibling) Name() string { return s.block.Task }
 
-// Mode returns how the task is reloaded.
-func (s *Sibling) Mode() config.ChangeMode { return s.block.ChangeMode }
-
 // atStart allows for a task that started under an earlier start of the supplier.
 func (s *Sibling) atStart() deliver.ProgramState {
 	switch {
@@ -83,12 +80,21 @@ func (s *Sibling) atStart() deliver.ProgramState {
 	return deliver.NotStarted
 }
 
-// splay is zero for a task that may be running with no files at all.
-func (s *Sibling) splay() time.Duration {
-	if s.Mode() == config.ChangeNoop || s.lackedFiles.Load() {
-		return 0
+// method has no delay for a task that may be running with no files at all.
+func (s *Sibling) method(change deliver.Change) deliver.Method {
+	if s.lackedFiles.Load() {
+		return deliver.Method{Mode: config.ChangeRestart}
 	}
-	return s.group.supplier.Config.SplayFor(s.Mode())
+	return deliver.MethodFor(s.group.supplier.Config, change.Mode(s.block.Modes()))
+}
+
+// check returns nil without a reload_check.
+func (s *Sibling) check() *deliver.Check {
+	check := deliver.NewCheck(s.block.ReloadCheck, s.group.supplier.NetworkNamespace)
+	if check != nil {
+		check.StartedAt = func(ctx context.Context) time.Time { return s.findProcesses(ctx).started }
+	}
+	return check
 }
 
 // Publish makes the task's secrets/tls hold bundle, and reports whether it had to
@@ -193,7 +199,7 @@ func (s *Sibling) reportUnseen() {
 // stopUnknownTask ends delivery to a task that is not in the group.
 func (s *Sibling) stopUnknownTask() {
 	s.report.Do(func() {
-		s.group.warnIfNew("This group has no task %q, so nothing is delivered to it; correct deliver.task", s.Name())
+		s.group.warnIfNew(notInGroup, s.Name())
 	})
 	s.close()
 }

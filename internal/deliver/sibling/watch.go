@@ -9,7 +9,6 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/nomad"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
@@ -48,7 +47,7 @@ func (g *Group) Watch(ctx context.Context) {
 	g.started.Store(true)
 	var checks sync.WaitGroup
 	defer checks.Wait()
-	if slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.Mode() != config.ChangeNoop }) {
+	if slices.ContainsFunc(g.siblings, func(s *Sibling) bool { return s.block.Modes().Reloads() }) {
 		checks.Go(func() { g.checkReloads(ctx) })
 	}
 	checks.Go(func() { g.watchUnseen(ctx) })
@@ -134,35 +133,21 @@ func (g *Group) warnIfNew(format string, args ...any) {
 	}
 }
 
-const lifecycleFix = `give this task lifecycle { hook = "prestart", sidecar = true }`
-
 func (g *Group) checkJob(group *api.TaskGroup) {
-	tasks := map[string]*api.Task{}
-	for _, task := range group.Tasks {
-		tasks[task.Name] = task
-	}
-	own := tasks[g.supplier.Name]
-	switch {
-	case own == nil:
+	own := taskNamed(group, g.supplier.Name)
+	if own == nil {
 		return
-	case !isPrestart(own):
-		g.warnIfNew("Siblings may start before their files are in place, since this is not a prestart task; %s", lifecycleFix)
-	case !own.Lifecycle.Sidecar && g.supplier.Config.Command == "":
-		g.warnIfNew("The main tasks will never start, since they wait for this one to end; %s", lifecycleFix)
-	case !own.Lifecycle.Sidecar:
-		g.warnIfNew("Siblings' files will not be renewed once this task ends; %s", lifecycleFix)
+	}
+	if problem := lifecycleProblem(own, g.supplier.Config); problem != "" {
+		g.warnIfNew("%s", problem)
 	}
 	for _, sibling := range g.siblings {
-		if task := tasks[sibling.Name()]; task == nil {
+		if task := taskNamed(group, sibling.Name()); task == nil {
 			sibling.stopUnknownTask()
 		} else {
 			sibling.confirm(task)
 		}
 	}
-}
-
-func isPrestart(task *api.Task) bool {
-	return task.Lifecycle != nil && task.Lifecycle.Hook == api.TaskLifecycleHookPrestart
 }
 
 // confirm takes note of what the job says of the sibling.
@@ -176,11 +161,10 @@ func (s *Sibling) confirm(task *api.Task) {
 	switch {
 	case task.Driver == nomad.DriverName:
 		s.closed = true
-		s.group.warn("Task %q has a certificate of its own, so nothing is delivered to it; remove the deliver block", s.Name())
+		s.group.warn(hasOwnCertificate, s.Name())
 		return
 	case isPrestart(task):
-		s.group.warnIfNew("Task %q may start before its files are in place, since Nomad starts all prestart tasks at once; "+
-			"remove its lifecycle block, or have it wait for secrets/tls/cert.pem", s.Name())
+		s.group.warnIfNew(startsTooSoon, s.Name())
 	}
 	if task.Resources != nil && task.Resources.SecretsMB != nil && *task.Resources.SecretsMB > secretsSizeMiB {
 		if err := s.taskDir.resize(*task.Resources.SecretsMB); err != nil {

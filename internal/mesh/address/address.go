@@ -19,6 +19,9 @@ const socketScheme = "unix://"
 // Loopback is what a bare port means everywhere but on a listener for other hosts.
 var Loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
+// ErrNotAddress is the error for text of no known form.
+var ErrNotAddress = errors.New("is not an address")
+
 // Address is a TCP port or a Unix socket. Its text is a stored format.
 type Address struct {
 	// IP is the zero value for every address of both families.
@@ -49,7 +52,7 @@ func Parse(text string, bareIP netip.Addr) (Address, error) {
 	case strings.Contains(text, "${"):
 		return Address{}, errfix.With(fmt.Errorf("%.128q holds a variable that Nomad did not fill in", text), "check the port's label in the group's network block")
 	case err != nil || portErr != nil || number == 0 || a.IP.Zone() != "":
-		return Address{}, errfix.With(fmt.Errorf("%.128q is not an address", text),
+		return Address{}, errfix.With(fmt.Errorf("%.128q %w", text, ErrNotAddress),
 			`write a port, an IP address and a port such as "127.0.0.1:8080", or a socket such as "unix://alloc/tmp/app.sock"`)
 	}
 	if a.IP, a.Port = a.IP.Unmap(), uint16(number); a.IP == netip.IPv6Unspecified() {

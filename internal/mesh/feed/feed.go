@@ -235,6 +235,12 @@ func configFor(snapshot *mesh.Snapshot) (config shim.ProxyConfig, err error) {
 	return config, err
 }
 
+// Upstreams returns those that the proxy has now.
+func (f *Feed) Upstreams() []mesh.Upstream {
+	_, status := f.current()
+	return status.Snapshot.Listeners.Upstreams
+}
+
 // Status describes the proxy, with its counters if it answers before ctx ends.
 func (f *Feed) Status(ctx context.Context) mesh.Status {
 	proxy, status := f.current()

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"maps"
 	"net"
-	"os"
 	"slices"
 	"sync"
 	"time"
@@ -18,6 +17,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/address"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/forward"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/neterr"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -44,7 +44,7 @@ func (s *server) awaitProgram(ctx context.Context, p program) (*socket, error) {
 			return s.newSocket(conn), nil
 		}
 		if !errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.EAGAIN) {
-			if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
+			if neterr.TimedOut(err) {
 				err = cmp.Or(absence, err) // that the last try was cut short says less
 			}
 			return nil, err

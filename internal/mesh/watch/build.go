@@ -152,10 +152,14 @@ func (b *builder) refuseToken(err error) {
 }
 
 func (b *builder) tokenName() string {
-	if b.issuer.PluginToken {
+	switch {
+	case b.issuer.PluginToken:
 		return "the plugin's Consul token"
+	case b.task.Service == "":
+		return "the token in CONSUL_HTTP_TOKEN" // of a Lookup for no task
+	default:
+		return "the task's Consul token"
 	}
-	return "the task's Consul token"
 }
 
 // need notes the state of a query without which there is no first snapshot.

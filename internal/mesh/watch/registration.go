@@ -15,6 +15,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/hashicorp/consul/api"
+
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/address"
@@ -77,13 +79,15 @@ func registrationsQuestion(class string) question[map[string]registration] {
 
 var errNotRegistered = errors.New("no sidecar is registered")
 
-// findRegistration goes by the ID that Nomad gives an allocation's services.
+// idPrefix starts the ID that Nomad gives each of an allocation's services.
+func idPrefix(allocID string) string { return "_nomad-task-" + allocID + "-" }
+
 func findRegistration(all map[string]registration, allocID, service string) (found registration, err error) {
 	var ids []string
 	var other error
 	for _, id := range slices.Sorted(maps.Keys(all)) {
 		switch r := all[id]; {
-		case !strings.HasPrefix(id, "_nomad-task-"+allocID+"-"):
+		case !strings.HasPrefix(id, idPrefix(allocID)):
 		case r.Kind == "connect-proxy" && r.Proxy.DestinationServiceName == service:
 			found, ids = r, append(ids, id)
 		case strings.HasSuffix(r.Kind, "-gateway"):
@@ -209,21 +213,13 @@ func (b *builder) registeredListeners() (l mesh.Listeners, refusal string) {
 	if need(b, "read the sidecar's registration", all); !all.known {
 		return b.previous.Listeners, b.previous.Refusal
 	}
-	found, err := findRegistration(all.value, b.task.AllocID, b.task.Service)
-	if errors.Is(err, errNotRegistered) {
+	l, refused, err := b.task.listenersIn(all.value)
+	switch {
+	case errors.Is(err, errNotRegistered):
 		// Nomad removes it before a stop, and callers take a while to notice.
-		b.Waiting = cmp.Or(b.Waiting, errfix.With(fmt.Errorf("%w in Consul for service %q of this allocation", err, b.task.Service),
-			fmt.Sprintf("give the group a service of that name with a sidecar_service, and a token that reads %[1]s-sidecar-proxy, or put listeners in the proxy block", b.task.Service)))
+		b.Waiting = cmp.Or(b.Waiting, err)
 		return b.previous.Listeners, b.previous.Refusal
-	}
-	var refused []error
-	if err == nil {
-		l, refused, err = found.listeners()
-	}
-	if err == nil {
-		l, err = b.task.Check(l)
-	}
-	if err != nil {
+	case err != nil:
 		b.refusef(aboutRegistration+"%w", err)
 		return mesh.Listeners{}, err.Error()
 	}
@@ -231,4 +227,38 @@ func (b *builder) registeredListeners() (l mesh.Listeners, refusal string) {
 		b.refusef(aboutRegistration+"%w", err)
 	}
 	return l, ""
+}
+
+func (t Task) listenersIn(all map[string]registration) (l mesh.Listeners, refused []error, err error) {
+	found, err := findRegistration(all, t.AllocID, t.Service)
+	if errors.Is(err, errNotRegistered) {
+		return l, nil, errfix.With(fmt.Errorf("%w in Consul for service %q of this allocation", err, t.Service),
+			fmt.Sprintf("give the group a service of that name with a sidecar_service, and a token that reads %[1]s-sidecar-proxy, or put listeners in the proxy block", t.Service))
+	}
+	if err == nil {
+		l, refused, err = found.listeners()
+	}
+	if err == nil {
+		l, err = t.Check(l)
+	}
+	return l, refused, err
+}
+
+// CheckRegistrations returns what would fail the task's start, if its allocation had
+// these sidecars and gateways. It needs only the task's Service and Check.
+func (t Task) CheckRegistrations(services []api.AgentService) error {
+	all := map[string]registration{}
+	for i, service := range services {
+		var r registration
+		encoded, err := json.Marshal(service)
+		if err = cmp.Or(err, json.Unmarshal(encoded, &r)); err != nil {
+			return err
+		}
+		all[fmt.Sprint(idPrefix(t.AllocID), i)] = r
+	}
+	_, refused, err := t.listenersIn(all)
+	if err = cmp.Or(append([]error{err}, refused...)...); err != nil && !errors.Is(err, errNotRegistered) {
+		return fmt.Errorf(aboutRegistration+"%w", err)
+	}
+	return err
 }

@@ -60,7 +60,7 @@ func leadingTo(dir taskfs.PathFD, paths []string) []string {
 }
 
 func (a *attachment) attach(v *volume.Volume) error {
-	bases, relative, err := a.locate(v)
+	bases, relative, err := locate(v.Mount, a.taskPaths, a.sharedPaths)
 	if err != nil {
 		return err
 	}
@@ -83,23 +83,29 @@ func (a *attachment) attach(v *volume.Volume) error {
 
 // locate splits a destination into a directory that no task can replace, and the rest.
 // The task's own directories have several paths, and a volume appears under each.
-func (a *attachment) locate(v *volume.Volume) (bases []string, relative string, err error) {
+func locate(v volume.Mount, taskPaths, sharedPaths []string) (bases []string, relative string, err error) {
 	const fix = `choose another, such as "/data"`
-	if holdsAny(v.Destination, slices.Concat(a.taskPaths, a.sharedPaths)) {
+	if holdsAny(v.Destination, slices.Concat(taskPaths, sharedPaths)) {
 		return nil, "", v.Errorf("it would cover the task's own directories, such as secrets/ or alloc/; %s", fix)
 	}
 	// The shared directory comes first, since it also lies within the task's.
-	if relative, ok := withinAny(a.sharedPaths, v.Destination); ok {
-		return withoutLinks(a.sharedPaths), relative, nil
+	if relative, ok := withinAny(sharedPaths, v.Destination); ok {
+		return withoutLinks(sharedPaths), relative, nil
 	}
-	relative, ok := withinAny(a.taskPaths, v.Destination)
+	relative, ok := withinAny(taskPaths, v.Destination)
 	if !ok {
 		return []string{"/"}, strings.TrimPrefix(v.Destination, "/"), nil
 	}
 	if top, _, _ := strings.Cut(relative, "/"); top == "secrets" || top == "private" {
 		return nil, "", v.Errorf("it is in %s/, which must stay in memory and the task's alone; %s", top, fix)
 	}
-	return withoutLinks(a.taskPaths), relative, nil
+	return withoutLinks(taskPaths), relative, nil
+}
+
+// CheckDestination refuses what a start would, for a task that sees its directory at taskDir.
+func CheckDestination(m volume.Mount, taskDir string) error {
+	_, _, err := locate(m, []string{taskDir}, []string{filepath.Join(taskDir, "alloc")})
+	return err
 }
 
 func withoutLinks(paths []string) []string {

@@ -38,16 +38,24 @@ func (d DNS) WriteResolvConf(path string) error {
 	return os.Chmod(path, 0o644) // whatever the umask
 }
 
-func (d DNS) render(hostConf string) (string, error) {
+// Check refuses what cannot stand in a resolv.conf.
+func (d DNS) Check() error {
 	for _, server := range d.Servers {
 		if _, err := netip.ParseAddr(server); err != nil {
-			return "", errfix.JobErrorf("dns server %q is not an IP address", server)
+			return errfix.JobErrorf("dns server %q is not an IP address", server)
 		}
 	}
 	for _, word := range slices.Concat(d.Servers, d.Searches, d.Options) {
 		if strings.ContainsFunc(word, unicode.IsControl) {
-			return "", errfix.JobErrorf("dns setting %q holds a control character", word)
+			return errfix.JobErrorf("dns setting %q holds a control character", word)
 		}
+	}
+	return nil
+}
+
+func (d DNS) render(hostConf string) (string, error) {
+	if err := d.Check(); err != nil {
+		return "", err
 	}
 	var host DNS
 	for line := range strings.Lines(hostConf) {

@@ -22,6 +22,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/netns"
 )
 
 // Config says what a task may reach.
@@ -215,16 +216,8 @@ func (s *Sandbox) confineThread(logs []*os.File) error {
 }
 
 func (s *Sandbox) joinNetwork() error {
-	path := s.config.NetworkNamespace
-	if path == "" {
-		return nil
-	}
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
-	if err == nil {
-		err = errors.Join(unix.Setns(fd, unix.CLONE_NEWNET), unix.Close(fd))
-	}
-	if err != nil {
-		return fmt.Errorf("join network namespace %s: %w", path, err)
+	if path := s.config.NetworkNamespace; path != "" {
+		return netns.Join(path)
 	}
 	return nil
 }

@@ -30,7 +30,7 @@ func Plain(err error) error {
 	}
 	text := plain.Error()
 	switch {
-	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded):
+	case TimedOut(err):
 		text = "no answer in time"
 	case errors.Is(err, io.EOF):
 		text = "the connection was closed without an answer"
@@ -50,11 +50,19 @@ func Unverified(err error) bool {
 // HungUp reports whether the peer accepted the connection and then ended it.
 // A disagreement over TLS looks like this, in a form that depends on timing.
 func HungUp(err error) bool {
-	if operation, ok := errors.AsType[*net.OpError](err); ok && isAlert(operation) {
-		return true
-	}
 	_, notTLS := errors.AsType[tls.RecordHeaderError](err)
-	return notTLS || errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+	return IsAlert(err) || notTLS || errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+}
+
+// TimedOut reports whether a deadline passed.
+func TimedOut(err error) bool {
+	return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded)
+}
+
+// IsAlert reports whether the peer sent a TLS alert.
+func IsAlert(err error) bool {
+	operation, ok := errors.AsType[*net.OpError](err)
+	return ok && isAlert(operation)
 }
 
 func isAlert(operation *net.OpError) bool { return operation.Op == "remote error" }
