@@ -60,6 +60,15 @@ groups:
           summary: "{{ $labels.job_id }}/{{ $labels.task }} has new files, but still uses its old certificate"
           description: "On {{ $labels.instance }}, run: nomad-driver-leaf status {{ $labels.alloc_id }}"
 
+      - alert: LeafReloadCheckFailing
+        expr: nomad_leaf_reload_check_failing == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.job_id }}/{{ $labels.task }} does not serve the certificate in its files"
+          description: "On {{ $labels.instance }}, run: nomad-driver-leaf status {{ $labels.alloc_id }}"
+
       - alert: LeafSignalKillsTask
         expr: nomad_leaf_signal_kills_total > 0
         labels:

@@ -8,6 +8,7 @@ tests:
       - { series: 'nomad_leaf_build_info{job="leaf",instance="a"}', values: "1x20 stale _x2 1x60" }
       - { series: 'nomad_leaf_ready{job="leaf",instance="a"}', values: "1x20 stale _x2 0 1x59" }
       - { series: 'nomad_leaf_signal_kills_total{task="web"}', values: "0x90" }
+      - { series: 'nomad_leaf_reload_check_failing{task="web"}', values: "0x10 1x2 0x76" }
       - { series: 'nomad_leaf_certificate_failing{task="web"}', values: "0x90" }
       - { series: 'nomad_leaf_certificate_next_renewal_seconds{task="web"}', values: "600-60x10 150000-60x80" }
       - { series: 'nomad_leaf_certificate_expiry_seconds{task="web"}', values: "26520-60x10 259140-60x80" }
@@ -22,6 +23,7 @@ tests:
     input_series:
       - { series: 'nomad_leaf_build_info{job="leaf",instance="a"}', values: "1x60" }
       - { series: 'nomad_leaf_signal_kills_total{task="killed"}', values: "0x10 1x50" }
+      - { series: 'nomad_leaf_reload_check_failing{task="behind"}', values: "0x10 1x50" }
       - { series: 'nomad_leaf_certificate_failing{task="denied"}', values: "1x60" }
       - { series: 'nomad_leaf_certificate_next_renewal_seconds{task="stuck"}', values: "0-60x60" }
       - { series: 'nomad_leaf_certificate_expiry_seconds{task="late"}', values: "22000-60x60" }
@@ -36,6 +38,7 @@ tests:
           - { labels: '{alertname="LeafRenewalOverdue",task="stuck"}', value: 1 }
           - { labels: '{alertname="LeafCertificateExpiring",task="late"}', value: 1 }
           - { labels: '{alertname="LeafTaskNotReloaded",task="deaf"}', value: 1 }
+          - { labels: '{alertname="LeafReloadCheckFailing",task="behind"}', value: 1 }
           - { labels: '{alertname="LeafSignalKillsTask",task="killed"}', value: 1 }
 
   - name: a node that is not ready fires until it is ready again

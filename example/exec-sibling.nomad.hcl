@@ -28,6 +28,9 @@ job "exec-sibling" {
           task        = "nginx"
           owner       = "nobody"
           change_mode = "signal"
+          reload_check {
+            address = "${NOMAD_ADDR_https}"
+          }
         }
       }
 

@@ -42,6 +42,11 @@ job "nginx" {
         command     = "/usr/sbin/nginx"
         args        = ["-e", "stderr", "-p", "${NOMAD_TASK_DIR}", "-c", "${NOMAD_SECRETS_DIR}/nginx.conf"]
         change_mode = "signal"
+
+        # nginx keeps its old certificate if it cannot reload, and only logs that.
+        reload_check {
+          address = "${NOMAD_ADDR_https}"
+        }
       }
 
       # Consul's HTTP check has no certificate to present. A script runs inside the

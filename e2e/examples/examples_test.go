@@ -13,6 +13,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -25,6 +26,8 @@ type stage struct {
 	caller, stranger mesh.Peer
 	// rotate returns once the CA has a new root, and both peers a new leaf.
 	rotate func()
+	// metrics is the plugin's metrics_address.
+	metrics string
 }
 
 // A rotation affects the whole cluster, so the recipes run side by side and
@@ -34,8 +37,9 @@ func TestExamples(t *testing.T) {
 	testkit.NeedRoot(t, "the examples switch users and bind port 443")
 	page, err := os.ReadFile("../../docs/recipes.md")
 	testkit.Must(t, err)
+	metrics := fmt.Sprint("127.0.0.1:", cluster.FreePort(t))
 	c := cluster.Start(t, cluster.Config{Client: cluster.NomadConfig{
-		Plugin:  pluginSettings(t, page) + `rotation_window = "1s"`,
+		Plugin:  pluginSettings(t, page) + fmt.Sprintf("rotation_window = \"1s\"\nmetrics_address = %q", metrics),
 		Drivers: []string{"exec"},
 		HCL:     smallChroot(t) + postgresqlVolume(t),
 	}})
@@ -49,13 +53,14 @@ func TestExamples(t *testing.T) {
 	for name, recipe := range map[string]func(*testing.T, stage){
 		"nginx": testNginx, "haproxy": testHAProxy, "postgresql": testPostgreSQL, "redis": testRedis,
 		"traefik": testTraefik, "java": testJava, "native": testNative, "siblings": testSiblings,
+		"python": testPython, "node": testNode, "prometheus": testPrometheus, "dashboard": testDashboard,
 	} {
 		ready.Add(1)
 		arrive := sync.OnceFunc(ready.Done)
 		done.Go(func() {
 			defer arrive()
 			t.Run(name, func(t *testing.T) {
-				recipe(t, stage{Cluster: c, caller: caller, stranger: stranger, rotate: func() {
+				recipe(t, stage{Cluster: c, caller: caller, stranger: stranger, metrics: metrics, rotate: func() {
 					arrive()
 					<-rotated
 				}})
@@ -71,7 +76,7 @@ func TestExamples(t *testing.T) {
 // pluginSettings returns the body of config in the first plugin block of a page.
 func pluginSettings(t *testing.T, page []byte) string {
 	t.Helper()
-	block := regexp.MustCompile(`(?s)plugin "nomad-driver-leaf" \{\s+config \{(.*?)\}`).FindSubmatch(page)
+	block := regexp.MustCompile(`(?s)plugin "nomad-driver-leaf" \{\s+config \{((?:.*?\n)??) *\}[^\n]*\n\}`).FindSubmatch(page)
 	if block == nil {
 		t.Fatalf("no plugin block in:\n%s", page)
 	}
@@ -120,5 +125,26 @@ func wantNoRestart(t *testing.T, task *cluster.Task) {
 	t.Helper()
 	if restarts := task.State(t).Restarts; restarts > 0 {
 		t.Errorf("Nomad restarted task %s %d times", task.Name, restarts)
+	}
+}
+
+// wantReloadCheckOK waits until the driver has seen a program serve the files of the allocation's
+// leaf task, and wants no failure on the way.
+func (s stage) wantReloadCheckOK(t *testing.T, task *cluster.Task) {
+	t.Helper()
+	want := fmt.Sprintf(`{"task":%q,"result":"ok","serial":%q`, task.Name, identity.Serial(task.Certificate(t).Leaf))
+	cluster.Eventually(t, "the reload_check to pass", func() error {
+		out, err := task.Client.Command(t, s.PluginBinary(t), "status", "-json", "-state-dir", task.Client.StateDir, task.AllocID).Output()
+		if !strings.Contains(strings.Join(strings.Fields(string(out)), ""), want) {
+			return fmt.Errorf("the status is %s", out)
+		}
+		return err
+	})
+	for name, state := range task.Alloc(t).TaskStates {
+		for _, event := range state.Events {
+			if strings.Contains(event.DisplayMessage, "reload_check") {
+				t.Errorf("task %s: %s", name, event.DisplayMessage)
+			}
+		}
 	}
 }

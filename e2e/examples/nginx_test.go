@@ -36,6 +36,7 @@ func testNginx(t *testing.T, s stage) {
 	server.Check(t, s.rotate)
 	mesh.WaitFor(t, fmt.Sprintf("to serial %X\n", client.WaitNewCertificate(t, oldClient).Leaf.SerialNumber.Bytes()), throughClient)
 	wantNoRestart(t, client)
+	s.wantReloadCheckOK(t, server.Task)
 
 	// With the new certificate the check fails for a server that has stopped answering, and passes again.
 	signalNginx := func(name string) {
@@ -66,6 +67,7 @@ func testSiblings(t *testing.T, s stage) {
 	nginx := s.run(t, "exec-sibling").Task(t, "nginx")
 	server := mesh.Nginx{Task: nginx, Service: "reports", Greeting: "200 hello from exec", Caller: s.caller, Stranger: s.stranger}
 	server.Check(t, s.rotate)
+	s.wantReloadCheckOK(t, nginx)
 
 	batch := s.run(t, "batch-sibling", "server="+nginx.Addr(t, "https"))
 	curl := batch.Task(t, "curl")

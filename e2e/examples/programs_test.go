@@ -17,10 +17,11 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-func testJava(t *testing.T, s stage) {
-	const greeting = "200 hello from java"
-	task := s.run(t, "java").Task(t, "server")
-	as := https(t, task, "ledger")
+// testServer is for a recipe that admits the caller by its SPIFFE ID.
+func testServer(t *testing.T, s stage, recipe, service string) *cluster.Task {
+	greeting := "200 hello from " + recipe
+	task := s.run(t, recipe).Task(t, "server")
+	as := https(t, task, service)
 
 	before := mesh.WaitFor(t, greeting, as(s.caller, ""))
 	mesh.WantRefused(t, "a client without a certificate", "", as(s.caller.WithoutCertificate(), ""))
@@ -29,7 +30,22 @@ func testJava(t *testing.T, s stage) {
 	s.rotate()
 	mesh.WaitForRenewal(t, task, before.Served, greeting, as(s.caller, ""))
 	wantNoRestart(t, task)
+	return task
+}
 
+func testPython(t *testing.T, s stage) { testScript(t, s, "python", "quotes") }
+func testNode(t *testing.T, s stage)   { testScript(t, s, "node", "search") }
+
+func testScript(t *testing.T, s stage, recipe, service string) {
+	task := testServer(t, s, recipe, service)
+	s.wantReloadCheckOK(t, task)
+	if events := task.Events(t, "killed"); len(events) > 0 {
+		t.Error(events[0].DisplayMessage)
+	}
+}
+
+func testJava(t *testing.T, s stage) {
+	task := testServer(t, s, "java", "ledger")
 	roots := s.Roots(t).Roots
 	trusted := listedByJava(t, task.Path("secrets/tls/truststore.p12"))
 	if len(trusted) != len(roots) || len(roots) < 2 {

@@ -146,6 +146,8 @@ func TestMesh(t *testing.T) {
 			{"sockets", (*world).sockets},
 			{"a proxy-only task", (*world).proxyOnlyTask},
 			{"what an operator sees", (*world).operatorsView},
+			{"probe's causes", (*world).probeCauses},
+			{"probe from a bridge", (*world).probeFromBridge},
 		} {
 			t.Run(test.name, func(t *testing.T) {
 				t.Parallel()

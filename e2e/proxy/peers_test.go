@@ -10,6 +10,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/meshtest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/probe"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -139,6 +140,8 @@ func (w *world) meshGateways(t *testing.T) {
 	}
 	out, _ := w.leaf(t, task, "status")
 	wantText(t, out, "abroad@dc2, through mesh gateways: "+local(theirs), "nowhere@dc9: No path to datacenter")
+
+	w.wantProbe(t, task, probe.OK, "abroad@dc2", "abroad@dc2")
 
 	t.Log("the health that counts is the target's")
 	testkit.Must(t, w.dc2.API.Agent().EnableServiceMaintenance("abroad", ""))

@@ -16,6 +16,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/handshake"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/meshtest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/watch"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -66,7 +67,7 @@ func trusting(ca *consultest.CA, auth tls.ClientAuthType, version uint16) func(*
 	}
 }
 
-// These are the causes and the cases that e2e/daytwo cannot cheaply have a cluster show.
+// These are the causes and the cases that e2e/proxy cannot cheaply have a cluster show.
 func TestCausesOfAServer(t *testing.T) {
 	ca, stranger := consultest.NewCA(t), consultest.NewCA(t)
 	stranger.Rotate(false) // so that its roots have other names
@@ -74,6 +75,7 @@ func TestCausesOfAServer(t *testing.T) {
 	caller, api := ca.Bundle("web"), ca.Bundle("api")
 	ca.Rotate(true)
 	rotated := ca.Bundle("api")
+	nameless := meshtest.NewCA(t, "other.consul").Leaf(t, time.Now().Add(time.Hour))
 	demanding := trusting(ca, tls.RequireAndVerifyClientCert, 0)
 	for name, c := range map[string]struct {
 		at        netip.AddrPort
@@ -84,7 +86,7 @@ func TestCausesOfAServer(t *testing.T) {
 		"cross-signed": {serveTLS(t, rotated, demanding), false, OK, ""},
 		"a chain cut short": {serveTLS(t, rotated, func(c *tls.Config) { c.Certificates[0].Certificate = c.Certificates[0].Certificate[:1] }),
 			false, Untrusted, "send all of cert.pem"},
-		"not a service":   {serveTLS(t, api, func(c *tls.Config) { c.Certificates = ca.MutualTLS("a.test").Certificates }), false, Untrusted, ""},
+		"not a service":   {serveTLS(t, api, func(c *tls.Config) { c.Certificates[0] = nameless }), false, Untrusted, "not that of a Consul service"},
 		"TLS 1.1":         {serveTLS(t, api, func(c *tls.Config) { c.MinVersion, c.MaxVersion = tls.VersionTLS10, tls.VersionTLS11 }), false, HandshakeFailed, "protocol version"},
 		"hangs up":        {serve(t, func(net.Conn) {}), false, NotTLS, ""},
 		"refuses in 1.2":  {serveTLS(t, api, trusting(stranger, tls.RequireAndVerifyClientCert, tls.VersionTLS12)), false, CertificateRefused, "roots_change_mode"},
