@@ -23,7 +23,9 @@ func TestDocumentedDefaultsAreTheRealOnes(t *testing.T) {
 	checkDefaults(t, "job.md", config.DecodeTask,
 		task+`change_mode = "restart" @`,
 		task+`change_mode = "signal" @ deliver { task = "b" owner = "1" change_mode = "signal" @deliver }`,
-		task+`change_mode = "script" change_script { command = "reload" @change_script }`)
+		task+`change_mode = "script" change_script { command = "reload" @change_script }`,
+		task+`change_mode = "noop" reload_check { address = 1 @reload_check }`,
+		task+`change_mode = "noop" deliver { task = "b" owner = "1" change_mode = "noop" reload_check { address = 1 @deliver.reload_check } }`)
 	checkDefaults(t, "plugin.md", func(raw map[string]any) (config.Plugin, error) {
 		plugin, err := config.DecodePlugin(raw, func(string) string { return "" })
 		// These say only whether the address was written.
@@ -34,7 +36,7 @@ func TestDocumentedDefaultsAreTheRealOnes(t *testing.T) {
 
 // In a setting, "@" marks the place for a top-level key and "@name" that for a
 // key of the block.
-var place = regexp.MustCompile(`@\w*`)
+var place = regexp.MustCompile(`@[\w.]*`)
 
 func checkDefaults[T any](t *testing.T, page string, decode func(map[string]any) (T, error), settings ...string) {
 	text := read(t, page)
@@ -53,10 +55,8 @@ func checkDefaults[T any](t *testing.T, page string, decode func(map[string]any)
 	checked := 0
 rows:
 	for _, row := range defaultRow.FindAllStringSubmatch(text, -1) {
-		block, key, nested := strings.Cut(row[1], ".")
-		if !nested {
-			block, key = "", block
-		}
+		dot := strings.LastIndex(row[1], ".")
+		block, key := row[1][:max(dot, 0)], row[1][dot+1:]
 		value := row[2]
 		// state_dir depends on the user, and e2e/manual has both cases.
 		if value == "[]" || key == "state_dir" || strings.Contains(value, "<") {

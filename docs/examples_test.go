@@ -2,21 +2,20 @@ package docs
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"os/exec"
 	"regexp"
-	"strconv"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/hashicorp/hcl"
 	"github.com/hashicorp/hcl/hcl/token"
-	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/cli"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/config"
 )
 
@@ -34,8 +33,16 @@ func asJob(text string) string {
 	case "group":
 		return "job \"docs\" {\n" + text + "}\n"
 	case "task":
-		const mainTask = "task \"main-of-docs\" {\ndriver = \"raw_exec\"\n}\n"
-		return asJob("group \"docs\" {\n" + text + mainTask + "}\n")
+		// The group has the ports and the siblings that the task names.
+		rest := "network {\n"
+		for _, label := range slices.Compact(slices.Sorted(slices.Values(captured(`\$\{NOMAD_(?:PORT|ADDR|IP)_(\w+)`, text)))) {
+			rest += fmt.Sprintf("port %q {}\n", label)
+		}
+		rest += "}\n"
+		for _, name := range append(captured(`deliver \{\s+task += "(\w+)"`, text), "main-of-docs") {
+			rest += fmt.Sprintf("task %q {\ndriver = \"raw_exec\"\n}\n", name)
+		}
+		return asJob("group \"docs\" {\n" + text + rest + "}\n")
 	case "config":
 		return asJob("task \"docs\" {\ndriver = \"leaf\"\n" + text + "}\n")
 	}
@@ -50,7 +57,11 @@ func TestEveryPieceOfHCLIsValid(t *testing.T) {
 			}
 			t.Run(fmt.Sprintf("%s:%d", p.path, b.line), func(t *testing.T) {
 				t.Parallel()
-				if job := asJob(b.text); job != "" {
+				if b.language == "sh" {
+					for _, job := range captured(`(?s)^(job ".*?)^EOF$`, b.text) {
+						checkJob(t, job)
+					}
+				} else if job := asJob(b.text); job != "" {
 					checkJob(t, job)
 				} else {
 					checkAgentConfig(t, b.text)
@@ -97,47 +108,23 @@ func checkAgentConfig(t *testing.T, text string) {
 	}
 }
 
+// checkJob leaves a task's config to our validate, since Nomad does not look at it.
 func checkJob(t *testing.T, text string) {
 	runNomad(t, text, "job", "validate", "-")
-	var parsed struct{ Job nomad.Job }
-	if err := json.Unmarshal([]byte(interpolate(runNomad(t, text, "job", "run", "-output", "-"))), &parsed); err != nil {
-		t.Fatal(err)
-	}
-	// Nomad leaves a task's config to the client that runs it.
-	for _, group := range parsed.Job.TaskGroups {
-		for _, service := range group.Services {
-			if service.Connect != nil && service.Connect.SidecarTask != nil {
-				group.AddTask(&nomad.Task{Name: service.Name, Driver: service.Connect.SidecarTask.Driver, Config: service.Connect.SidecarTask.Config})
-			}
-		}
-		for _, task := range group.Tasks {
-			if task.Driver != "leaf" {
-				continue
-			}
-			if _, err := config.DecodeTask(task.Config); err != nil {
-				t.Errorf("task %q: %v", task.Name, err)
-			}
-		}
+	var out strings.Builder
+	job := runNomad(t, text, "job", "run", "-output", "-")
+	if status := cli.Run([]string{"validate", "-"}, strings.NewReader(job), &out, &out); status != 0 || !strings.Contains(out.String(), "Warnings: 0") {
+		t.Error(out.String())
 	}
 }
 
-var variable = regexp.MustCompile(`\$\{[\w.-]+\}`)
-
-// interpolate stands in for the client, with a value of the right kind.
-func interpolate(job string) string {
-	ports := map[string]string{}
-	return variable.ReplaceAllStringFunc(job, func(name string) string {
-		switch {
-		case strings.Contains(name, "_PORT_"):
-			ports[name] = cmp.Or(ports[name], strconv.Itoa(20000+len(ports)))
-			return ports[name]
-		case strings.HasSuffix(name, "_DIR}"):
-			return "/dir"
-		case strings.Contains(name, "_IP_"), strings.Contains(name, "ip-address"):
-			return "192.0.2.1"
-		}
-		return "value"
-	})
+func TestEveryExampleIsValid(t *testing.T) {
+	for _, path := range glob(t, "../example/*.nomad.hcl") {
+		t.Run(path, func(t *testing.T) {
+			t.Parallel()
+			checkJob(t, read(t, path))
+		})
+	}
 }
 
 func nomadBinary(t *testing.T) string {
@@ -154,7 +141,8 @@ func runNomad(t *testing.T, stdin string, args ...string) string {
 	defer agent.Close()
 	var stderr strings.Builder
 	cmd := exec.CommandContext(t.Context(), nomadBinary(t), args...)
-	cmd.Dir, cmd.Env = "..", []string{"NOMAD_ADDR=" + agent.URL}
+	// One example has a variable with no default.
+	cmd.Dir, cmd.Env = "..", []string{"NOMAD_ADDR=" + agent.URL, "NOMAD_VAR_server=192.0.2.1:443"}
 	cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), &stderr
 	out, err := cmd.Output()
 	if err != nil {
