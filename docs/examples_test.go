@@ -34,15 +34,14 @@ func asJob(text string) string {
 		return "job \"docs\" {\n" + text + "}\n"
 	case "task":
 		// The group has the ports and the siblings that the task names.
-		rest := "network {\n"
+		var ports, siblings strings.Builder
 		for _, label := range slices.Compact(slices.Sorted(slices.Values(captured(`\$\{NOMAD_(?:PORT|ADDR|IP)_(\w+)`, text)))) {
-			rest += fmt.Sprintf("port %q {}\n", label)
+			fmt.Fprintf(&ports, "port %q {}\n", label)
 		}
-		rest += "}\n"
 		for _, name := range append(captured(`deliver \{\s+task += "(\w+)"`, text), "main-of-docs") {
-			rest += fmt.Sprintf("task %q {\ndriver = \"raw_exec\"\n}\n", name)
+			fmt.Fprintf(&siblings, "task %q {\ndriver = \"raw_exec\"\n}\n", name)
 		}
-		return asJob("group \"docs\" {\n" + text + rest + "}\n")
+		return asJob(fmt.Sprintf("group \"docs\" {\nnetwork {\n%s}\n%s%s}\n", &ports, text, &siblings))
 	case "config":
 		return asJob("task \"docs\" {\ndriver = \"leaf\"\n" + text + "}\n")
 	}

@@ -168,7 +168,7 @@ func TestRoutesAndIntentions(t *testing.T) {
 func TestTargetsAsPeopleTypeThem(t *testing.T) {
 	for text, want := range map[string]Target{
 		"api":                       {Destination: mesh.Destination{Name: "api"}},
-		" api.service.consul ":      {Destination: mesh.Destination{Name: "api"}},
+		"api.service.consul\r\n":    {Destination: mesh.Destination{Name: "api"}},
 		"api@DC2":                   {Destination: mesh.Destination{Name: "api", Datacenter: "dc2"}},
 		"8443":                      {Host: "127.0.0.1", Port: 8443},
 		":8443":                     {Host: "127.0.0.1", Port: 8443},

@@ -23,7 +23,7 @@ var errUndecided = errors.New("too many of its keys depend on the node, so it wa
 // block is wrong only if it is with all of them.
 func (v *variables) decode(raw map[string]any) (config.Task, error) {
 	if len(raw) == 0 {
-		return config.Task{}, errfix.With(errors.New("Root value must be object"), //nolint:revive,staticcheck // these are Nomad's words
+		return config.Task{}, errfix.With(errors.New("Root value must be object"), //nolint:staticcheck // these are Nomad's words
 			`Nomad refuses an empty config block, so set at least service`)
 	}
 	var first, surest error

@@ -119,7 +119,7 @@ func (v *variables) expand(text string) (expanded string, known bool, err error)
 }
 
 func (v *variables) checkName(name string) error {
-	unknown := fmt.Errorf("Unknown variable: There is no variable named %.64q", name) //nolint:revive,staticcheck // these are Nomad's words
+	unknown := fmt.Errorf("Unknown variable: There is no variable named %.64q", name) //nolint:staticcheck // these are Nomad's words
 	if ownVariable.MatchString(name) {
 		return errfix.With(unknown, `Nomad does not know the driver's variables, so write a path such as "${NOMAD_SECRETS_DIR}/tls/cert.pem"`)
 	}
