@@ -15,13 +15,15 @@ import (
 )
 
 // arena is a Consul server and client agent, a Nomad server, and a Nomad client
-// for each issuer that its contenders need.
+// for each kind that its contenders need.
 type arena struct {
 	*cluster.Cluster
 	bench *bench
-	// Both are by issuer. metrics holds the plugin's address.
+	// Both are by contender.client. metrics holds the plugin's address.
 	clients map[string]*cluster.NomadAgent
 	metrics map[string]string
+	// grpcPort is the Consul agent's, for Envoy.
+	grpcPort int
 	// noLogs runs each task without Nomad's log collector.
 	noLogs bool
 }
@@ -34,36 +36,42 @@ func (b *bench) newArena(t cluster.TB) *arena {
 	testkit.Must(t, syscall.Mount("", c.Dir, "", syscall.MS_PRIVATE, ""))
 	testkit.Must(t, syscall.Mount("", c.Dir, "", syscall.MS_SHARED, ""))
 	c.AddConsul(t, cluster.ConsulConfig{Server: true})
-	c.AddConsul(t, cluster.ConsulConfig{})
+	grpcPort := cluster.FreePort(t)
+	c.AddConsul(t, cluster.ConsulConfig{HCL: fmt.Sprintf("ports { grpc = %d }", grpcPort)})
 	c.AddNomad(t, cluster.NomadConfig{Server: true})
 	c.ConsulAgent.WaitReady(t)
 	c.Server.WaitReady(t)
-	return &arena{Cluster: c, bench: b, clients: map[string]*cluster.NomadAgent{}, metrics: map[string]string{}}
+	return &arena{Cluster: c, bench: b, grpcPort: grpcPort, clients: map[string]*cluster.NomadAgent{}, metrics: map[string]string{}}
 }
 
 func (b *bench) arenaFor(t cluster.TB, contenders ...contender) *arena {
 	a := b.newArena(t)
 	for _, c := range contenders {
-		if a.clients[c.issuer] == nil {
-			a.addClient(t, c.issuer, cluster.NomadConfig{HCL: c.clientHCL})
+		if a.clients[c.client()] == nil {
+			a.addClient(t, c, cluster.NomadConfig{})
 		}
 	}
 	return a
 }
 
-func (a *arena) addClient(t cluster.TB, issuer string, settings cluster.NomadConfig) {
-	a.metrics[issuer] = fmt.Sprint("127.0.0.1:", cluster.FreePort(t))
+func (a *arena) addClient(t cluster.TB, c contender, settings cluster.NomadConfig) {
+	name := c.client()
+	a.metrics[name] = fmt.Sprint("127.0.0.1:", cluster.FreePort(t))
 	// In memory, as the default under /run is. The cluster unmounts it.
-	stateDir := filepath.Join(a.Dir, "state-"+issuer)
+	stateDir := filepath.Join(a.Dir, "state-"+name)
 	testkit.Must(t, os.Mkdir(stateDir, 0o700))
 	testkit.Must(t, syscall.Mount("tmpfs", stateDir, "tmpfs", 0, "mode=0700"))
+	settings.HCL += c.clientHCL
 	settings.Plugin += fmt.Sprintf(`
 		state_dir       = %q
 		issuer          = %q
 		rotation_window = "0s"
-		metrics_address = %q`, stateDir, issuer, a.metrics[issuer])
-	a.clients[issuer] = a.AddNomad(t, settings)
-	a.clients[issuer].WaitReady(t)
+		metrics_address = %q`, stateDir, c.issuer, a.metrics[name])
+	if c.released {
+		settings.PluginBinary = cluster.FirstRelease(t)
+	}
+	a.clients[name] = a.AddNomad(t, settings)
+	a.clients[name].WaitReady(t)
 }
 
 // batch is one job whose tasks have all started.
@@ -76,7 +84,7 @@ type batch struct {
 
 func (a *arena) launch(t cluster.TB, c contender, count int) batch {
 	a.bench.jobs++
-	job := a.Run(t, c.job(fmt.Sprint("job", a.bench.jobs), a.clients[c.issuer].Name, count, !a.noLogs))
+	job := a.Run(t, c.job(fmt.Sprint("job", a.bench.jobs), a.clients[c.client()].Name, count, !a.noLogs))
 
 	// The summary is cheap, and a blocking query takes no time from the start.
 	query := &nomad.QueryOptions{WaitTime: 10 * time.Second}

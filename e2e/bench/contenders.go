@@ -10,8 +10,12 @@ type contender struct {
 	name string
 	// issuer is the plugin's on the client that runs it.
 	issuer string
+	// released runs the first release's plugin, on a client of its own.
+	released bool
 	// clientHCL is added to that client's configuration.
 	clientHCL string
+	// group is added to the group block.
+	group string
 	// task is the body of the task block. Each allocation of a job gets a
 	// service of its own: @JOB@, a hyphen and its index.
 	task string
@@ -51,6 +55,10 @@ var (
 	leafPolled  = leaf("leaf, with statistics", "servers", leafTask, "telemetry { publish_allocation_metrics = true }")
 	leafFiles   = leaf("leaf, no command", "servers", "driver = \"leaf\"\nconfig {"+leafService+"\n}", "")
 
+	releaseAgent   = leafAgent.asReleased()
+	releaseServers = leafServers.asReleased()
+	releasePolled  = leafPolled.asReleased()
+
 	rawExec        = contender{name: "raw_exec", issuer: "agent", task: rawExecTask}
 	threeTemplates = contender{name: "three templates", issuer: "agent", certFile: "cert.pem", keyFile: "key.pem", task: rawExecTask +
 		template("cert.pem", withLeaf+"{{ .CertPEM }}{{ end }}", "") +
@@ -63,11 +71,24 @@ var (
 	bothIssuers = []contender{leafAgent, leafServers}
 	field       = []contender{leafAgent, leafServers, rawExec, threeTemplates, tunedTemplate}
 	// everyone is in the order of the report.
-	everyone = []contender{leafAgent, leafServers, leafAlone, leafPolled, leafFiles, rawExec, threeTemplates, tunedTemplate}
+	everyone = []contender{leafAgent, leafServers, leafAlone, leafPolled, leafFiles, releaseAgent, releaseServers, releasePolled, rawExec, threeTemplates, tunedTemplate}
 )
 
 func leaf(name, issuer, task, clientHCL string) contender {
 	return contender{name: name, issuer: issuer, clientHCL: clientHCL, task: task, certFile: "tls/cert.pem", keyFile: "tls/key.pem"}
+}
+
+func (c contender) asReleased() contender {
+	c.name, c.released = strings.Replace(c.name, "leaf", "first release", 1), true
+	return c
+}
+
+// client names the Nomad client that runs it.
+func (c contender) client() string {
+	if c.released {
+		return c.issuer + "-released"
+	}
+	return c.issuer
 }
 
 func template(file, text, settings string) string {
@@ -92,6 +113,7 @@ func (c contender) job(id, node string, count int, logs bool) string {
 		update { max_parallel = 0 }
 		group "g" {
 			count = %d
+			%s
 			ephemeral_disk { size = 10 }
 			restart { attempts = 0 }
 			reschedule {
@@ -111,5 +133,5 @@ func (c contender) job(id, node string, count int, logs bool) string {
 				}
 			}
 		}
-	}`, node, count, c.task, !logs), "@JOB@", id)
+	}`, node, count, c.group, c.task, !logs), "@JOB@", id)
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"os/exec"
 	"regexp"
 	"strconv"
 	"strings"
@@ -14,7 +13,6 @@ import (
 	consul "github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/footprint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/meshtest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -22,8 +20,6 @@ import (
 const httpConnections = 32
 
 var (
-	haproxy = contender{name: "HAProxy"}
-
 	// HAProxy's time divided by 0.6 is 0.6 of its requests a second.
 	getTime     = measure{fmt.Sprintf("Time for each GET through both proxies, on %d connections", httpConnections), "µs", []goal{{[]contender{leafProxy}, haproxy.name, 1 / 0.6}}}
 	postTime    = measure{"The same for each POST of 512 bytes", "µs", nil}
@@ -33,17 +29,13 @@ var (
 	wrkFailures = regexp.MustCompile(`(Non-2xx|Socket errors).*`)
 )
 
-// http has a rule by path in force at each contender's inbound side.
+// http has a rule by path in force at each contender's inbound side but Envoy's, which gets its rules from Consul itself.
 func (b *bench) http(t cluster.TB) {
-	for _, program := range []string{"wrk", "haproxy"} {
-		if _, err := exec.LookPath(program); err != nil {
-			t.Fatalf("the http scenario needs %s: install it, or leave the scenario out with -only", program)
-		}
-	}
+	need(t, "wrk", "haproxy")
 	a := b.newArena(t)
 	link := cluster.NewHTTPProxy(t, a.ConsulAgent.HTTPAddr)
 	link.Intercept(withPermissions)
-	a.addClient(t, "servers", cluster.NomadConfig{Plugin: fmt.Sprintf("consul { address = %q }", link.Addr)})
+	a.addClient(t, leafServers, cluster.NomadConfig{Plugin: fmt.Sprintf("consul { address = %q }", link.Addr)})
 	defaults := a.WriteFile(t, "defaults.json", `{"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "http"}}`)
 	testkit.Must(t, a.ConsulAgent.Command(t, cluster.ConsulBinary(t), "config", "write", defaults).Run())
 	post := a.WriteFile(t, "post.lua", `wrk.method = "POST"; wrk.body = string.rep("x", 512)`)
@@ -53,12 +45,12 @@ func (b *bench) http(t cluster.TB) {
 		fmt.Fprint(w, body)
 	})
 
-	b.interleave([]contender{leafProxy, haproxy, noProxy}, func(c contender) {
+	b.interleave(withEnvoy(leafProxy, haproxy, noProxy), func(c contender) {
 		within(t, func(t cluster.TB) {
-			pair := a.startPair(t, c, program.Addr().String())
+			pair := a.startPair(t, c, pairSpec{program: program.Addr().String(), memory: smallProxy, http: true})
 			client := pair.dial.HTTP(t, false)
 			cluster.Eventually(t, "the rule to be in force at "+c.name, func() error {
-				if allowed, denied := client.Do("GET /api/a"), client.Do("GET /admin"); allowed.Body != body || c.name != noProxy.name && denied.Status != http.StatusForbidden {
+				if allowed, denied := client.Do("GET /api/a"), client.Do("GET /admin"); allowed.Body != body || c != noProxy && c != envoy && denied.Status != http.StatusForbidden {
 					return errors.New(allowed.String() + " and " + denied.String())
 				}
 				return nil
@@ -67,7 +59,7 @@ func (b *bench) http(t cluster.TB) {
 			a.wrk(t, getTime, c, pair, fmt.Sprint("-c", httpConnections))
 			a.wrk(t, postTime, c, pair, fmt.Sprint("-c", httpConnections), "-s", post)
 			if pair.inbound != nil {
-				a.recordMemory(t, httpMemory, c, pair)
+				b.report.add(t, httpMemory, c.name, a.memory(t, pair))
 			}
 		})
 	})
@@ -97,26 +89,4 @@ func (a *arena) wrk(t cluster.TB, m measure, c contender, pair proxyPair, flags 
 	perSecond, err := strconv.ParseFloat(string(rate[1]), 64)
 	testkit.Must(t, err)
 	a.bench.report.add(t, m, c.name, 1e6/perSecond)
-}
-
-// startHAProxies runs a pair with Consul's certificates, and recognises the inbound one.
-// Like ours at 32 MB each has one thread, keeps its connections alive, and names the caller.
-func (a *arena) startHAProxies(t cluster.TB, service, program string, in, out int) func(footprint.Process) bool {
-	roots := a.WriteFile(t, "roots.pem", a.Roots(t).Roots[0].RootCertPEM)
-	run := func(name, config string) *cluster.Process {
-		leaf, _, err := a.Consul.Agent().ConnectCALeaf(name, nil)
-		testkit.Must(t, err)
-		secure := fmt.Sprintf("ssl crt %s ca-file %s verify required", a.WriteFile(t, name+".pem", leaf.CertPEM+"\n"+leaf.PrivateKeyPEM), roots)
-		const head = "global\nnbthread 1\nmaxconn 336\nlisten mesh\nmode http\nhttp-reuse always\ntimeout connect 5s\ntimeout client 1m\ntimeout server 1m\n"
-		file := a.WriteFile(t, service+name+".cfg", head+strings.ReplaceAll(config, "@SSL@", secure)+"\n")
-		process := a.Spawn(t, "haproxy-"+service+name, cluster.Host{}, "haproxy", "-db", "-f", file)
-		t.Cleanup(func() { process.Kill(t) })
-		return process
-	}
-	run("caller", fmt.Sprintf("bind 127.0.0.1:%d\nserver s 127.0.0.1:%d @SSL@", out, in))
-	inbound := run(service, fmt.Sprintf(`bind 127.0.0.1:%d @SSL@
-		http-request deny unless { ssl_c_s_dn(CN) -m beg caller. } { path_beg /api/ }
-		http-request set-header x-forwarded-client-cert %%[ssl_c_s_dn]
-		server s %s`, in, program))
-	return func(p footprint.Process) bool { return p.PID == inbound.PID() }
 }

@@ -1,5 +1,5 @@
 // Command bench measures the driver beside raw_exec, template blocks, Consul's built-in
-// proxy and HAProxy, on real agents and in one run. docs/performance.md describes the
+// proxy, HAProxy and its own first release, on real agents and in one run. docs/performance.md describes the
 // method. A missed goal is reported, and is not a failure.
 package main
 
@@ -29,7 +29,9 @@ var scenarios = []scenario{
 	{"rotation", 3, (*bench).rotation},
 	{"scale", 1, (*bench).scale},
 	{"proxy", 5, (*bench).proxy},
+	{"connections", 3, (*bench).connections},
 	{"http", 5, (*bench).http},
+	{"deny", 7, (*bench).deny},
 }
 
 type bench struct {

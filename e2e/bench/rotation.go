@@ -67,11 +67,11 @@ func (b *bench) tappedArena(t cluster.TB) (*arena, *tap) {
 		next.ServeHTTP(w, r)
 	})
 	agent := replies.before(t, uncompressed.Addr)
-	a.addClient(t, "agent", cluster.NomadConfig{
+	a.addClient(t, leafAgent, cluster.NomadConfig{
 		HCL:    fmt.Sprintf("consul { address = %q }", agent),
 		Plugin: fmt.Sprintf("consul { address = %q }", agent),
 	})
-	a.addClient(t, "servers", cluster.NomadConfig{
+	a.addClient(t, leafServers, cluster.NomadConfig{
 		Plugin: fmt.Sprintf("consul { servers = [%q] }", replies.before(t, a.ConsulServers[0].RPCAddr)),
 	})
 	return a, replies

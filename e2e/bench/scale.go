@@ -56,7 +56,7 @@ func memoryPerTask(when string) measure {
 // driverMemory returns the private MiB of the plugin and its shims, or of
 // raw_exec's executors. Nomad's log collector is the same under any driver.
 func (a *arena) driverMemory(t cluster.TB, c contender) (total float64) {
-	processes := footprint.Driver(t, a.Cluster, a.clients[c.issuer])
+	processes := footprint.Driver(t, a.Cluster, a.clients[c.client()])
 	if !c.isLeaf() {
 		processes = slices.DeleteFunc(footprint.All(t, a.Cluster), func(p footprint.Process) bool {
 			return len(p.Args) < 2 || p.Args[1] != "executor"
@@ -69,7 +69,7 @@ func (a *arena) driverMemory(t cluster.TB, c contender) (total float64) {
 }
 
 func (b *bench) scale(t cluster.TB) {
-	b.interleave([]contender{leafAgent, leafServers, leafPolled, leafFiles, threeTemplates}, func(c contender) {
+	b.interleave([]contender{leafAgent, leafServers, leafPolled, leafFiles, releasePolled, threeTemplates}, func(c contender) {
 		within(t, func(t cluster.TB) {
 			a := b.arenaFor(t, c)
 			a.noLogs = true
@@ -85,6 +85,7 @@ func (b *bench) scale(t cluster.TB) {
 // fill adds tasks to one node in steps, and measures after each.
 func (a *arena) fill(t cluster.TB, c contender) (tasks []*cluster.Task) {
 	report, empty, emptyKernel := a.bench.report, a.driverMemory(t, c), kernelMemory(t)
+	var perTask []float64
 	for _, total := range []int{10, 50, 100, a.bench.scaleTasks} {
 		if total <= len(tasks) || total > a.bench.scaleTasks || !c.isLeaf() && total > mostTemplateTasks {
 			continue
@@ -96,12 +97,16 @@ func (a *arena) fill(t cluster.TB, c contender) (tasks []*cluster.Task) {
 		when := fmt.Sprintf("%d on the node", total)
 		report.add(t, measure{"Connections to Consul, tasks: " + when, "", []goal{{bothIssuers, "", 10}}}, c.name, a.connections(t, c))
 		if total >= min(50, a.bench.scaleTasks) {
-			report.add(t, measure{title: "Time for each task added, logs disabled, up to " + when, unit: "ms"},
-				c.name, milliseconds(added.took)/float64(len(added.tasks)))
+			perTask = append(perTask, milliseconds(added.took)/float64(len(added.tasks)))
+			report.add(t, measure{title: "Time for each task added, logs disabled, up to " + when, unit: "ms"}, c.name, perTask[len(perTask)-1])
 			report.add(t, memoryPerTask(when), c.name, (a.driverMemory(t, c)-empty)/float64(total))
 			report.add(t, measure{title: "Kernel memory for each task, Nomad's share included, " + when, unit: "MiB"},
 				c.name, (kernelMemory(t)-emptyKernel)/float64(total))
 		}
+	}
+	if len(perTask) > 1 {
+		growth := measure{fmt.Sprintf("Time for each task added, up to %d against up to 50", len(tasks)), "times", []goal{{bothIssuers, "", 1.2}}}
+		report.add(t, growth, c.name, perTask[len(perTask)-1]/perTask[0])
 	}
 	return tasks
 }
@@ -118,9 +123,9 @@ func kernelMemory(t cluster.TB) float64 {
 
 // connections counts those of the plugin, or for templates of Nomad's client.
 func (a *arena) connections(t cluster.TB, c contender) (count float64) {
-	pid := a.clients[c.issuer].PID()
+	pid := a.clients[c.client()].PID()
 	if c.isLeaf() {
-		pid = a.clients[c.issuer].PluginPID(t)
+		pid = a.clients[c.client()].PluginPID(t)
 	}
 	ports, _, err := read(t, pid).Descriptors()
 	testkit.Must(t, err)
@@ -140,7 +145,7 @@ func read(t cluster.TB, pid int) footprint.Process {
 }
 
 func (a *arena) measureIdle(t cluster.TB, c contender, tasks int) {
-	pid := a.clients[c.issuer].PluginPID(t)
+	pid := a.clients[c.client()].PluginPID(t)
 	before := read(t, pid)
 	time.Sleep(idleSpan)
 	after := read(t, pid)
@@ -148,7 +153,7 @@ func (a *arena) measureIdle(t cluster.TB, c contender, tasks int) {
 	leaves := []contender{leafAgent, leafServers, leafFiles}
 	a.bench.report.add(t, measure{fmt.Sprintf("Resident memory of the idle plugin, %d tasks", tasks), "MiB", []goal{{leaves, "", 64}}},
 		c.name, float64(after.Resident)/footprint.MiB)
-	a.bench.report.add(t, measure{fmt.Sprintf("Share of a core used by the idle plugin, %d tasks", tasks), "%", []goal{{leaves, "", 1}}},
+	a.bench.report.add(t, measure{fmt.Sprintf("Share of a core used by the idle plugin, %d tasks", tasks), "%", []goal{{leaves, "", 1}, {[]contender{leafPolled}, releasePolled.name, 0.4}}},
 		c.name, 100*(after.CPUSeconds-before.CPUSeconds)/idleSpan.Seconds())
 }
 

@@ -19,25 +19,29 @@ func (b *bench) start(t cluster.TB) {
 		{bothIssuers, threeTemplates.name, 0.45},
 		{bothIssuers, rawExec.name, 0.75},
 	}}
-	a := b.arenaFor(t, field...)
-	for _, c := range field {
+	starters := append([]contender{releaseAgent, releaseServers}, field...)
+	a := b.arenaFor(t, starters...)
+	for _, c := range starters {
 		a.launch(t, c, 1).job.Stop(t) // unmeasured: a client's first start also fills caches
 	}
-	inDriver := measure{title: "Of that start, the time inside the driver, Consul's signing included", unit: "ms"}
-	b.interleave(field, func(c contender) {
-		before := a.secondsInStarts(t, c.issuer)
+	inDriver := measure{"Of that start, the time inside the driver, Consul's signing included", "ms", []goal{
+		{[]contender{leafAgent}, releaseAgent.name, 0.5},
+		{[]contender{leafServers}, releaseServers.name, 0.5},
+	}}
+	b.interleave(starters, func(c contender) {
+		before := a.secondsInStarts(t, c)
 		started := a.launch(t, c, 1)
 		b.report.add(t, oneTask, c.name, milliseconds(started.took))
 		if c.isLeaf() {
-			b.report.add(t, inDriver, c.name, 1000*(a.secondsInStarts(t, c.issuer)-before))
+			b.report.add(t, inDriver, c.name, 1000*(a.secondsInStarts(t, c)-before))
 		}
 		started.job.Stop(t)
 	})
 }
 
 // secondsInStarts returns the plugin's own total for its starts so far.
-func (a *arena) secondsInStarts(t cluster.TB, issuer string) (seconds float64) {
-	response, err := http.Get("http://" + a.metrics[issuer] + "/metrics")
+func (a *arena) secondsInStarts(t cluster.TB, c contender) (seconds float64) {
+	response, err := http.Get("http://" + a.metrics[c.client()] + "/metrics")
 	testkit.Must(t, err)
 	defer response.Body.Close()
 	page, err := io.ReadAll(response.Body)

@@ -29,7 +29,7 @@ const stickyJob = `job "sticky" {
 // The release left no marker of a sticky disk's owner.
 func TestStickyDiskFromTheReleaseIsKept(t *testing.T) {
 	testkit.NeedRoot(t, "for dynamic users")
-	release := releaseBinary(t)
+	release := cluster.FirstRelease(t)
 	c := cluster.Start(t, cluster.Config{Client: cluster.NomadConfig{PluginBinary: release}})
 	job := c.Run(t, fmt.Sprintf(stickyJob, 1))
 	old := job.Task(t, "sticky")

@@ -58,7 +58,7 @@ func (f *fleet) waitForBuild(t *testing.T, binary string) {
 	for _, client := range f.Clients {
 		client.WaitReady(t)
 		cluster.Eventually(t, client.Name+" to show its build", func() error {
-			if version := client.Node(t).Attributes["driver.leaf.version"]; (version == releaseVersion) != (binary == f.release) {
+			if version := client.Node(t).Attributes["driver.leaf.version"]; (version == cluster.FirstReleaseVersion) != (binary == f.release) {
 				return fmt.Errorf("it shows %q", version)
 			}
 			return nil
@@ -184,9 +184,11 @@ func (f *fleet) command(t *testing.T, client *cluster.NomadAgent, binary string,
 	t.Helper()
 	cmd := client.Command(t, append([]string{binary}, args...)...)
 	cmd.Env = client.Env
-	out, err := output(cmd)
+	var stderr strings.Builder
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
 	if err != nil {
-		t.Fatalf("%s on %s: %v\n%s", args[0], client.Name, err, out)
+		t.Fatalf("%s on %s: %v\n%s%s", args[0], client.Name, err, out, &stderr)
 	}
 	return out
 }

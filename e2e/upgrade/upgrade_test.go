@@ -16,7 +16,7 @@ func TestMain(m *testing.M) { cluster.Main(m) }
 // must be exactly what that step calls for.
 func TestUpgradeFromTheReleaseAndRollBack(t *testing.T) {
 	testkit.NeedRoot(t, "delivery to a sibling mounts a tmpfs")
-	release := releaseBinary(t)
+	release := cluster.FirstRelease(t)
 	f := startFleet(t, release)
 	current, began := f.PluginBinary(t), time.Now()
 	step := func(text string) { t.Logf("%3.0f s: %s", time.Since(began).Seconds(), text) }

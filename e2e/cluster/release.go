@@ -1,4 +1,4 @@
-package upgrade
+package cluster
 
 import (
 	"bytes"
@@ -7,35 +7,35 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
-	"testing"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 const (
 	releaseCommit = "a75ec8a8ee6857ee76b6d11f579aa98bc287d137"
-	// releaseVersion is stamped into that build, so that a node shows which one it runs.
-	releaseVersion = "0.0.1"
-
-	repository = "../.."
+	// FirstReleaseVersion is stamped into that build, so that a node shows which one it runs.
+	FirstReleaseVersion = "0.0.1"
 )
 
-// releaseBinary builds the first release from the repository's history, and
+// FirstRelease builds the plugin's first release from the repository's history, and
 // keeps it under bin/ for later runs.
-func releaseBinary(t *testing.T) string {
+func FirstRelease(t TB) string {
 	t.Helper()
-	binary, err := filepath.Abs(filepath.Join(repository, "bin", "release-"+releaseCommit[:7], "nomad-driver-leaf"))
+	goMod, err := output(exec.Command("go", "env", "GOMOD"))
 	testkit.Must(t, err)
+	repository := filepath.Dir(string(goMod))
+	binary := filepath.Join(repository, "bin", "release-"+releaseCommit[:7], pluginName)
 	if _, err := os.Stat(binary); err == nil {
 		return binary
 	}
-	source := t.TempDir()
+	source, err := os.MkdirTemp("", "release")
+	testkit.Must(t, err)
+	defer os.RemoveAll(source)
 	testkit.Must(t, exportRelease(repository, source))
 	// Renamed into place, so that an interrupted build is never taken for a whole one.
 	partial := fmt.Sprint(binary, ".", os.Getpid())
-	build := exec.CommandContext(t.Context(), "go", "build", "-trimpath", "-buildvcs=false", "-o", partial,
-		"-ldflags", "-s -w -X github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version.version="+releaseVersion, // its path in that commit
+	build := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-o", partial,
+		"-ldflags", "-s -w -X github.com/nomad-driver-leaf/nomad-driver-leaf/internal/version.version="+FirstReleaseVersion, // its path in that commit
 		"./cmd/nomad-driver-leaf")
 	build.Dir, build.Env = source, append(os.Environ(), "CGO_ENABLED=0", "GOWORK=off")
 	_, err = output(build)
@@ -48,11 +48,11 @@ func releaseBinary(t *testing.T) string {
 func exportRelease(clone, dir string) error {
 	archive, err := output(exec.Command("git", "-C", clone, "archive", releaseCommit))
 	if err != nil {
-		fix := "run the test in a git clone that has the project's history"
+		fix := "use a git clone that has the project's history"
 		if shallow, _ := output(exec.Command("git", "-C", clone, "rev-parse", "--is-shallow-repository")); bytes.HasPrefix(shallow, []byte("true")) {
 			fix = "this clone is shallow, so run git fetch --unshallow"
 		}
-		return fmt.Errorf("the upgrade test builds commit %.7s, which it cannot read: %w; %s", releaseCommit, err, fix)
+		return fmt.Errorf("read the first release, commit %.7s: %w; %s", releaseCommit, err, fix)
 	}
 	unpack := exec.Command("tar", "-x", "-f", "-", "-C", dir)
 	unpack.Stdin = bytes.NewReader(archive)
@@ -67,22 +67,4 @@ func output(cmd *exec.Cmd) ([]byte, error) {
 		err = fmt.Errorf("%s: %w: %s", cmd.Args[0], err, bytes.TrimSpace(exit.Stderr))
 	}
 	return out, err
-}
-
-func TestReleaseBuildsFromHistory(t *testing.T) {
-	out, err := output(exec.Command(releaseBinary(t), "version"))
-	if err != nil || !strings.Contains(string(out), releaseVersion) {
-		t.Errorf("version printed %q (%v), want %s", out, err, releaseVersion)
-	}
-}
-
-func TestShallowCloneIsToldWhatToDo(t *testing.T) {
-	origin, err := filepath.Abs(repository)
-	testkit.Must(t, err)
-	clone := t.TempDir()
-	_, err = output(exec.Command("git", "clone", "--quiet", "--bare", "--depth=1", "file://"+origin, clone))
-	testkit.Must(t, err)
-	if err := exportRelease(clone, t.TempDir()); err == nil || !strings.Contains(err.Error(), "git fetch --unshallow") {
-		t.Errorf("got %v, want advice on a shallow clone", err)
-	}
 }
