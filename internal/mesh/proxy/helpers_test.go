@@ -148,7 +148,7 @@ func hear(dial meshtest.Dialer) ([]byte, error) {
 func (p pair) awaitIdle() {
 	p.client.t.Helper()
 	until(p.client.t, "both proxies to free the connection", func() bool {
-		return p.client.open.Load()+p.service.open.Load()+p.client.buffers.lent.Load()+p.service.buffers.lent.Load() == 0
+		return p.client.open.Load()+p.service.open.Load()+p.client.buffers.lent()+p.service.buffers.lent() == 0
 	})
 }
 

@@ -30,7 +30,8 @@ type limits struct {
 	connections          int
 	// waiting is how many callers may be yet to start a handshake.
 	waiting, handshakes int
-	largeBuffers        int
+	// bufferMemory is for the relays' buffers, apart from small ones.
+	bufferMemory int64
 	// requests is how many HTTP requests may be under way, and window the bytes that one
 	// HTTP/2 stream may have waiting in each direction.
 	requests, window int
@@ -50,7 +51,7 @@ func limitsFor(memory int64, socketsCharged bool, descriptors uint64) limits {
 		goMemory:         memory*3/4 + untouched,
 		liveMemory:       max(memory*5/8-untouched, 4<<20),
 		connections:      max(smallConnections+int(min(extra/connectionMemory, extra/connectionMemory/2)), 16),
-		largeBuffers:     max(int(memory/32/largeBuffer), 4),
+		bufferMemory:     memory / 24,
 		handshakeTimeout: 10 * time.Second, halfClosedTimeout: 5 * time.Minute, switchTimeout: time.Minute,
 	}
 	// A connection takes two descriptors, and as many callers again may be waiting.

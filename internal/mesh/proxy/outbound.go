@@ -152,12 +152,12 @@ func (s *server) connect(ctx context.Context, attempt mesh.Attempt, timeout time
 	return secure, nil
 }
 
-// Read finds out whether the instance took the connection. Under TLS 1.3 it judges
+// readNow finds out whether the instance took the connection. Under TLS 1.3 it judges
 // our certificate after our handshake has ended, and intentions later still.
-func (o *outbound) Read(data []byte) (int, error) {
+func (o *outbound) readNow(data []byte) (int, error) {
 	for {
-		n, err := o.current.Load().Read(data)
-		if o.settled || !o.firstRead(n, err) {
+		n, err := o.current.Load().readNow(data)
+		if o.settled || errors.Is(err, syscall.EAGAIN) || !o.firstRead(n, err) {
 			return n, err
 		}
 	}
@@ -195,11 +195,10 @@ func (o *outbound) use() *secured {
 	return o.current.Load()
 }
 
-func (o *outbound) Write(data []byte) (int, error)    { return o.use().Write(data) }
-func (o *outbound) CloseWrite() error                 { return o.use().CloseWrite() }
-func (o *outbound) Close() error                      { return o.current.Load().Close() }
-func (o *outbound) SetReadDeadline(t time.Time) error { return o.current.Load().SetReadDeadline(t) }
-func (o *outbound) base() *socket                     { return o.current.Load().socket }
+func (o *outbound) Write(data []byte) (int, error) { return o.use().Write(data) }
+func (o *outbound) CloseWrite() error              { return o.use().CloseWrite() }
+func (o *outbound) Close() error                   { return o.current.Load().Close() }
+func (o *outbound) base() *socket                  { return o.current.Load().socket }
 
 func (o *outbound) abort() {
 	o.aborted.Store(true)

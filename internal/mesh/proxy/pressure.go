@@ -154,7 +154,7 @@ func (p *pressure) free(excess int64) {
 	}
 	slices.SortFunc(carriers, func(a, b carrier) int { return cmp.Compare(held[b], held[a]) })
 	for _, c := range carriers {
-		if excess <= 0 || held[c] < 2*largeBuffer {
+		if excess <= 0 || held[c] < 2*recordSize {
 			return
 		}
 		for _, k := range c.sockets() {

@@ -1,75 +1,23 @@
 package proxy
 
 import (
-	"crypto/tls"
 	"errors"
 	"io"
-	"os"
-	"sync"
 	"sync/atomic"
 	"time"
-)
 
-const (
-	// Each direction has a small buffer, and borrows a large one while it is busy.
-	smallBuffer = 2 << 10
-	// largeBuffer makes records that a peer's crypto/tls reads into 16 KiB, and not 32.
-	largeBuffer = 15 << 10
-	loanTime    = time.Second
+	"golang.org/x/sys/unix"
 )
 
 // stream is one side of a relay.
 type stream interface {
-	io.ReadWriteCloser
+	io.WriteCloser
 	CloseWrite() error
-	SetReadDeadline(time.Time) error
+	// readNow returns EAGAIN where Read would wait.
+	readNow([]byte) (int, error)
 	abort()
 	// base returns the socket beneath it.
 	base() *socket
-}
-
-// secured is a stream with TLS.
-type secured struct {
-	*tls.Conn
-
-	socket *socket
-}
-
-func (s secured) handshake() error {
-	s.socket.records = &recordReader{}
-	err := s.Handshake()
-	s.socket.records.established, s.socket.records.total = true, 0
-	return err
-}
-
-func (s secured) Close() error  { return s.socket.Close() } // CloseWrite has told the peer
-func (s secured) base() *socket { return s.socket }
-func (s secured) abort()        { s.socket.abort() }
-
-// buffers lends a bounded number of large buffers.
-type buffers struct {
-	limit int64
-	lent  atomic.Int64
-	pool  sync.Pool
-}
-
-// borrow returns nil if all are lent.
-func (b *buffers) borrow() *[largeBuffer]byte {
-	if b.lent.Add(1) > b.limit {
-		b.lent.Add(-1)
-		return nil
-	}
-	if buffer, ok := b.pool.Get().(*[largeBuffer]byte); ok {
-		return buffer
-	}
-	return new([largeBuffer]byte)
-}
-
-func (b *buffers) giveBack(buffer *[largeBuffer]byte) {
-	if buffer != nil {
-		b.pool.Put(buffer)
-		b.lent.Add(-1)
-	}
 }
 
 // relay joins two streams until both directions have ended.
@@ -143,35 +91,36 @@ func (r *relay) forward(to, from stream, count *atomic.Uint64) {
 	r.done()
 }
 
+// copy holds a buffer only while it has data to pass on.
 func (r *relay) copy(to, from stream, count *atomic.Uint64) (readErr, writeErr error) {
-	small := make([]byte, smallBuffer)
-	var large *[largeBuffer]byte
-	defer func() { r.server.buffers.giveBack(large) }()
-	for buffer := small; ; {
-		n, err := from.Read(buffer)
-		if n > 0 {
+	for full := false; ; {
+		buffer := r.server.buffers.borrow(full)
+		n, err := fill(from, buffer.data)
+		if full = n == len(buffer.data); n > 0 {
 			r.server.pressure.notice()
-			if _, err := to.Write(buffer[:n]); err != nil {
-				return nil, err
-			}
-			count.Add(uint64(n))
-			if timer := r.silence.Load(); timer != nil {
-				timer.Reset(r.server.limits.halfClosedTimeout)
-			}
+			_, writeErr = to.Write(buffer.data[:n])
 		}
-		// Setting a deadline fails only for a closed socket, which the next read reports.
-		switch {
-		case large != nil && errors.Is(err, os.ErrDeadlineExceeded):
-			r.server.buffers.giveBack(large)
-			large, buffer = nil, small
-			_ = from.SetReadDeadline(time.Time{})
-		case err != nil:
+		if buffer.giveBack(); writeErr != nil {
+			return nil, writeErr
+		}
+		count.Add(uint64(n))
+		if timer := r.silence.Load(); timer != nil && n > 0 {
+			timer.Reset(r.server.limits.halfClosedTimeout)
+		}
+		if err != nil && !errors.Is(err, unix.EAGAIN) {
 			return err, nil
-		case large == nil && n == len(small):
-			if large = r.server.buffers.borrow(); large != nil {
-				buffer = large[:]
-				_ = from.SetReadDeadline(time.Now().Add(loanTime))
-			}
+		}
+		// After a full buffer, crypto/tls may hold more than the socket shows.
+		if !full {
+			from.base().awaitData()
 		}
 	}
+}
+
+// fill reads on for as long as whole records arrive.
+func fill(from stream, buffer []byte) (total int, err error) {
+	for n := recordSize; n >= recordSize && total < len(buffer) && err == nil; total += n {
+		n, err = from.readNow(buffer[total:])
+	}
+	return total, err
 }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -31,8 +32,8 @@ func send(conn *net.TCPConn, data []byte) error {
 
 func TestStreamsArriveWholeInBothDirections(t *testing.T) {
 	t.Parallel()
-	for _, buffers := range []int{0, 8} {
-		p := newPair(t, func(conn net.Conn) { _, _ = io.Copy(conn, conn) }, func(l *limits) { l.largeBuffers = buffers })
+	for _, memory := range []int64{0, 8 * recordSize, 8 * bulkBuffer} {
+		p := newPair(t, func(conn net.Conn) { _, _ = io.Copy(conn, conn) }, func(l *limits) { l.bufferMemory = memory })
 		conn, data := p.connect(), noise(4<<20)
 		go send(conn, data) //nolint:errcheck // the reply shows a failure
 		if reply, err := io.ReadAll(conn); err != nil || !bytes.Equal(reply, data) {
@@ -45,17 +46,26 @@ func TestStreamsArriveWholeInBothDirections(t *testing.T) {
 	}
 }
 
-func TestIdleConnectionGivesItsLargeBufferBackAndHasNoTimeout(t *testing.T) {
+func TestIdleConnectionHoldsNoBufferAndHasNoTimeout(t *testing.T) {
 	t.Parallel()
-	p := newPair(t, meshtest.Greet("db"), func(l *limits) { l.handshakeTimeout, l.halfClosedTimeout = loanTime, time.Millisecond })
+	const handshakeTimeout = time.Second
+	p := newPair(t, meshtest.Greet("db"), func(l *limits) { l.handshakeTimeout, l.halfClosedTimeout = handshakeTimeout, time.Millisecond })
 	conn := p.dial.Open(t)
 	for range 2 {
 		_, err := meshtest.Ask(conn, string(bytes.Repeat([]byte("x"), 20_000)))
 		testkit.Must(t, err)
-		until(t, "the buffers to come back", func() bool { return p.client.buffers.lent.Load()+p.service.buffers.lent.Load() == 0 })
+		until(t, "the buffers to come back", func() bool { return p.client.buffers.lent()+p.service.buffers.lent() == 0 })
+	}
+	testkit.Must(t, conn.SetReadDeadline(time.Now().Add(2*handshakeTimeout)))
+	if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Fatalf("a quiet connection ended with %v", err)
 	}
 	_, err := meshtest.Ask(conn, "still there")
 	testkit.Must(t, err)
+}
+
+func (b *buffers) lent() int64 {
+	return b.small.lent.Load() + b.record.lent.Load() + b.bulk.lent.Load()
 }
 
 func TestHalfClosedConnectionLastsWhileItIsNotSilent(t *testing.T) {

@@ -41,7 +41,7 @@ type server struct {
 	inbound    counters
 	exposed    exposer
 	httpClient func() *forward.Client
-	buffers    buffers
+	buffers    *buffers
 	pressure   *pressure
 	requests   requests
 	heap       heap
@@ -83,7 +83,7 @@ type acceptor interface {
 func newServer(limits limits, log io.Writer, dirs address.Dirs) *server {
 	s := &server{
 		limits: limits, log: newLogger(log), dirs: dirs, listeners: map[address.Address]*listener{},
-		gate: newGate(limits), drained: make(chan struct{}), buffers: buffers{limit: int64(limits.largeBuffers)},
+		gate: newGate(limits), drained: make(chan struct{}), buffers: newBuffers(limits),
 		turnedAway: crowd{limit: limits.handshakes, lifetime: strangerTimeout},
 		exposed:    exposer{crowd: crowd{limit: maxExposedConnections, lifetime: exposedLifetime}},
 	}

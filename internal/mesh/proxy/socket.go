@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"errors"
+	"io"
 	"net"
 	"syscall"
 	"time"
@@ -35,10 +36,14 @@ type socket struct {
 
 	// records is set for a socket that carries TLS.
 	records *recordReader
+	// impatient makes Read return EAGAIN in place of waiting. It belongs to the reader.
+	impatient bool
+	receiver  receiver
 }
 
 func (s *server) newSocket(conn net.Conn) *socket {
 	k := &socket{streamConn: conn.(streamConn)}
+	k.receiver.attach(k.streamConn)
 	// These only save memory, so a failure is no reason to drop the connection.
 	if _, isTCP := conn.(*net.TCPConn); isTCP {
 		jsonsock.WithDescriptor(k, func(fd int) { _ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent) })
@@ -50,10 +55,22 @@ func (s *server) newSocket(conn net.Conn) *socket {
 }
 
 func (k *socket) Read(data []byte) (int, error) {
-	if k.records != nil {
-		return k.records.read(k.streamConn, data)
+	var from io.Reader = k.streamConn
+	if k.impatient {
+		from = &k.receiver
 	}
-	return k.streamConn.Read(data)
+	if k.records != nil {
+		return k.records.read(from, data)
+	}
+	return from.Read(data)
+}
+
+func (k *socket) readNow(data []byte) (int, error) { return k.receiver.Read(data) }
+func (k *socket) awaitData()                       { k.receiver.await() }
+
+// cork holds back packets that are not full. A failure only costs speed.
+func (k *socket) cork(on int) {
+	jsonsock.WithDescriptor(k, func(fd int) { _ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_CORK, on) })
 }
 
 func (k *socket) base() *socket { return k }

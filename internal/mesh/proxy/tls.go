@@ -5,8 +5,10 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh"
@@ -22,6 +24,7 @@ const alpnHTTP1, alpnHTTP2 = "http/1.1", "h2"
 type credentials struct {
 	certificate     tls.Certificate
 	roots           *x509.CertPool
+	rootList        []*x509.Certificate
 	id, trustDomain string
 	settings        mesh.TLS
 
@@ -37,8 +40,11 @@ func parseCredentials(pem mesh.Credentials, settings mesh.TLS) (*credentials, er
 	if c.certificate, err = tls.X509KeyPair([]byte(pem.Chain), []byte(pem.Key)); err != nil {
 		return nil, fmt.Errorf("read the task's certificate: %w", err)
 	}
-	if !c.roots.AppendCertsFromPEM([]byte(pem.Roots)) {
-		return nil, errors.New("the snapshot has no roots")
+	if c.rootList, err = identity.ParseCertificates([]byte(pem.Roots)); err != nil {
+		return nil, fmt.Errorf("read the snapshot's roots: %w", err)
+	}
+	for _, root := range c.rootList {
+		c.roots.AddCert(root)
 	}
 	own, err := serviceID(c.certificate.Leaf)
 	if err != nil {
@@ -49,7 +55,7 @@ func parseCredentials(pem mesh.Credentials, settings mesh.TLS) (*credentials, er
 	c.server.Certificates, c.server.ClientAuth = []tls.Certificate{c.certificate}, tls.RequireAnyClientCert
 	// Unlike the other hooks, this one also runs for a resumed session.
 	c.server.VerifyConnection = func(state tls.ConnectionState) error {
-		_, err := c.verify(state.PeerCertificates, x509.ExtKeyUsageClientAuth)
+		_, err := c.verify(state, x509.ExtKeyUsageClientAuth)
 		return err
 	}
 	c.http1, c.http2 = c.offering(alpnHTTP1, alpnHTTP2), c.offering(alpnHTTP2, alpnHTTP1)
@@ -97,7 +103,7 @@ func (c *credentials) client(attempt mesh.Attempt, alpn []string) *tls.Config {
 	config.InsecureSkipVerify = true
 	want := attempt.Target.Identity
 	config.VerifyConnection = func(state tls.ConnectionState) error {
-		id, err := c.verify(state.PeerCertificates, x509.ExtKeyUsageServerAuth)
+		id, err := c.verify(state, x509.ExtKeyUsageServerAuth)
 		if err == nil && id.String() != want {
 			return fmt.Errorf("the server is %s, not %s", id, want)
 		}
@@ -107,7 +113,8 @@ func (c *credentials) client(attempt mesh.Attempt, alpn []string) *tls.Config {
 }
 
 // verify returns the service that a peer's chain names.
-func (c *credentials) verify(chain []*x509.Certificate, usage x509.ExtKeyUsage) (identity.ID, error) {
+func (c *credentials) verify(state tls.ConnectionState, usage x509.ExtKeyUsage) (identity.ID, error) {
+	chain := state.PeerCertificates
 	if len(chain) == 0 {
 		return identity.ID{}, errors.New("it sent no certificate")
 	}
@@ -117,6 +124,12 @@ func (c *credentials) verify(chain []*x509.Certificate, usage x509.ExtKeyUsage) 
 	}
 	if id.TrustDomain != c.trustDomain {
 		return id, fmt.Errorf("its certificate, for %s, is from another trust domain", id)
+	}
+	// A session's chain was verified against these same roots, so only time can have spoilt it.
+	now := time.Now()
+	outOfDate := func(cert *x509.Certificate) bool { return now.Before(cert.NotBefore) || now.After(cert.NotAfter) }
+	if state.DidResume && !slices.ContainsFunc(chain, outOfDate) && !slices.ContainsFunc(c.rootList, outOfDate) {
+		return id, nil
 	}
 	options := x509.VerifyOptions{Roots: c.roots, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{usage}}
 	for _, cert := range chain[1:] {
