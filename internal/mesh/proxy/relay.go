@@ -3,6 +3,8 @@ package proxy
 import (
 	"errors"
 	"io"
+	"runtime/debug"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -35,10 +37,18 @@ type relay struct {
 	silence atomic.Pointer[time.Timer]
 }
 
+// The collector lets garbage grow as large as the memory in use. With many connections that
+// is megabytes, and halving it costs little, since a relay makes next to none.
+const manyConnections = 128
+
+var collectSooner = sync.OnceFunc(func() { debug.SetGCPercent(50) })
+
 // relay returns at once, so that the stack that a handshake has grown is freed.
 func (s *server) relay(name string, plain, secure stream, c *counters, done func()) {
 	r := &relay{server: s, plain: plain, secure: secure, name: name, counters: c, done: done}
-	s.pressure.add(r)
+	if s.pressure.add(r); s.open.Load() > manyConnections {
+		collectSooner()
+	}
 	s.work.Go(func() { r.forward(secure, plain, &c.sent) })
 	s.work.Go(func() { r.forward(plain, secure, &c.received) })
 }
