@@ -101,7 +101,7 @@ func (spec TaskSpec) secretsDir() string {
 }
 
 // startProcess starts the task's proxy and its command, if it has either, under a new shim.
-func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user policy.User, bundle *identity.Bundle) error {
+func (d *Driver) startProcess(ctx context.Context, t *task, waiting *shim.Waiting, spec TaskSpec, user policy.User, bundle *identity.Bundle) error {
 	if !spec.Config.HasProcess() {
 		return nil
 	}
@@ -121,7 +121,7 @@ func (d *Driver) startProcess(ctx context.Context, t *task, spec TaskSpec, user 
 	}
 	maps.Copy(spec.Env, certdir.Env(spec.secretsDir(), bundle, spec.Config.PKCS12 != nil))
 	r := spec.Resources
-	process, err := shim.Start(ctx, t.slot.RunDir(t.id), shim.Spec{
+	process, err := waiting.Start(ctx, t.slot.RunDir(t.id), shim.Spec{
 		AllocID: spec.AllocID, Command: spec.Config.Command, Args: spec.Config.Args, Env: spec.Env, WorkDir: spec.Config.WorkDir,
 		StdoutPath: spec.StdoutPath, StderrPath: spec.StderrPath, DNS: (*sandbox.DNS)(spec.DNS), Event: t.event, Proxy: proxy,
 		Resources: cgroup.Resources{

@@ -11,6 +11,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/policy"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/account"
@@ -85,7 +86,14 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 		}
 	}()
 
-	// 5. Get a bundle, and write it for the task and its siblings.
+	// 5. Get a bundle, and write it for the task and its siblings. The shim loads meanwhile.
+	var waiting *shim.Waiting
+	if spec.Config.HasProcess() {
+		if waiting, err = shim.Fork(spec.AllocID, spec.Name); err != nil {
+			return Handle{}, err
+		}
+		defer waiting.Abandon()
+	}
 	bundle, err := d.obtainBundle(ctx, t, grant)
 	if err != nil {
 		return Handle{}, err
@@ -108,7 +116,7 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 
 	// 7 and 8. Get the proxy's first snapshot, and start the proxy and the process.
 	d.updateProxies(ctx, t)
-	if err := d.startProcess(ctx, t, spec, user, bundle); err != nil {
+	if err := d.startProcess(ctx, t, waiting, spec, user, bundle); err != nil {
 		return Handle{}, err
 	}
 	t.StartedAt = time.Now()

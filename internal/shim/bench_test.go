@@ -22,7 +22,7 @@ func BenchmarkStart(b *testing.B) {
 	}
 	for b.Loop() {
 		var p *Process
-		timed(&start, func() (err error) { p, err = Start(b.Context(), k.dir, k.spec); return err })
+		timed(&start, func() (err error) { p, err = forkAndStart(b.Context(), k.dir, k.spec); return err })
 		timed(&destroy, p.Destroy)
 		timed(&floor, exec.CommandContext(b.Context(), "/proc/self/exe", "probe", "exit").Run)
 	}

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
@@ -121,7 +122,7 @@ func probeStartLimited(args []string) error {
 	if err := unix.Setrlimit(resource, &unix.Rlimit{Cur: limit, Max: limit}); err != nil {
 		return err
 	}
-	switch _, err := Start(context.Background(), args[0], spec); {
+	switch _, err := forkAndStart(context.Background(), args[0], spec); {
 	case err == nil:
 		fmt.Println("started")
 	case errfix.IsJobError(err):
@@ -193,7 +194,9 @@ func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
 		k := newTask(t, idle)
 		change(k)
 		starts.Go(func() {
-			_, err := start(bounded(t), k.dir, k.spec, 8*time.Second)
+			waiting, err := Fork(k.spec.AllocID, k.spec.Task)
+			testkit.Must(t, err)
+			_, err = waiting.start(bounded(t), k.dir, k.spec, 8*time.Second)
 			if err == nil || errfix.IsJobError(err) || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "hung mount") {
 				t.Errorf("got %v, want the node's error with %q", err, want)
 			}
@@ -212,4 +215,21 @@ func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
 	}
 	testkit.Must(t, p.Signal(bounded(t), unix.SIGUSR1))
 	equal(t, "exit code", waitExit(t, p).Code, 23)
+}
+
+func forkAndStart(ctx context.Context, dir string, spec Spec) (*Process, error) {
+	waiting, err := Fork(spec.AllocID, spec.Task)
+	if err != nil {
+		return nil, err
+	}
+	return waiting.Start(ctx, dir, spec)
+}
+
+func TestAbandonedShimLeavesNoProcess(t *testing.T) {
+	waiting, err := Fork("alloc", "task")
+	testkit.Must(t, err)
+	waiting.Abandon()
+	if state := proc.StateOf(waiting.ref.PID, waiting.ref.StartTime); state != proc.Gone {
+		t.Errorf("its state is %d", state)
+	}
 }

@@ -105,7 +105,7 @@ func (k *task) collectLogs() {
 
 func (k *task) start() *Process {
 	k.t.Helper()
-	p, err := Start(bounded(k.t), k.dir, k.spec)
+	p, err := forkAndStart(bounded(k.t), k.dir, k.spec)
 	testkit.Must(k.t, err)
 	k.t.Cleanup(func() { testkit.Must(k.t, p.Destroy()) })
 	return p
@@ -156,7 +156,7 @@ func (k *task) requireNodeError(want ...string) {
 
 func (k *task) failToStart(want ...string) error {
 	k.t.Helper()
-	p, err := Start(bounded(k.t), k.dir, k.spec)
+	p, err := forkAndStart(bounded(k.t), k.dir, k.spec)
 	if err == nil {
 		k.t.Fatalf("the task started (%v), want an error with %q", p.Destroy(), want)
 	}

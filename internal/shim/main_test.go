@@ -89,7 +89,7 @@ func probe(action string, args []string) error {
 			return err
 		}
 		fmt.Println("starting")
-		if _, err := Start(context.Background(), args[0], spec); err != nil {
+		if _, err := forkAndStart(context.Background(), args[0], spec); err != nil {
 			return err
 		}
 		fmt.Println("started")

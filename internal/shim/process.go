@@ -233,11 +233,10 @@ func (p *Process) Usage() (cgroup.Usage, error) {
 	if hasCPU && hasMemory {
 		return u, nil
 	}
-	if p.ref.Dead() {
-		return cgroup.Usage{}, ErrNotRunning
-	}
 	shim, err := proc.ReadStat(p.ref.PID)
-	if err != nil {
+	if (err != nil || shim.Zombie || shim.StartTime != p.ref.StartTime) && p.ref.Dead() {
+		return cgroup.Usage{}, ErrNotRunning
+	} else if err != nil {
 		return cgroup.Usage{}, err
 	}
 	processes, err := p.ref.Processes()

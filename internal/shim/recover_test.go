@@ -162,7 +162,7 @@ func TestDamagedRefIsRefused(t *testing.T) {
 func TestStartReplacesWhatRunsFromItsDirectory(t *testing.T) {
 	t.Parallel()
 	k := newTask(t, detached+idle)
-	p, err := Start(bounded(t), k.dir, k.spec)
+	p, err := forkAndStart(bounded(t), k.dir, k.spec)
 	testkit.Must(t, err)
 	k.awaitSleepers(3)
 	p.Detach()

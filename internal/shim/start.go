@@ -25,19 +25,26 @@ import (
 // shutdown waits for it.
 const startTimeout = 30 * time.Second
 
-// Start runs a task's process under a new shim, which keeps its files in dir.
+// Waiting is a shim that has yet to be told what to run. It exits if we do.
+type Waiting struct {
+	// conn is nil once the shim has been used or abandoned.
+	conn *jsonsock.Conn
+	ref  Ref
+}
+
+// Start runs a task's process under the shim, which keeps its files in dir.
 // If it fails it leaves nothing behind. If the caller dies at any point,
 // Reap(dir) ends whatever had started:
 //
-//  1. The shim is started, and waits. It exits if we do.
-//  2. Its identity and its cgroups' names are written to dir.
-//  3. The cgroups are made.
-//  4. Only now is the shim told what to run.
-func Start(ctx context.Context, dir string, spec Spec) (*Process, error) {
-	return start(ctx, dir, spec, startTimeout)
+//  1. The shim's identity and its cgroups' names are written to dir.
+//  2. The cgroups are made.
+//  3. Only now is the shim told what to run.
+func (w *Waiting) Start(ctx context.Context, dir string, spec Spec) (*Process, error) {
+	return w.start(ctx, dir, spec, startTimeout)
 }
 
-func start(ctx context.Context, dir string, spec Spec, timeout time.Duration) (*Process, error) {
+func (w *Waiting) start(ctx context.Context, dir string, spec Spec, timeout time.Duration) (*Process, error) {
+	defer w.Abandon()
 	dir, err := filepath.Abs(dir)
 	if err != nil {
 		return nil, err
@@ -45,17 +52,11 @@ func start(ctx context.Context, dir string, spec Spec, timeout time.Duration) (*
 	if err := Reap(dir); err != nil {
 		return nil, err
 	}
-	ref := Ref{Protocol: protocol.Version}
-	if ref.BootID, err = proc.ReadBootID(); err != nil {
-		return nil, err
-	}
+	c, ref := w.conn, w.ref
 	if ref.Cgroup, err = cgroup.Locate(spec.AllocID, spec.Task, spec.Resources); err != nil {
 		return nil, err
 	}
-	c, err := spawn(spec, &ref)
-	if err != nil {
-		return nil, err
-	}
+	w.conn = nil
 	err = sendLaunch(ctx, c, protocol.Dir(dir), ref, withReachablePaths(spec), timeout)
 	_ = c.Close() // it sends nothing more
 	if err != nil {
@@ -64,8 +65,23 @@ func start(ctx context.Context, dir string, spec Spec, timeout time.Duration) (*
 	return follow(protocol.Dir(dir), ref), nil
 }
 
-// spawn starts a shim and completes ref.
-func spawn(spec Spec, ref *Ref) (*jsonsock.Conn, error) {
+// Abandon ends the shim, unless Start has been called.
+func (w *Waiting) Abandon() {
+	if w.conn != nil {
+		_ = w.conn.Close()
+		w.conn = nil
+		proc.Signal(w.ref.PID, w.ref.StartTime, unix.SIGKILL)
+		_, _ = unix.Wait4(w.ref.PID, nil, 0, nil) // it has touched nothing that could hold it up
+	}
+}
+
+// Fork starts a shim, which can then load while its task's certificate is being signed.
+func Fork(allocID, task string) (*Waiting, error) {
+	ref := Ref{Protocol: protocol.Version}
+	var err error
+	if ref.BootID, err = proc.ReadBootID(); err != nil {
+		return nil, err
+	}
 	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		return nil, err
@@ -81,7 +97,7 @@ func spawn(spec Spec, ref *Ref) (*jsonsock.Conn, error) {
 		Files: []uintptr{null.Fd(), null.Fd(), null.Fd(), protocol.LaunchFD: theirs.Fd()},
 	}
 	// By this path the shim is our own build, even after an upgrade replaced the file.
-	ref.PID, err = syscall.ForkExec("/proc/self/exe", []string{nomad.PluginName, protocol.Argument, spec.AllocID + "/" + spec.Task}, attr)
+	ref.PID, err = syscall.ForkExec("/proc/self/exe", []string{nomad.PluginName, protocol.Argument, allocID + "/" + task}, attr)
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("start the shim: %w", err), c.Close())
 	}
@@ -92,7 +108,7 @@ func spawn(spec Spec, ref *Ref) (*jsonsock.Conn, error) {
 		return nil, fmt.Errorf("identify the shim: %w", err)
 	}
 	ref.StartTime = stat.StartTime
-	return c, nil
+	return &Waiting{conn: c, ref: ref}, nil
 }
 
 // runtimeSettings is the shim's whole environment. It keeps Go's runtime small

@@ -233,7 +233,7 @@ func TestCancelledStartLeavesNothing(t *testing.T) {
 	k := newTask(t, idle)
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	_, err := Start(ctx, k.dir, k.spec)
+	_, err := forkAndStart(ctx, k.dir, k.spec)
 	equal(t, "error", errors.Is(err, context.Canceled), true)
 	k.requireNothingRuns()
 }

@@ -318,7 +318,9 @@ func TestVolumeThatHangsIsNamed(t *testing.T) {
 	t.Parallel()
 	k := newTaskWithVolume(t, newVolume(t), 80001)
 	testkit.MountHung(t, k.source)
-	_, err := start(bounded(t), k.dir, k.spec, startTimeout/10)
+	waiting, err := Fork(k.spec.AllocID, k.spec.Task)
+	testkit.Must(t, err)
+	_, err = waiting.start(bounded(t), k.dir, k.spec, startTimeout/10)
 	if err == nil || !strings.Contains(err.Error(), "open the volume for /data: timed out") {
 		t.Errorf("got %v, want the step that hung", err)
 	}

@@ -3,6 +3,7 @@ package cgroup
 import (
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 )
 
@@ -17,6 +18,8 @@ type Usage struct {
 	Total uint64
 }
 
+var cpuCountsTime = sync.OnceValue(func() bool { return exists(root + "/cpu/cpuacct.stat") })
+
 // ReadCPU fills in u's times, and reports whether the cgroups count them. On
 // v1 that takes cpuacct mounted together with cpu, as systemd mounts them.
 func (g Group) ReadCPU(u *Usage) bool {
@@ -24,7 +27,7 @@ func (g Group) ReadCPU(u *Usage) bool {
 	if g.Unified != "" {
 		dir, file, user, system, unit = g.Unified, "cpu.stat", "user_usec", "system_usec", time.Microsecond
 	}
-	if dir == "" {
+	if dir == "" || g.Unified == "" && !cpuCountsTime() {
 		return false
 	}
 	stat, err := read(dir, file)

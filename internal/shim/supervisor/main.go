@@ -39,6 +39,7 @@ func Main() int {
 		fmt.Fprintln(os.Stderr, "the plugin starts a shim for each task; it is not a command")
 		return 2
 	}
+	s := newSupervisor() // while the plugin waits for Consul
 	var l protocol.Launch
 	if c.Receive(&l) != nil {
 		return 1 // the plugin died first, so nobody wants this task
@@ -49,7 +50,7 @@ func Main() int {
 	// This fails once the start is over, when nobody asks any more.
 	l.Progress = func(step string) { _ = c.Send(protocol.LaunchReport{Step: step}) }
 	var report protocol.LaunchReport
-	s, err := newSupervisor(l)
+	err = s.prepare(l)
 	if err == nil && s.hasProgram() {
 		notices := s.sandbox.Notices()
 		if err = s.startTask(); err == nil {
@@ -68,9 +69,9 @@ func Main() int {
 	return 0
 }
 
-func newSupervisor(l protocol.Launch) (*supervisor, error) {
+func newSupervisor() *supervisor {
 	s := &supervisor{
-		dir: l.Dir, ref: l.Ref, token: rand.Text(),
+		token:      rand.Text(),
 		childEnded: make(chan os.Signal, 1), republish: make(chan os.Signal, 1),
 		calls: make(chan call), hangUps: make(chan *jsonsock.Conn), sessions: map[int]session{},
 	}
@@ -80,33 +81,38 @@ func newSupervisor(l protocol.Launch) (*supervisor, error) {
 	// record its result. Caught rather than ignored, or the task would ignore them too.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT, unix.SIGPIPE)
 	stopIgnoringSignals()
+	return s
+}
+
+func (s *supervisor) prepare(l protocol.Launch) error {
+	s.dir, s.ref = l.Dir, l.Ref
 	if err := becomeSupervisor(); err != nil {
-		return nil, err
+		return err
 	}
 	l.Progress("open the task's log pipes")
 	if err := openLogs(l.StdoutPath, l.StderrPath); err != nil {
-		return nil, err
+		return err
 	}
 	l.Progress("write to state_dir")
 	if err := s.publish(); err != nil {
-		return nil, fmt.Errorf("prepare the shim's directory in state_dir: %w", err)
+		return fmt.Errorf("prepare the shim's directory in state_dir: %w", err)
 	}
 	var err error
 	if l.Proxy != nil {
 		l.Progress("start the proxy")
 		if s.proxy, err = startProxy(l); err != nil || l.Command == "" {
-			return s, err
+			return err
 		}
 	}
 	if s.sandbox, err = sandbox.New(l.Config, os.Stdout, os.Stderr); err != nil {
-		return nil, err
+		return err
 	}
 	l.Progress("find the user's home directory")
 	s.command = sandbox.Command{
 		Argv: append([]string{l.Command}, l.Args...), Env: environment(l, s.sandbox.Dir()), Dir: l.WorkDir,
 		Files: [3]*os.File{os.Stdin, os.Stdout, os.Stderr}, MakeExecutable: true,
 	}
-	return s, nil
+	return nil
 }
 
 // stopIgnoringSignals undoes what the agent's parent ignored, which the task
