@@ -132,7 +132,7 @@ bench: build agents ## Measure the driver beside raw_exec and templates; ARGS=-h
 	exec env $(E2E) bin/bench-run $(ARGS)
 
 .PHONY: soak
-soak: build agents ## Break a cluster at random and count broken promises; ARGS='-duration 2m'
+soak: build agents $(VAULT) ## Break a cluster at random and count broken promises; ARGS='-duration 2m'
 	go build -o bin/soak ./e2e/soak
 	exec env $(E2E) bin/soak $(ARGS)
 

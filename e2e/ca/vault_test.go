@@ -19,7 +19,7 @@ const namesRefused = "refused the automatic DNS names"
 // of root.
 func TestVaultAsTheCA(t *testing.T) {
 	c := cluster.New(t)
-	vault := c.AddVault(t)
+	vault := c.AddVault(t, cluster.Host{})
 	primary := c.AddConsul(t, cluster.ConsulConfig{Server: true, WAN: true})
 	c.AddNomad(t, cluster.NomadConfig{Server: true})
 	primary.WaitReady(t)

@@ -105,13 +105,23 @@ var buildMu sync.Mutex
 // BinDir unless it is there already, and returns its path.
 func (c *Cluster) Build(t TB, pkg string) string {
 	t.Helper()
+	return build(t, pkg, filepath.Join(c.BinDir, path.Base(pkg)), "")
+}
+
+// BuildVersion compiles the plugin under another version number, and returns its path.
+func (c *Cluster) BuildVersion(t TB, version string) string {
+	t.Helper()
+	return build(t, "cmd/"+pluginName, filepath.Join(c.BinDir, pluginName+"-"+version), "-X "+module+"/internal/util/version.version="+version)
+}
+
+func build(t TB, pkg, target, linkFlags string) string {
+	t.Helper()
 	buildMu.Lock()
 	defer buildMu.Unlock()
-	target := filepath.Join(c.BinDir, path.Base(pkg))
 	if _, err := os.Stat(target); err == nil {
 		return target
 	}
-	cmd := exec.Command("go", "build", "-trimpath", "-ldflags=-s -w", "-o", target, path.Join(module, pkg))
+	cmd := exec.Command("go", "build", "-trimpath", "-ldflags=-s -w "+linkFlags, "-o", target, path.Join(module, pkg))
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := cmd.CombinedOutput(); err != nil {
 		t.Fatalf("build %s: %v\n%s", pkg, err, out)

@@ -12,7 +12,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-// Vault is a Vault server in dev mode, on loopback. It keeps nothing when it stops.
+// Vault is a Vault server in dev mode. It keeps nothing when it stops.
 type Vault struct {
 	*Process
 	Address string // a URL
@@ -31,13 +31,13 @@ func VaultBinary(t TB) string {
 }
 
 // AddVault launches Vault. It does not wait: call WaitReady.
-func (c *Cluster) AddVault(t TB) *Vault {
+func (c *Cluster) AddVault(t TB, host Host) *Vault {
 	t.Helper()
-	listen := hostPort(loopback, FreePort(t))
+	listen := hostPort(host.ip(), FreePort(t))
 	v := &Vault{Address: "http://" + listen, Token: newUUID()}
 	// Vault would otherwise also listen on the next port, which may be an agent's.
 	config := c.WriteFile(t, "vault/config.hcl", "disable_clustering = true\n")
-	v.Process = c.newProcess("vault", Host{}, []string{"HOME=" + c.Dir + "/vault"}, VaultBinary(t), "server", "-config", config,
+	v.Process = c.newProcess("vault", host, []string{"HOME=" + c.Dir + "/vault"}, VaultBinary(t), "server", "-config", config,
 		"-dev", "-dev-no-store-token", "-dev-listen-address", listen, "-dev-root-token-id", v.Token)
 	v.Launch(t)
 	return v
@@ -66,7 +66,7 @@ func (v *Vault) request(method, path string, data map[string]any) error {
 	}
 	request.Header.Set("X-Vault-Token", v.Token)
 	request.Close = true
-	response, err := Host{}.httpClient().Do(request)
+	response, err := v.Host.httpClient().Do(request)
 	if err != nil {
 		return err
 	}

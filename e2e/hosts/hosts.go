@@ -6,6 +6,7 @@ package hosts
 import (
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"runtime"
@@ -14,6 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/netns"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // PrivateRange is the network that only servers are on.
@@ -73,6 +76,19 @@ func (h *Host) plugIn(t cluster.TB, network, address string) {
 	ip(t, h.NetNS, fmt.Sprintf("link add %s up type veth peer name %s netns %s", network, port, h.network.switches),
 		"address add "+address+"/24 dev "+network)
 	ip(t, h.network.switches, "link set "+port+" up master "+network)
+}
+
+// Listen returns a listener on a free port of the host's loopback, which ends with t.
+func (h *Host) Listen(t cluster.TB) (listener net.Listener) {
+	t.Helper()
+	testkit.Must(t, elsewhere(func() (err error) {
+		if err = netns.Join(h.NetNS); err == nil {
+			listener, err = net.Listen("tcp", "127.0.0.1:0")
+		}
+		return err
+	}))
+	t.Cleanup(func() { _ = listener.Close() }) // its user may have done so
+	return listener
 }
 
 // Silence unplugs the host at the switches, so that nobody is told.

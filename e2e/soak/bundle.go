@@ -21,6 +21,8 @@ type bundle struct {
 	serial     string
 	expires    time.Time
 	newestRoot time.Time
+	chain      [][]byte
+	roots      *x509.CertPool
 }
 
 // readSet reads the files through the links that programs use. It starts again
@@ -54,19 +56,19 @@ func parseSet(combined, roots []byte) (bundle, error) {
 		return bundle{}, err
 	}
 	found := bundle{digest: journal.Digest(combined, roots), serial: pair.Leaf.SerialNumber.String(), expires: pair.Leaf.NotAfter}
-	pool := x509.NewCertPool()
+	found.chain, found.roots = pair.Certificate, x509.NewCertPool()
 	for block, rest := pem.Decode(roots); block != nil; block, rest = pem.Decode(rest) {
 		root, err := x509.ParseCertificate(block.Bytes)
 		if err != nil {
 			return bundle{}, fmt.Errorf("ca.pem: %w", err)
 		}
-		pool.AddCert(root)
+		found.roots.AddCert(root)
 		if root.NotBefore.After(found.newestRoot) {
 			found.newestRoot = root.NotBefore
 		}
 	}
 	// An expired set is not a torn one, so the chain is judged within its life.
-	if _, err := pair.Leaf.Verify(x509.VerifyOptions{Roots: pool, CurrentTime: found.expires}); err != nil {
+	if err := journal.Verify(found.chain, x509.VerifyOptions{Roots: found.roots, CurrentTime: found.expires}); err != nil {
 		return bundle{}, fmt.Errorf("cert.pem against ca.pem: %w", err)
 	}
 	return found, nil

@@ -21,6 +21,11 @@ const (
 	taskStopped   breach = "tasks stopped by the driver"
 	reloadOwed    breach = "reloads due and not delivered"
 	badHandshake  breach = "handshakes that failed while a renewal was possible"
+	lostWrite     breach = "writes to a volume that failed or were lost"
+	deniedBytes   breach = "bytes that reached a program from a denied caller"
+	openAfterDeny breach = "connections still open after a deny"
+	damagedBytes  breach = "bytes lost or reordered"
+	failedCall    breach = "calls that failed while an allowed, healthy instance could be reached"
 	leakedProcess breach = "leaked processes"
 	leakedMount   breach = "leaked mounts"
 	leakedCgroup  breach = "leaked cgroups"
@@ -30,7 +35,8 @@ const (
 )
 
 var breaches = []breach{
-	badStart, badBundle, taskStopped, reloadOwed, badHandshake,
+	badStart, badBundle, taskStopped, reloadOwed, badHandshake, lostWrite,
+	deniedBytes, openAfterDeny, damagedBytes, failedCall,
 	leakedProcess, leakedMount, leakedCgroup, leakedRecord, leakedFile, leakedMemory,
 }
 
@@ -40,6 +46,8 @@ const (
 	renewalMargin = 25 * time.Second
 	// grace is the calm in which the driver must get a renewal or a reload done.
 	grace = 10 * time.Second
+	// agentJitter is how long Consul's agent may wait with a new leaf after a rotation.
+	agentJitter = 30 * time.Second
 	// silence is how long a peer, which writes once a second, may say nothing.
 	silence = 20 * time.Second
 
@@ -50,6 +58,8 @@ const (
 // by the soak's own record of what was broken when.
 type checker struct {
 	log cluster.TB
+	// leafDelay is added to grace for what waits for a leaf after a rotation.
+	leafDelay time.Duration
 
 	mu        sync.Mutex
 	watches   []*watch
@@ -57,6 +67,7 @@ type checker struct {
 	rotations rotations
 	counts    map[breach]int
 	reported  map[string]bool
+	traffic   traffic
 
 	sets, handshakes int64
 	// Rejections that the driver had no chance to prevent, by their reason.
@@ -64,7 +75,7 @@ type checker struct {
 }
 
 func newChecker(log cluster.TB) *checker {
-	return &checker{log: log, counts: map[breach]int{}, reported: map[string]bool{}}
+	return &checker{log: log, counts: map[breach]int{}, reported: map[string]bool{}, traffic: traffic{echoed: map[string]int64{}, bundles: map[*proxyTask]bundle{}}}
 }
 
 func (c *checker) run(ctx context.Context) {
@@ -78,6 +89,8 @@ func (c *checker) run(ctx context.Context) {
 		for _, w := range c.watches {
 			c.look(w)
 		}
+		c.lookAtProxies()
+		c.judgeFailures(time.Now().Add(-slack))
 		c.mu.Unlock()
 	}
 }
@@ -94,6 +107,7 @@ func (c *checker) release(p *peer) {
 	defer c.mu.Unlock()
 	i := slices.IndexFunc(c.watches, func(w *watch) bool { return w.peer == p })
 	c.look(c.watches[i])
+	c.lookAtVolume(c.watches[i])
 	c.watches = slices.Delete(c.watches, i, i+1)
 }
 
@@ -141,9 +155,13 @@ func (c *checker) count(kind breach, subject, format string, args ...any) {
 	c.countLocked(kind, subject, format, args...)
 }
 
-// countLocked describes only a subject's first breach of each kind.
 func (c *checker) countLocked(kind breach, subject, format string, args ...any) {
-	c.counts[kind]++
+	c.addLocked(kind, 1, subject, format, args...)
+}
+
+// addLocked describes only a subject's first breach of each kind.
+func (c *checker) addLocked(kind breach, n int, subject, format string, args ...any) {
+	c.counts[kind] += n
 	if key := string(kind) + subject; !c.reported[key] {
 		c.reported[key] = true
 		c.log.Logf("%s  BREACH, %s: %s: %s", time.Now().Format(time.TimeOnly), kind, subject, fmt.Sprintf(format, args...))
@@ -155,7 +173,8 @@ func (c *checker) summary() string {
 	defer c.mu.Unlock()
 	var text strings.Builder
 	fmt.Fprintf(&text, "%d roots, %d changes of files and %d handshakes.\n", len(c.rotations), c.sets, c.handshakes)
-	fmt.Fprintf(&text, "Failed with no time to prevent it: %d on an expired leaf, %d on a peer two roots behind.\n\n", c.excusedExpiries, c.excusedRoots)
+	fmt.Fprintf(&text, "Failed with no time to prevent it: %d on an expired leaf, %d on a peer two roots behind.\n", c.excusedExpiries, c.excusedRoots)
+	fmt.Fprintf(&text, "%s\n\n", &c.traffic)
 	for _, kind := range breaches {
 		fmt.Fprintf(&text, "%6d  %s\n", c.counts[kind], kind)
 	}
@@ -170,6 +189,8 @@ func (c *checker) verdict() error {
 		return errors.New("a count is not zero")
 	case c.sets == 0 || c.handshakes == 0:
 		return errors.New("the checker saw no renewal or no handshake, so its zeros prove nothing")
+	case len(c.traffic.echoed) < len(protocols) || c.traffic.refused == 0:
+		return errors.New("the checker saw no data in some protocol, or no denied call, so its zeros prove nothing")
 	}
 	return nil
 }

@@ -28,23 +28,28 @@ var faults = []fault{
 	{"cut the link of Consul's leader", (*world).cutLeader},
 	{"fill a task's secrets/", (*world).fillSecrets},
 	{"start and stop jobs", (*world).changeVisitors},
+	{"upgrade the plugin", (*world).upgradePlugin},
+	{"kill a proxy", func(w *world, t cluster.TB) { w.killPartOfProxyTask(t, "proxy") }},
+	{"kill a proxy's shim", func(w *world, t cluster.TB) { w.killPartOfProxyTask(t, "shim") }},
+	{"flip an intention", (*world).flipIntention},
+	{"replace an instance", (*world).replaceInstance},
 }
 
-// longCut comes in every fourth pass. Certificates expire during it, and the
+// longCut comes in every third pass. Certificates expire during it, and the
 // tasks must live on and recover.
 var longCut = fault{"cut a node's link until its certificates expire", func(w *world, t cluster.TB) { w.cutNode(t, leafLife) }}
 
 // injectFaults deals the kinds in shuffled passes, and always ends the first.
-func (w *world) injectFaults(t cluster.TB, duration time.Duration) {
+func (w *world) injectFaults(t cluster.TB) {
 	began := time.Now()
 	for pass := 1; ; pass++ {
 		deck := slices.Clone(faults)
-		if pass%4 == 0 {
+		if pass%3 == 0 && w.shortLeaves() {
 			deck = append(deck, longCut)
 		}
 		w.random.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
 		for _, f := range deck {
-			if pass > 1 && time.Since(began) >= duration {
+			if pass > 1 && time.Since(began) >= w.duration {
 				return
 			}
 			w.faults++
@@ -71,7 +76,19 @@ func (w *world) hold(t cluster.TB) {
 func (w *world) rotateCA(t cluster.TB) {
 	t.Logf("%s    new root", time.Now().Format(time.TimeOnly))
 	w.checker.rotating()
-	w.RotateCA(t)
+	if w.vault != nil {
+		w.vault.MoveCA(t)
+	} else {
+		w.RotateCA(t)
+	}
+}
+
+// upgradePlugin changes between two builds, so that each drives the other's shims and proxies.
+func (w *world) upgradePlugin(t cluster.TB) {
+	n := w.nodes[0]
+	w.builds[0], w.builds[1] = w.builds[1], w.builds[0]
+	n.nomad.Config.PluginBinary = w.builds[0]
+	w.endClient(t, n.nomad.Stop)
 }
 
 // killPlugin, like endClient, leaves the second node alone, so that its plugin's leaks
@@ -99,6 +116,7 @@ func (w *world) killConsulAgent(t cluster.TB) {
 	n.consul.Kill(t)
 	w.hold(t)
 	n.consul.Start(t)
+	w.awaitInstances(t)
 }
 
 func (w *world) killLeader(t cluster.TB) {
@@ -139,11 +157,13 @@ func (w *world) awaitSuccessor(t cluster.TB, leader *cluster.ConsulAgent) {
 func (w *world) cutNode(t cluster.TB, extra time.Duration) {
 	n := pick(w.random, w.nodes)
 	defer w.checker.outage(consulAway, n)()
+	defer w.checker.disrupt(func(call) bool { return true })() // one end of a call may be on either node
 	n.host.Silence(t)
 	w.hold(t)
 	time.Sleep(extra)
 	n.host.Reconnect(t)
 	n.consul.WaitReady(t)
+	w.awaitInstances(t)
 }
 
 func (w *world) fillSecrets(t cluster.TB) {

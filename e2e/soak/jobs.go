@@ -23,6 +23,8 @@ type mode struct {
 const (
 	restartMode = "restart"
 	noopMode    = "noop"
+	socketMode  = "socket"
+	volumeMode  = "volume"
 )
 
 var modes = []mode{
@@ -31,6 +33,25 @@ var modes = []mode{
 		change_mode = "restart"
 		splay       = "1s"`)},
 	{noopMode, leafPeer(`change_mode = "noop"`)},
+	{socketMode, leafPeer(`workload_api = true`)},
+	{volumeMode, `
+		volume "data" {
+			type   = "host"
+			source = "data"
+		}
+		task "peer" {
+			driver = "leaf"
+			volume_mount {
+				volume      = "data"
+				destination = "/data"
+			}
+			config {
+				service = "peer"
+				@PEER@
+				change_mode = "restart"
+				splay       = "1s"
+			}
+		}`},
 	{"script", leafPeer(`
 		change_mode = "script"
 		change_script {
@@ -82,29 +103,14 @@ type peer struct {
 	task *cluster.Task
 }
 
-// startPeer runs a job that Nomad will neither restart nor move, so that a task
+// startPeer runs a job that Nomad will not restart, so that a task
 // which is stopped stays so, and is seen.
 func (w *world) startPeer(t cluster.TB, n *node, m mode) *peer {
 	p := &peer{name: fmt.Sprintf("%s-%s-%d", n.nomad.Name, m.name, len(w.allocIDs)), mode: m.name, node: n}
 	command := fmt.Sprintf(`command = "@BIN@/peer"
-		args = ["-shared", %q, "-ip", %q, "-reread=%t"]`, w.shared, n.host.IP, m.name == noopMode)
-	p.job = w.Run(t, fmt.Sprintf(`job %q {
-		constraint {
-			attribute = "${node.unique.name}"
-			value     = %q
-		}
-		group "g" {
-			restart {
-				attempts = 0
-				mode     = "fail"
-			}
-			reschedule {
-				attempts  = 0
-				unlimited = false
-			}
-			%s
-		}
-	}`, p.name, n.nomad.Name, strings.Replace(m.tasks, "@PEER@", command, 1)))
+		args = ["-shared", %q, "-ip", %q, "-reread=%t", "-volume=%t", "-named=%t"]`,
+		w.shared, n.host.IP, m.name == noopMode, m.name == volumeMode, w.issuer == "servers")
+	p.job = w.runOn(t, n, p.name, "attempts = 0", strings.Replace(m.tasks, "@PEER@", command, 1))
 	p.task = p.job.Task(t, "peer")
 	w.allocIDs = append(w.allocIDs, p.task.AllocID)
 	// Not WaitRunning: a peer that dies of its first act is for the checker to count.
@@ -116,25 +122,50 @@ func (w *world) startPeer(t cluster.TB, n *node, m mode) *peer {
 	return p
 }
 
+// runOn runs a job that Nomad will not move. restart is added to its restart block.
+func (w *world) runOn(t cluster.TB, n *node, id, restart, tasks string) *cluster.Job {
+	return w.Run(t, fmt.Sprintf(`job %q {
+		constraint {
+			attribute = "${node.unique.name}"
+			value     = %q
+		}
+		group "g" {
+			restart {
+				mode = "fail"
+				%s
+			}
+			reschedule {
+				attempts  = 0
+				unlimited = false
+			}
+			%s
+		}
+	}`, id, n.nomad.Name, restart, tasks))
+}
+
 func (w *world) sharedFile(p *peer, extension string) string {
 	return filepath.Join(w.shared, p.task.AllocID+extension)
 }
 
-// stopPeer also has the client collect the allocation.
 func (w *world) stopPeer(t cluster.TB, p *peer) {
 	w.checker.release(p)
-	for name, state := range p.task.Alloc(t).TaskStates {
-		if state.State == "dead" || state.Restarts > 0 {
-			w.checker.count(taskStopped, p.name+"/"+name, "Nomad says that it is %s, after %d restarts", state.State, state.Restarts)
+	_ = os.Remove(w.sharedFile(p, ".address")) // absent if it never listened
+	w.stopJob(t, p.job, p.task, 0)
+}
+
+// stopJob wants so many restarts until now, and also has the client collect the allocation.
+func (w *world) stopJob(t cluster.TB, job *cluster.Job, task *cluster.Task, restarts uint64) {
+	for name, state := range task.Alloc(t).TaskStates {
+		if state.State == "dead" || state.Restarts != restarts {
+			w.checker.count(taskStopped, job.ID+"/"+name, "Nomad says that it is %s, after %d restarts and not %d", state.State, state.Restarts, restarts)
 		}
 	}
-	_ = os.Remove(w.sharedFile(p, ".address")) // absent if it never listened
-	p.job.Stop(t)
-	cluster.Eventually(t, p.name+" to be collected", func() error {
-		if _, err := os.Stat(p.task.AllocDir); err != nil {
+	job.Stop(t)
+	cluster.Eventually(t, job.ID+" to be collected", func() error {
+		if _, err := os.Stat(task.AllocDir); err != nil {
 			return nil
 		}
-		return cmp.Or(p.node.nomad.API.Allocations().GC(&nomad.Allocation{ID: p.task.AllocID}, nil), errors.New("it is still there"))
+		return cmp.Or(task.Client.API.Allocations().GC(&nomad.Allocation{ID: task.AllocID}, nil), errors.New("it is still there"))
 	})
 }
 

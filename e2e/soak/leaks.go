@@ -22,8 +22,8 @@ const (
 	memoryAllowance = 8 * footprint.MiB
 	// Idle connections to Consul and Nomad are pooled.
 	connectionAllowance = 10
-	// leakTimeout is longer than the driver's garbage collection and a reload in progress.
-	leakTimeout = 30 * time.Second
+	// leakTimeout is longer than the driver's garbage collection, a reload in progress, and the life of an idle connection.
+	leakTimeout = 2 * time.Minute
 )
 
 // holding is what one of the driver's processes holds.
@@ -45,16 +45,18 @@ func (w *world) holdings(t cluster.TB) map[int]holding {
 	return all
 }
 
-// checkGrowth compares the processes that have lived through every fault, the
-// second node's plugin and the residents' shims, with how they began.
-func (w *world) checkGrowth(t cluster.TB, before map[int]holding) {
+func (w *world) checkPluginLasted(t cluster.TB, before map[int]holding) {
 	plugin := w.nodes[1].nomad.PluginPID(t)
 	if _, same := before[plugin]; !same {
 		t.Errorf("the second node's plugin was replaced, though no fault ended it")
 	}
 	t.Logf("The second node's plugin went from %.1f to %.1f MiB of private memory.",
 		float64(before[plugin].Private)/footprint.MiB, float64(w.holdings(t)[plugin].Private)/footprint.MiB)
+}
 
+// checkGrowth compares the processes that have lived through every fault, such as the
+// second node's plugin and the residents' shims, with how they began.
+func (w *world) checkGrowth(t cluster.TB, before map[int]holding) {
 	w.countLasting(leakedFile, func() (leaks []string) {
 		for pid, now := range w.holdings(t) {
 			if then, ok := before[pid]; ok && (len(now.files) > len(then.files) || now.connections > connectionAllowance) {

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -29,6 +30,8 @@ type watch struct {
 	// leafOwed is set once they differ in more than the roots.
 	leafOwed bool
 	heard    time.Time
+	// seconds counts its Alive entries.
+	seconds int64
 }
 
 func (c *checker) look(w *watch) {
@@ -47,16 +50,16 @@ func (c *checker) look(w *watch) {
 // lookAtReload lets a reload for new roots alone wait while Consul is away, since
 // the driver holds it for the leaf that follows, so as to reload once.
 func (c *checker) lookAtReload(w *watch, now time.Time) {
-	leafOwed, excuse := w.serials[w.loaded] != w.onDisk.serial, consulAway
+	leafOwed, excuse, allowed := w.serials[w.loaded] != w.onDisk.serial, consulAway, grace+c.leafDelay
 	if leafOwed {
-		excuse = driverAway
+		excuse, allowed = driverAway, grace
 	}
 	switch {
 	case w.loaded == w.onDisk.digest:
 		w.owedSince = time.Time{}
 	case w.owedSince.IsZero(), leafOwed && !w.leafOwed:
 		w.owedSince = now
-	case c.outages.longestCalm(w.node, excuse, w.owedSince, now) > grace:
+	case c.outages.longestCalm(w.node, excuse, w.owedSince, now) > allowed:
 		c.countLocked(reloadOwed, w.name, "its files changed at %s", w.owedSince.Format(time.TimeOnly))
 		w.owedSince = now
 	}
@@ -78,6 +81,16 @@ func (c *checker) lookAtFiles(w *watch) {
 		c.sets++
 	}
 	w.onDisk, w.serials[found.digest] = found, found.serial
+}
+
+// lookAtVolume reads from the host what the peer has written before each Alive entry.
+func (c *checker) lookAtVolume(w *watch) {
+	if w.mode != volumeMode {
+		return
+	}
+	if written, err := os.ReadFile(filepath.Join(w.node.volume, w.task.AllocID)); int64(len(written)) < w.seconds {
+		c.countLocked(lostWrite, w.name, "its volume has %d of %d bytes: %v", len(written), w.seconds, err)
+	}
 }
 
 // newEntries returns the whole lines that the journal has gained. One that
@@ -107,7 +120,7 @@ func (c *checker) hear(w *watch, entry journal.Entry) {
 		if entry.Problem != "" {
 			c.countLocked(badStart, w.name, "%s", entry.Problem)
 		}
-		if w.starts++; w.starts > 1 && w.mode != restartMode {
+		if w.starts++; w.starts > 1 && w.mode != restartMode && w.mode != volumeMode {
 			c.countLocked(taskStopped, w.name, "its process started again")
 		}
 		fallthrough
@@ -116,7 +129,10 @@ func (c *checker) hear(w *watch, entry journal.Entry) {
 			w.loaded, w.owedSince = entry.Set, time.Time{}
 		}
 	case journal.Alive:
-		c.handshakes += entry.Handshakes
+		if c.handshakes += entry.Handshakes; entry.Problem != "" {
+			c.countLocked(lostWrite, w.name, "%s", entry.Problem)
+		}
+		w.seconds++
 	case journal.Rejected:
 		switch {
 		case c.renewalWasPossible(w, entry):
@@ -141,5 +157,5 @@ func (c *checker) renewalWasPossible(w *watch, rejection journal.Entry) bool {
 	if i := slices.IndexFunc(c.watches, func(other *watch) bool { return other.node.host.IP == rejection.ExpiredOn }); i >= 0 {
 		behind = c.watches[i].node
 	}
-	return c.outages.longestCalm(behind, consulAway, since, rejection.At) >= grace
+	return c.outages.longestCalm(behind, consulAway, since, rejection.At) >= grace+c.leafDelay
 }

@@ -16,6 +16,10 @@ import (
 // Nomad server, and for each node.
 type world struct {
 	*cluster.Cluster
+	options
+
+	// vault is nil with Consul's own CA.
+	vault       *cluster.Vault
 	serverHosts map[*cluster.ConsulAgent]*hosts.Host
 	nodes       []*node
 	checker     *checker
@@ -25,8 +29,11 @@ type world struct {
 
 	// Residents run from the first fault to the last; visitors come and go.
 	residents, visitors []*peer
-	allocIDs            []string
-	faults              int
+	mesh                mesh
+	// builds has the plugin's file in two versions.
+	builds   [2]string
+	allocIDs []string
+	faults   int
 }
 
 // node is a Nomad client and the Consul agent beside it.
@@ -34,15 +41,21 @@ type node struct {
 	host   *hosts.Host
 	consul *cluster.ConsulAgent
 	nomad  *cluster.NomadAgent
+	// volume is the directory of its host volume.
+	volume string
 }
 
-func newWorld(t cluster.TB, seed uint64) *world {
+func newWorld(t cluster.TB, o options) *world {
 	network := hosts.New(t)
 	w := &world{
-		Cluster: cluster.New(t), serverHosts: map[*cluster.ConsulAgent]*hosts.Host{},
-		checker: newChecker(t), random: rand.New(rand.NewPCG(seed, 0)),
+		Cluster: cluster.New(t), options: o, serverHosts: map[*cluster.ConsulAgent]*hosts.Host{},
+		checker: newChecker(t), random: rand.New(rand.NewPCG(o.seed, 0)),
+	}
+	if o.issuer == "agent" {
+		w.checker.leafDelay = agentJitter
 	}
 	w.Build(t, "e2e/soak/peer")
+	w.builds = [2]string{w.PluginBinary(t), w.BuildVersion(t, "99.0.0")}
 	w.shared = filepath.Join(w.Dir, "peers")
 	testkit.Must(t, errors.Join(os.Mkdir(w.shared, 0o700), os.Chmod(w.shared, os.ModeSticky|0o777)))
 
@@ -57,15 +70,26 @@ func newWorld(t cluster.TB, seed uint64) *world {
 	}
 	w.Server.WaitReady(t)
 	w.awaitConsul(t)
-	// A leaf's life counts from a minute before its signing, so this leaves one.
-	// Only the servers issuer can use it: Consul's agent would re-sign in a loop.
-	w.ConfigureCA(t, map[string]any{"LeafCertTTL": "2m", "SkipValidate": true})
+	if o.shortLeaves() {
+		// A leaf's life counts from a minute before its signing, so this leaves one.
+		w.ConfigureCA(t, map[string]any{"LeafCertTTL": "2m", "SkipValidate": true})
+	}
+	if o.ca == "vault" {
+		w.vault = w.AddVault(t, network.AddClient(t).Host)
+		w.vault.WaitReady(t)
+		w.vault.MoveCA(t)
+	}
 
-	for _, n := range w.nodes {
-		n.nomad = w.AddNomad(t, cluster.NomadConfig{Host: n.host.Host, Consul: n.consul, Plugin: fmt.Sprintf(`
-			issuer          = "servers"
-			rotation_window = "2s"
-			unveil_paths    = ["rx:@BIN@", "rwc:%s"]`, w.shared)})
+	for i, n := range w.nodes {
+		n.volume = filepath.Join(w.Dir, fmt.Sprint("volume", i))
+		testkit.Must(t, os.Mkdir(n.volume, 0o755))
+		n.nomad = w.AddNomad(t, cluster.NomadConfig{
+			Host: n.host.Host, Consul: n.consul, HCL: fmt.Sprintf("client {\nhost_volume \"data\" { path = %q }\n}", n.volume),
+			Plugin: fmt.Sprintf(`
+				issuer          = %q
+				rotation_window = "2s"
+				unveil_paths    = ["rx:@BIN@", "rwc:%s"]`, o.issuer, w.shared),
+		})
 	}
 	for _, n := range w.nodes {
 		n.nomad.WaitReady(t)

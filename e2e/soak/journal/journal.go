@@ -4,7 +4,10 @@ package journal
 
 import (
 	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/hex"
+	"slices"
 	"time"
 )
 
@@ -41,4 +44,20 @@ func Digest(combined, roots []byte) string {
 	hash.Write(combined)
 	hash.Write(roots)
 	return hex.EncodeToString(hash.Sum(nil)[:8])
+}
+
+// Verify checks a chain, whose leaf comes first.
+func Verify(chain [][]byte, options x509.VerifyOptions) error {
+	certs, err := x509.ParseCertificates(slices.Concat(chain...))
+	if err != nil {
+		return err
+	}
+	options.Intermediates = x509.NewCertPool()
+	for _, cert := range certs[1:] {
+		options.Intermediates.AddCert(cert)
+	}
+	if _, err := certs[0].Verify(options); err != nil {
+		return &tls.CertificateVerificationError{UnverifiedCertificates: certs, Err: err}
+	}
+	return nil
 }

@@ -1,10 +1,9 @@
 // Command peer is the soak's task. It serves mutual TLS with the files in
-// secrets/tls, calls every other peer in turn, and keeps a journal.
+// secrets/tls or with the Workload API, calls every other peer in turn, and keeps a journal.
 package main
 
 import (
 	"crypto/tls"
-	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"flag"
@@ -19,6 +18,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/spiffe/go-spiffe/v2/workloadapi"
+
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/soak/journal"
 )
 
@@ -29,7 +30,9 @@ const (
 )
 
 type peer struct {
-	shared     string
+	shared string
+	// name is the DNS name that it verifies, if any.
+	name       string
 	journal    *os.File
 	settings   atomic.Pointer[tls.Config]
 	handshakes atomic.Int64
@@ -39,6 +42,8 @@ func main() {
 	shared := flag.String("shared", "", "the directory for journals and addresses")
 	ip := flag.String("ip", "", "the address to listen on")
 	reread := flag.Bool("reread", false, "reread the files unprompted")
+	volume := flag.Bool("volume", false, "add a byte to a file in /data each second")
+	named := flag.Bool("named", false, "verify DNS names")
 	flag.Parse()
 	reloads := make(chan os.Signal, 1)
 	signal.Notify(reloads, syscall.SIGHUP)
@@ -47,7 +52,14 @@ func main() {
 	file, err := os.OpenFile(name+".journal", os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
 	must(err)
 	p := &peer{shared: *shared, journal: file}
-	p.load(journal.Started)
+	if *named {
+		p.name = "peer.service.consul"
+	}
+	if _, hasSocket := workloadapi.GetDefaultAddress(); hasSocket {
+		p.followSocket()
+	} else {
+		p.load(journal.Started)
+	}
 	if p.settings.Load() == nil {
 		log.Fatal("started with no files to serve with")
 	}
@@ -64,7 +76,11 @@ func main() {
 		case <-reloads:
 			p.load(journal.Loaded)
 		case <-seconds:
-			p.note(journal.Entry{Kind: journal.Alive, Handshakes: p.handshakes.Swap(0)})
+			entry := journal.Entry{Kind: journal.Alive, Handshakes: p.handshakes.Swap(0)}
+			if *volume {
+				entry.Problem = appendByte(filepath.Join("/data", filepath.Base(name)))
+			}
+			p.note(entry)
 			if *reread {
 				p.load(journal.Loaded)
 			}
@@ -83,38 +99,20 @@ func (p *peer) note(entry journal.Entry) {
 	must(json.NewEncoder(p.journal).Encode(entry))
 }
 
-func (p *peer) load(kind journal.Kind) {
-	entry := journal.Entry{Kind: kind}
-	var err error
-	if entry.Set, err = p.read(filepath.Join(os.Getenv("NOMAD_SECRETS_DIR"), "tls")); err != nil {
-		entry.Problem = err.Error()
+func appendByte(path string) (problem string) {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err == nil {
+		_, err = file.WriteString(".")
+		err = errors.Join(err, file.Close())
 	}
-	p.note(entry)
+	return describe(err)
 }
 
-// read puts the files to use if they parse, and then says whether they are
-// valid. The roots come last: a change between the two reads only adds to them.
-func (p *peer) read(dir string) (digest string, err error) {
-	combined, err := os.ReadFile(filepath.Join(dir, "combined.pem"))
-	if err != nil {
-		return "", err
+func describe(err error) string {
+	if err == nil {
+		return ""
 	}
-	roots, err := os.ReadFile(filepath.Join(dir, "ca.pem"))
-	if err != nil {
-		return "", err
-	}
-	pair, err := tls.X509KeyPair(combined, combined)
-	if err != nil {
-		return "", err
-	}
-	pool := x509.NewCertPool()
-	pool.AppendCertsFromPEM(roots)
-	p.settings.Store(&tls.Config{
-		Certificates: []tls.Certificate{pair}, RootCAs: pool, ServerName: "peer.service.consul",
-		ClientCAs: pool, ClientAuth: tls.RequireAndVerifyClientCert, SessionTicketsDisabled: true,
-	})
-	_, err = pair.Leaf.Verify(x509.VerifyOptions{Roots: pool, DNSName: "peer.service.consul"})
-	return journal.Digest(combined, roots), err
+	return err.Error()
 }
 
 func (p *peer) serve(listener net.Listener) {
