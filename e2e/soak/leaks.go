@@ -120,6 +120,9 @@ func (w *world) strayProcesses(t cluster.TB) (strays []string) {
 		plugins = append(plugins, n.nomad.PluginPID(t))
 	}
 	agents := []string{cluster.NomadBinary(t), cluster.ConsulBinary(t)}
+	if w.vault != nil {
+		agents = append(agents, cluster.VaultBinary(t))
+	}
 	for _, p := range footprint.All(t, w.Cluster) {
 		if !slices.Contains(plugins, p.PID) && !slices.ContainsFunc(agents, p.Runs) {
 			strays = append(strays, fmt.Sprintf("%d %q", p.PID, p.Args))

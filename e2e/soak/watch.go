@@ -50,7 +50,9 @@ func (c *checker) look(w *watch) {
 // lookAtReload lets a reload for new roots alone wait while Consul is away, since
 // the driver holds it for the leaf that follows, so as to reload once.
 func (c *checker) lookAtReload(w *watch, now time.Time) {
-	leafOwed, excuse, allowed := w.serials[w.loaded] != w.onDisk.serial, consulAway, grace+c.leafDelay
+	// Consul's agent may hand out one more leaf under the old root, which waits in the same way.
+	passing := c.leafDelay > 0 && w.onDisk.early
+	leafOwed, excuse, allowed := w.serials[w.loaded] != w.onDisk.serial && !passing, consulAway, grace+c.leafDelay
 	if leafOwed {
 		excuse, allowed = driverAway, grace
 	}

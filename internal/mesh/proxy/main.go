@@ -68,6 +68,7 @@ func run(shim *link) error {
 	}
 	defer s.log.flush()
 
+	go trimWhenQuiet()
 	lost := make(chan error, 1)
 	go func() { lost <- s.obey(shim) }()
 	select {
