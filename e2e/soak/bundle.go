@@ -21,10 +21,11 @@ type bundle struct {
 	serial     string
 	expires    time.Time
 	newestRoot time.Time
-	// early is set for a leaf from before that root.
-	early bool
-	chain [][]byte
-	roots *x509.CertPool
+	// signers has the key ID of each issuer in the chain.
+	signers   []string
+	rootCount int
+	chain     [][]byte
+	roots     *x509.CertPool
 }
 
 // readSet reads the files through the links that programs use. It starts again
@@ -59,23 +60,26 @@ func parseSet(combined, roots []byte) (bundle, error) {
 	}
 	found := bundle{digest: journal.Digest(combined, roots), serial: pair.Leaf.SerialNumber.String(), expires: pair.Leaf.NotAfter}
 	found.chain, found.roots = pair.Certificate, x509.NewCertPool()
-	var newest *x509.CertPool
+	for _, der := range found.chain {
+		if cert, err := x509.ParseCertificate(der); err == nil { // Verify reports one that is damaged
+			found.signers = append(found.signers, string(cert.AuthorityKeyId))
+		}
+	}
 	for block, rest := pem.Decode(roots); block != nil; block, rest = pem.Decode(rest) {
 		root, err := x509.ParseCertificate(block.Bytes)
 		if err != nil {
 			return bundle{}, fmt.Errorf("ca.pem: %w", err)
 		}
 		found.roots.AddCert(root)
+		found.rootCount++
 		if root.NotBefore.After(found.newestRoot) {
-			found.newestRoot, newest = root.NotBefore, x509.NewCertPool()
-			newest.AddCert(root)
+			found.newestRoot = root.NotBefore
 		}
 	}
 	// An expired set is not a torn one, so the chain is judged within its life.
 	if err := journal.Verify(found.chain, x509.VerifyOptions{Roots: found.roots, CurrentTime: found.expires}); err != nil {
 		return bundle{}, fmt.Errorf("cert.pem against ca.pem: %w", err)
 	}
-	found.early = journal.Verify(found.chain, x509.VerifyOptions{Roots: newest, CurrentTime: found.expires}) != nil
 	return found, nil
 }
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"slices"
@@ -65,6 +66,8 @@ type checker struct {
 	watches   []*watch
 	outages   outages
 	rotations rotations
+	// activeKey is the key ID of the root that the last rotation made.
+	activeKey string
 	counts    map[breach]int
 	reported  map[string]bool
 	traffic   traffic
@@ -134,6 +137,12 @@ func (c *checker) rotating() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.rotations = append(c.rotations, time.Now())
+}
+
+func (c *checker) rotated(root *x509.Certificate) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.activeKey = string(root.SubjectKeyId)
 }
 
 // awaitCalm lets the grace run out, so that no outage excuses the end state, and

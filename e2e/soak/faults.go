@@ -1,6 +1,8 @@
 package main
 
 import (
+	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"os"
 	"slices"
@@ -80,6 +82,13 @@ func (w *world) rotateCA(t cluster.TB) {
 		w.vault.MoveCA(t)
 	} else {
 		w.RotateCA(t)
+	}
+	for _, root := range w.Roots(t).Roots {
+		if block, _ := pem.Decode([]byte(root.RootCertPEM)); root.Active {
+			cert, err := x509.ParseCertificate(block.Bytes)
+			testkit.Must(t, err)
+			w.checker.rotated(cert)
+		}
 	}
 }
 

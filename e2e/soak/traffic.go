@@ -125,14 +125,14 @@ func (c *checker) lookAtProxies() {
 		return
 	}
 	// A node's proxies mostly have the same roots, so each chain is verified once for each set.
-	roots := map[time.Time]*x509.CertPool{}
+	roots := map[int]*x509.CertPool{}
 	for p, known := range t.bundles {
 		found, err := readSet(p.task.Path("secrets/tls"), known)
 		if err != nil {
 			c.countLocked(badBundle, p.name, "%v", err)
 			continue
 		}
-		t.bundles[p], roots[found.newestRoot] = found, found.roots
+		t.bundles[p], roots[found.rootCount] = found, found.roots
 	}
 	fits := true
 	for _, b := range t.bundles {

@@ -51,7 +51,7 @@ func (c *checker) look(w *watch) {
 // the driver holds it for the leaf that follows, so as to reload once.
 func (c *checker) lookAtReload(w *watch, now time.Time) {
 	// Consul's agent may hand out one more leaf under the old root, which waits in the same way.
-	passing := c.leafDelay > 0 && w.onDisk.early
+	passing := c.leafDelay > 0 && !slices.Contains(w.onDisk.signers, c.activeKey)
 	leafOwed, excuse, allowed := w.serials[w.loaded] != w.onDisk.serial && !passing, consulAway, grace+c.leafDelay
 	if leafOwed {
 		excuse, allowed = driverAway, grace
