@@ -77,7 +77,7 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 	d.assemble(t, grant, nil)
 	// Nothing shows which of two tasks Nomad gave the user to, so this is not fatal.
 	if holder := d.tasks.claimUser(t); holder != nil {
-		return Handle{}, fmt.Errorf("user %q is in use by task %q of allocation %s; remove user from whichever job names it, so that Nomad picks another",
+		return Handle{}, fmt.Errorf("user %q is in use by task %q of allocation %s; remove user from any job that names it. If none does, Nomad has handed it out twice, and a new allocation gets another",
 			user.Name, holder.Name, holder.AllocID)
 	}
 	defer func() {

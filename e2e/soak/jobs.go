@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	nomad "github.com/hashicorp/nomad/api"
@@ -110,9 +111,7 @@ func (w *world) startPeer(t cluster.TB, n *node, m mode) *peer {
 	command := fmt.Sprintf(`command = "@BIN@/peer"
 		args = ["-shared", %q, "-ip", %q, "-reread=%t", "-volume=%t", "-named=%t"]`,
 		w.shared, n.host.IP, m.name == noopMode, m.name == volumeMode, w.issuer == "servers")
-	p.job = w.runOn(t, n, p.name, "attempts = 0", strings.Replace(m.tasks, "@PEER@", command, 1))
-	p.task = p.job.Task(t, "peer")
-	w.allocIDs = append(w.allocIDs, p.task.AllocID)
+	p.job, p.task = w.place(t, n, p.name, "peer", "attempts = 0", strings.Replace(m.tasks, "@PEER@", command, 1))
 	// Not WaitRunning: a peer that dies of its first act is for the checker to count.
 	cluster.Eventually(t, p.name+" to start", func() error {
 		_, err := os.Stat(w.sharedFile(p, ".journal"))
@@ -120,6 +119,27 @@ func (w *world) startPeer(t cluster.TB, n *node, m mode) *peer {
 	})
 	w.checker.watch(p, w.sharedFile(p, ".journal"))
 	return p
+}
+
+// place returns a job's main task once it has started or died. A restarted Nomad client may hand out
+// a dynamic user that is taken, and the job then gets another allocation, as it would by rescheduling.
+func (w *world) place(t cluster.TB, n *node, id, main, restart, tasks string) (*cluster.Job, *cluster.Task) {
+	job := w.runOn(t, n, id, restart, tasks)
+	task, userTaken := job.Task(t, main), false
+	w.allocIDs = append(w.allocIDs, task.AllocID)
+	cluster.Until(t, id+" to start", func() bool {
+		states := task.Alloc(t).TaskStates
+		for _, state := range states {
+			userTaken = userTaken || slices.ContainsFunc(state.Events, func(e *nomad.TaskEvent) bool { return strings.Contains(e.DisplayMessage, "is in use by task") })
+		}
+		return userTaken || states[main] != nil && states[main].State != "pending"
+	})
+	if !userTaken {
+		return job, task
+	}
+	t.Logf("            Nomad gave %s a user that was taken", id)
+	collect(t, job, task)
+	return w.place(t, n, id+"-again", main, restart, tasks)
 }
 
 // runOn runs a job that Nomad will not move. restart is added to its restart block.
@@ -153,13 +173,18 @@ func (w *world) stopPeer(t cluster.TB, p *peer) {
 	w.stopJob(t, p.job, p.task, 0)
 }
 
-// stopJob wants so many restarts until now, and also has the client collect the allocation.
+// stopJob wants so many restarts until now.
 func (w *world) stopJob(t cluster.TB, job *cluster.Job, task *cluster.Task, restarts uint64) {
 	for name, state := range task.Alloc(t).TaskStates {
 		if state.State == "dead" || state.Restarts != restarts {
 			w.checker.count(taskStopped, job.ID+"/"+name, "Nomad says that it is %s, after %d restarts and not %d", state.State, state.Restarts, restarts)
 		}
 	}
+	collect(t, job, task)
+}
+
+// collect stops a job, and has the client remove its allocation.
+func collect(t cluster.TB, job *cluster.Job, task *cluster.Task) {
 	job.Stop(t)
 	cluster.Eventually(t, job.ID+" to be collected", func() error {
 		if _, err := os.Stat(task.AllocDir); err != nil {

@@ -34,8 +34,10 @@ type proxyTask struct {
 	job           *cluster.Job
 	task          *cluster.Task
 	// ports has a caller's upstreams, by service.
-	ports      map[string]int
-	shimsEnded uint64
+	ports map[string]int
+	// These count what the soak has killed.
+	shimsEnded   uint64
+	proxiesEnded int
 }
 
 func (w *world) startMesh(t cluster.TB) {
@@ -80,7 +82,7 @@ func (w *world) intend(t cluster.TB, intention *consul.Intention) {
 func (w *world) startProxy(t cluster.TB, n *node, service, listeners string) *proxyTask {
 	n.nomad.WaitReady(t)
 	p := &proxyTask{name: fmt.Sprintf("%s-%s-%d", n.nomad.Name, service, len(w.allocIDs)), service: service, node: n}
-	p.job = w.runOn(t, n, p.name, "attempts = 10\ndelay = \"1s\"\ninterval = \"1m\"", fmt.Sprintf(`task "proxy" {
+	p.job, p.task = w.place(t, n, p.name, "proxy", "attempts = 10\ndelay = \"1s\"\ninterval = \"1m\"", fmt.Sprintf(`task "proxy" {
 		driver = "leaf"
 		resources { memory = 32 }
 		config {
@@ -90,8 +92,6 @@ func (w *world) startProxy(t cluster.TB, n *node, service, listeners string) *pr
 			}
 		}
 	}`, service, listeners))
-	p.task = p.job.Task(t, "proxy")
-	w.allocIDs = append(w.allocIDs, p.task.AllocID)
 	p.task.WaitRunning(t)
 	w.checker.locked(func(t *traffic) { t.bundles[p] = bundle{} })
 	return p
@@ -126,6 +126,9 @@ func (w *world) awaitInstances(t cluster.TB) {
 
 func (w *world) stopProxy(t cluster.TB, p *proxyTask) {
 	w.checker.locked(func(t *traffic) { delete(t.bundles, p) })
+	if ended := strings.Count(p.task.Stderr(), "and is started again"); ended > p.proxiesEnded {
+		w.checker.count(taskStopped, p.name, "its proxy ended %d times, and was killed %d times", ended, p.proxiesEnded)
+	}
 	w.stopJob(t, p.job, p.task, p.shimsEnded)
 }
 
@@ -158,6 +161,8 @@ func (w *world) killPartOfProxyTask(t cluster.TB, role string) {
 	testkit.Must(t, syscall.Kill(victim, syscall.SIGKILL))
 	if role == "shim" {
 		p.shimsEnded++
+	} else {
+		p.proxiesEnded++
 	}
 	cluster.Until(t, p.name+" to have a new proxy", func() bool {
 		state, proxy := p.task.State(t), find("proxy")

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"context"
 	"fmt"
 	"io"
@@ -79,9 +80,14 @@ type httpClientEnd struct {
 
 func (e httpClientEnd) CloseWrite() error { return e.Close() }
 
-func httpClient(_ context.Context, from cluster.Host, address string) opener {
-	transport := &http.Transport{DialContext: from.Dial}
+// httpClient does without http.Transport, which reports a broken connection only once the body has ended.
+func httpClient(ctx context.Context, from cluster.Host, address string) opener {
+	dial := tcpClient(ctx, from, address)
 	return func(ctx context.Context) (duplex, error) {
+		conn, err := dial(ctx)
+		if err != nil {
+			return nil, err
+		}
 		body, upload := io.Pipe()
 		reply, download := io.Pipe()
 		request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+address, body)
@@ -89,13 +95,14 @@ func httpClient(_ context.Context, from cluster.Host, address string) opener {
 			return nil, err
 		}
 		context.AfterFunc(ctx, func() { _, _ = upload.CloseWithError(ctx.Err()), download.CloseWithError(ctx.Err()) })
-		go func() { download.CloseWithError(roundTrip(transport, request, download)) }()
+		go request.Write(conn) //nolint:errcheck // the response shows a failure too
+		go func() { download.CloseWithError(copyResponse(download, conn, request)) }()
 		return httpClientEnd{reply, upload}, nil
 	}
 }
 
-func roundTrip(transport *http.Transport, request *http.Request, to io.Writer) error {
-	response, err := transport.RoundTrip(request)
+func copyResponse(to io.Writer, from io.Reader, request *http.Request) error {
+	response, err := http.ReadResponse(bufio.NewReader(from), request)
 	if err != nil {
 		return err
 	}

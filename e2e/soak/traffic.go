@@ -90,7 +90,7 @@ func (c *checker) ended(done call) {
 		case done.changed > 0:
 			c.addLocked(damagedBytes, done.changed, done.from.name+" -> "+done.service, "%v", done.err)
 		case errors.Is(done.err, errHung):
-			c.countLocked(failedCall, done.from.name+" -> "+done.service, "it hung from %s on", done.lastGood.Format(time.TimeOnly))
+			c.countLocked(failedCall, done.from.name+" -> "+done.service, "instance %q hung from %s on", done.instance, done.lastGood.Format(time.TimeOnly))
 		case t.denied && done.from.service == suspect:
 			t.refused++
 		default:
