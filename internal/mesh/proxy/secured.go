@@ -1,6 +1,9 @@
 package proxy
 
-import "crypto/tls"
+import (
+	"crypto/tls"
+	"slices"
+)
 
 // recordSize makes records that a peer's crypto/tls reads into 16 KiB, and not 32.
 const recordSize = 15 << 10
@@ -31,10 +34,13 @@ func (s secured) Write(data []byte) (total int, err error) {
 		s.socket.cork(1)
 		defer s.socket.cork(0)
 	}
-	for n := 0; total < len(data) && err == nil; total += n {
-		n, err = s.Conn.Write(data[total:min(total+recordSize, len(data))])
+	for record := range slices.Chunk(data, recordSize) {
+		n, err := s.Conn.Write(record)
+		if total += n; err != nil {
+			return total, err
+		}
 	}
-	return total, err
+	return total, nil
 }
 
 func (s secured) Close() error  { return s.socket.Close() } // CloseWrite has told the peer
