@@ -51,7 +51,6 @@ const (
 var (
 	leafAgent   = leaf("leaf, agent", "agent", leafTask, "")
 	leafServers = leaf("leaf, servers", "servers", leafTask, "")
-	leafAlone   = leaf("leaf, servers, alone", "servers", leafTask, "")
 	leafPolled  = leaf("leaf, with statistics", "servers", leafTask, "telemetry { publish_allocation_metrics = true }")
 	leafFiles   = leaf("leaf, no command", "servers", "driver = \"leaf\"\nconfig {"+leafService+"\n}", "")
 
@@ -71,7 +70,7 @@ var (
 	bothIssuers = []contender{leafAgent, leafServers}
 	field       = []contender{leafAgent, leafServers, rawExec, threeTemplates, tunedTemplate}
 	// everyone is in the order of the report.
-	everyone = []contender{leafAgent, leafServers, leafAlone, leafPolled, leafFiles, releaseAgent, releaseServers, releasePolled, rawExec, threeTemplates, tunedTemplate}
+	everyone = []contender{leafAgent, leafServers, leafPolled, leafFiles, releaseAgent, releaseServers, releasePolled, rawExec, threeTemplates, tunedTemplate}
 )
 
 func leaf(name, issuer, task, clientHCL string) contender {

@@ -1,6 +1,6 @@
 // Command bench measures the driver beside raw_exec, template blocks, Consul's built-in
-// proxy, HAProxy and its own first release, on real agents and in one run. docs/performance.md describes the
-// method. A missed goal is reported, and is not a failure.
+// proxy, HAProxy and its own first release, on real agents and in one run.
+// docs/performance.md describes the method. A missed goal is reported, and is not a failure.
 package main
 
 import (

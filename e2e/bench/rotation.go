@@ -4,7 +4,6 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
-	"net/http"
 	"os"
 	"path/filepath"
 	"time"
@@ -21,19 +20,11 @@ const (
 	rotationLimit = 3 * time.Minute
 )
 
-// rotation has every contender's tasks go through the same changes of CA. Replies
-// to the servers issuer then all come while Nomad forks a renderer for each
-// template of the roots, so that issuer is also timed with nothing beside it.
+// rotation has every contender's tasks go through the same changes of CA.
 func (b *bench) rotation(t cluster.TB) {
-	within(t, func(t cluster.TB) { b.rotate(t, leafAgent, leafServers, threeTemplates, tunedTemplate) })
-	within(t, func(t cluster.TB) { b.rotate(t, leafAlone) })
-}
-
-func (b *bench) rotate(t cluster.TB, contenders ...contender) {
-	fromReply := measure{"Consul's reply to files on disk", "ms", []goal{{[]contender{leafAgent, leafServers, leafAlone}, tunedTemplate.name, 0.1}}}
-	fromRotation := measure{"CA rotation to new pair on disk", "s", []goal{{[]contender{leafServers}, tunedTemplate.name, 0.05}}}
-
-	a, replies := b.tappedArena(t)
+	renewal := measure{"CA rotation to new pair on disk", "s", []goal{{[]contender{leafServers}, tunedTemplate.name, 0.05}}}
+	contenders := []contender{leafAgent, leafServers, threeTemplates, tunedTemplate}
+	a := b.arenaFor(t, contenders...)
 	var pairs []*pairWatch
 	for _, c := range contenders {
 		for _, task := range a.launch(t, c, rotationTasks).tasks {
@@ -50,31 +41,9 @@ func (b *bench) rotate(t cluster.TB, contenders ...contender) {
 		a.RotateCA(t)
 		testkit.Must(t, group.Wait())
 		for _, pair := range pairs {
-			replied, err := replies.firstSight(pair.leaf)
-			testkit.Must(t, err)
-			b.report.add(t, fromReply, pair.owner.name, milliseconds(pair.changed.Sub(replied)))
-			b.report.add(t, fromRotation, pair.owner.name, pair.changed.Sub(began).Seconds())
+			b.report.add(t, renewal, pair.owner.name, pair.changed.Sub(began).Seconds())
 		}
 	}
-}
-
-// tappedArena has Nomad's templates and both issuers reach Consul through a tap.
-func (b *bench) tappedArena(t cluster.TB) (*arena, *tap) {
-	a, replies := b.newArena(t), &tap{}
-	uncompressed := cluster.NewHTTPProxy(t, a.ConsulAgent.HTTPAddr)
-	uncompressed.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		r.Header.Set("Accept-Encoding", "identity")
-		next.ServeHTTP(w, r)
-	})
-	agent := replies.before(t, uncompressed.Addr)
-	a.addClient(t, leafAgent, cluster.NomadConfig{
-		HCL:    fmt.Sprintf("consul { address = %q }", agent),
-		Plugin: fmt.Sprintf("consul { address = %q }", agent),
-	})
-	a.addClient(t, leafServers, cluster.NomadConfig{
-		Plugin: fmt.Sprintf("consul { servers = [%q] }", replies.before(t, a.ConsulServers[0].RPCAddr)),
-	})
-	return a, replies
 }
 
 // pairWatch follows one task's certificate and key with inotify, since polling
