@@ -177,6 +177,12 @@ func (c *checker) addLocked(kind breach, n int, subject, format string, args ...
 	}
 }
 
+func (c *checker) hasBreach() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.counts) > 0
+}
+
 func (c *checker) summary() string {
 	c.mu.Lock()
 	defer c.mu.Unlock()

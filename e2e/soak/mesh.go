@@ -126,8 +126,17 @@ func (w *world) awaitInstances(t cluster.TB) {
 
 func (w *world) stopProxy(t cluster.TB, p *proxyTask) {
 	w.checker.locked(func(t *traffic) { delete(t.bundles, p) })
-	if ended := strings.Count(p.task.Stderr(), "and is started again"); ended > p.proxiesEnded {
+	log := p.task.Stderr()
+	if ended := strings.Count(log, "and is started again"); ended > p.proxiesEnded {
 		w.checker.count(taskStopped, p.name, "its proxy ended %d times, and was killed %d times", ended, p.proxiesEnded)
+	}
+	// The log goes with the allocation, and may be all that explains a breach.
+	if w.checker.hasBreach() && p.service != suspect {
+		for line := range strings.Lines(log) {
+			if !strings.Contains(line, suspect) {
+				t.Logf("log of %s: %s", p.name, strings.TrimSpace(line))
+			}
+		}
 	}
 	w.stopJob(t, p.job, p.task, p.shimsEnded)
 }
