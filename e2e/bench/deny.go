@@ -19,7 +19,7 @@ import (
 func (b *bench) deny(t cluster.TB) {
 	a := b.arenaFor(t, leafServers)
 	a.noLogs = true
-	program := meshtest.Serve(meshtest.Listen(t), meshtest.Greet("program"))
+	program := meshtest.Serve(testkit.Listen(t), meshtest.Greet("program"))
 	leaf, _, err := a.Consul.Agent().ConnectCALeaf("caller", nil)
 	testkit.Must(t, err)
 	caller, err := tls.X509KeyPair([]byte(leaf.CertPEM), []byte(leaf.PrivateKeyPEM))

@@ -40,7 +40,7 @@ func (b *bench) http(t cluster.TB) {
 	testkit.Must(t, a.ConsulAgent.Command(t, cluster.ConsulBinary(t), "config", "write", defaults).Run())
 	post := a.WriteFile(t, "post.lua", `wrk.method = "POST"; wrk.body = string.rep("x", 512)`)
 	body := strings.Repeat("x", 512)
-	program := meshtest.ServeHTTP(t, meshtest.Listen(t), func(w http.ResponseWriter, r *http.Request) {
+	program := meshtest.ServeHTTP(t, testkit.Listen(t), func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body) // wrk reports a failure
 		fmt.Fprint(w, body)
 	})

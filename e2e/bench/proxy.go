@@ -33,7 +33,7 @@ func (b *bench) proxy(t cluster.TB) {
 	need(t, "haproxy")
 	a := b.arenaFor(t, leafServers)
 	// It greets, and after the word "bulk" it only reads.
-	program := meshtest.Serve(meshtest.Listen(t), func(conn net.Conn) {
+	program := meshtest.Serve(testkit.Listen(t), func(conn net.Conn) {
 		first := make([]byte, len("hello\n"))
 		if _, err := io.ReadFull(conn, first); err == nil && string(first) == "bulk!\n" {
 			_, _ = io.CopyN(io.Discard, conn, bulkBytes) // the caller reports a failure
@@ -58,7 +58,7 @@ func (b *bench) connections(t cluster.TB) {
 	const few, many, memory = 500, 5000, 640
 	need(t, "haproxy")
 	a := b.arenaFor(t, leafServers)
-	program := meshtest.Serve(meshtest.Listen(t), meshtest.Greet("program"))
+	program := meshtest.Serve(testkit.Listen(t), meshtest.Greet("program"))
 	total := measure{fmt.Sprintf("Private memory of a proxy with %d connections", few), "MiB", []goal{{ours, builtInProxy.name, 0.4}, {ours, haproxy.name, 1}}}
 	growth := measure{fmt.Sprintf("Memory for each connection, at %d against %d", many, few), "times", []goal{{ours, "", 1.1}}}
 	b.interleave(withEnvoy(leafProxy, builtInProxy, haproxy), func(c contender) {

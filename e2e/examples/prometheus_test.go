@@ -30,7 +30,7 @@ func testPrometheus(t *testing.T, s stage) {
 	login := "Basic " + base64.StdEncoding.EncodeToString([]byte("caller:secret"))
 
 	var scraper atomic.Pointer[x509.Certificate]
-	target := tls.NewListener(meshtest.Listen(t), &tls.Config{ClientAuth: tls.RequireAnyClientCert, GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+	target := tls.NewListener(testkit.Listen(t), &tls.Config{ClientAuth: tls.RequireAnyClientCert, GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 		path := s.caller.Task.Path("secrets/tls/combined.pem")
 		pair, err := tls.LoadX509KeyPair(path, path)
 		return &pair, err
@@ -64,7 +64,7 @@ func testPrometheus(t *testing.T, s stage) {
 func testDashboard(t *testing.T, s stage) {
 	_, _, err := s.Consul.ConfigEntries().Set(&consul.ServiceConfigEntry{Kind: consul.ServiceDefaults, Name: "echo", Protocol: "http"}, nil)
 	testkit.Must(t, err)
-	program, in, out := meshtest.ServeHTTP(t, meshtest.Listen(t), meshtest.Named("echo")), cluster.FreePort(t), cluster.FreePort(t)
+	program, in, out := meshtest.ServeHTTP(t, testkit.Listen(t), meshtest.Named("echo")), cluster.FreePort(t), cluster.FreePort(t)
 	testkit.Must(t, s.Consul.Agent().ServiceRegister(&consul.AgentServiceRegistration{Name: "echo", Port: in, Connect: &consul.AgentServiceConnect{Native: true}}))
 	job := s.Run(t, strings.ReplaceAll(fmt.Sprintf(`job "echo" {;group "g" {;task "proxy" {;driver = "leaf";config {;service = "echo";proxy {;`+
 		`inbound {;listen = "127.0.0.1:%d";to = %d;};upstream {;service = "echo";listen = %d;users = ["root"];};};};};`+

@@ -35,7 +35,7 @@ func allowPrefix(path string) *consul.IntentionPermission {
 func (w *world) curlAndNginx(t *testing.T) {
 	w.permit(t, "curl", "nginx", allowPrefix("/public"), allowPrefix("/chat"))
 	w.setProtocol(t, "nginx", "http")
-	chat := meshtest.ServeHTTP(t, meshtest.Listen(t), func(out http.ResponseWriter, r *http.Request) {
+	chat := meshtest.ServeHTTP(t, testkit.Listen(t), func(out http.ResponseWriter, r *http.Request) {
 		conn, err := new(websocket.Upgrader).Upgrade(out, r, nil)
 		for err == nil {
 			var message []byte
@@ -157,7 +157,7 @@ func (w *world) grpcCalls(t *testing.T) {
 	const methods = "/grpc.testing.TestService/"
 	w.permit(t, "stub", "echo", allowPrefix(methods))
 	w.setProtocol(t, "echo", "grpc")
-	server, listener := grpc.NewServer(), meshtest.Listen(t)
+	server, listener := grpc.NewServer(), testkit.Listen(t)
 	pb.RegisterTestServiceServer(server, echoService{})
 	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
 	go server.Serve(listener) //nolint:errcheck // it ends with the listener

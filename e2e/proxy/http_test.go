@@ -38,7 +38,7 @@ func (w *world) setProtocol(t *testing.T, service, protocol string) {
 // serveHTTP puts a program within the test behind a proxy-only task, whose rules come through link.
 func (w *world) serveHTTP(t *testing.T, r consul.AgentServiceRegistration, handle http.HandlerFunc, rest string) service {
 	t.Helper()
-	s := service{program: meshtest.ServeHTTP(t, meshtest.Listen(t), handle), port: cluster.FreePort(t)}
+	s := service{program: meshtest.ServeHTTP(t, testkit.Listen(t), handle), port: cluster.FreePort(t)}
 	s.Task, r.Port = w.runProxy(t, w.servers, cmp.Or(r.ID, r.Name), r.Name, inbound(s.port, s.program.Port()), rest), s.port
 	register(t, w.Consul, r)
 	return s

@@ -144,7 +144,7 @@ func (w *world) badCertificates(t *testing.T) {
 	impostors["another service's"] = w.ca.Service(t, "casino")
 	reached := make(chan string, 100)
 	for fault, cert := range impostors {
-		server := meshtest.Serve(meshtest.WithTLS(meshtest.Listen(t), cert), func(conn net.Conn) {
+		server := meshtest.Serve(meshtest.WithTLS(testkit.Listen(t), cert), func(conn net.Conn) {
 			if n, _ := conn.Read(make([]byte, 1)); n > 0 {
 				reached <- fault
 			}
@@ -229,7 +229,7 @@ func (w *world) refusedToken(t *testing.T) {
 	w.instance(t, consul.AgentServiceRegistration{Name: "far", ID: "far1"})
 	start := func(id, token string) (*cluster.Task, meshtest.Dialer, meshtest.Dialer) {
 		in, out := cluster.FreePort(t), cluster.FreePort(t)
-		program := meshtest.Serve(meshtest.Listen(t), meshtest.Greet(id))
+		program := meshtest.Serve(testkit.Listen(t), meshtest.Greet(id))
 		task := w.runProxy(t, w.servers, id, "shared", inbound(in, program.Port())+upstream("far", out, ""), fmt.Sprintf("env { CONSUL_HTTP_TOKEN = %q }", token))
 		return task, meshtest.TCP(local(in)), meshtest.TCP(local(out))
 	}

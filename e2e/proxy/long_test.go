@@ -22,7 +22,7 @@ func TestLongConnections(t *testing.T) {
 	through := func(t *testing.T, name string, handle func(net.Conn)) (*meshtest.Server, *cluster.Task, *net.TCPConn) {
 		t.Parallel()
 		w.intend(t, "to-"+name, name, allow)
-		program, port := meshtest.Serve(meshtest.Listen(t), handle), cluster.FreePort(t)
+		program, port := meshtest.Serve(testkit.Listen(t), handle), cluster.FreePort(t)
 		register(t, w.Consul, consul.AgentServiceRegistration{Name: name, Port: port})
 		w.runProxy(t, w.servers, name, name, inbound(port, program.Port()), "")
 		task, dial := w.call(t, w.agent, "to-"+name, name, "")

@@ -225,7 +225,7 @@ type service struct {
 
 func (w *world) serve(t *testing.T, client *cluster.NomadAgent, name, rest string) service {
 	t.Helper()
-	s := service{program: meshtest.Serve(meshtest.Listen(t), meshtest.Greet(name)), port: cluster.FreePort(t)}
+	s := service{program: meshtest.Serve(testkit.Listen(t), meshtest.Greet(name)), port: cluster.FreePort(t)}
 	register(t, w.Consul, consul.AgentServiceRegistration{Name: name, Port: s.port})
 	s.Task = w.runProxy(t, client, name, name, inbound(s.port, s.program.Port()), rest)
 	return s

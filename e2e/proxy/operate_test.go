@@ -105,7 +105,7 @@ func (w *world) memory(t *testing.T) {
 func (w *world) hundredProxies(t *testing.T) {
 	const groups, tasks = 10, 10
 	w.intend(t, "crier", "*", allow)
-	program := meshtest.Serve(meshtest.Listen(t), meshtest.Greet("program"))
+	program := meshtest.Serve(testkit.Listen(t), meshtest.Greet("program"))
 	var ports, upstreamPorts []int
 	var hcl strings.Builder
 	for group := range groups {

@@ -26,7 +26,7 @@ func (w *world) bothWays(t *testing.T, peer string, start func(sidecarID string)
 	ours := "ours-" + peer
 	w.intend(t, peer, ours, allow)
 	w.intend(t, ours, peer, allow)
-	mine, theirs := meshtest.Serve(meshtest.Listen(t), meshtest.Greet(ours)), meshtest.Serve(meshtest.Listen(t), meshtest.Greet(peer))
+	mine, theirs := meshtest.Serve(testkit.Listen(t), meshtest.Greet(ours)), meshtest.Serve(testkit.Listen(t), meshtest.Greet(peer))
 	ourPort, ourUpstream, theirUpstream := cluster.FreePort(t), cluster.FreePort(t), cluster.FreePort(t)
 	register(t, w.Consul, consul.AgentServiceRegistration{Name: ours, Port: ourPort})
 	register(t, w.Consul, consul.AgentServiceRegistration{
@@ -80,7 +80,7 @@ func (w *world) runHAProxy(t *testing.T, name, format string, args ...any) {
 func (w *world) haproxy(t *testing.T) {
 	w.intend(t, "legacy", "modern", allow)
 	modern := w.serve(t, w.agent, "modern", "")
-	program := meshtest.Serve(meshtest.Listen(t), meshtest.Greet("legacy"))
+	program := meshtest.Serve(testkit.Listen(t), meshtest.Greet("legacy"))
 	combined, roots := w.certificateFiles(t, w.Consul, "legacy")
 	in, out := cluster.FreePort(t), cluster.FreePort(t)
 	w.runHAProxy(t, "habits", `
@@ -108,7 +108,7 @@ func (w *world) meshGateways(t *testing.T) {
 	ports := map[string]int{}
 	for _, way := range []string{"none", "local", "remote"} {
 		ports[way] = cluster.FreePort(t)
-		program := meshtest.Serve(meshtest.Listen(t), meshtest.Greet(way))
+		program := meshtest.Serve(testkit.Listen(t), meshtest.Greet(way))
 		w.spawn(t, "abroad-"+way, cluster.ConsulBinary(t), "connect", "proxy", "-http-addr", w.dc2.HTTPAddr,
 			"-service", "abroad", "-service-addr", program.Addr().String(), "-listen", local(ports[way]))
 	}

@@ -56,7 +56,7 @@ func (w *world) probeCauses(t *testing.T) {
 		if change != nil {
 			change(config)
 		}
-		at(name, meshtest.Serve(tls.NewListener(meshtest.Listen(t), config), handle).Port())
+		at(name, meshtest.Serve(tls.NewListener(testkit.Listen(t), config), handle).Port())
 	}
 	greet, stranger := meshtest.Greet("hello"), meshtest.NewCA(t, "11111111-2222-3333-4444-555555555555.consul")
 
@@ -69,7 +69,7 @@ func (w *world) probeCauses(t *testing.T) {
 		return len(checks) > 0
 	})
 	at("p-dead", cluster.FreePort(t))
-	at("p-plain", meshtest.ServeHTTP(t, meshtest.Listen(t), http.NotFound).Port())
+	at("p-plain", meshtest.ServeHTTP(t, testkit.Listen(t), http.NotFound).Port())
 	at("p-mixed-up", well.port)
 	serving("p-old", w.ca.Service(t, "p-old"), func(c *tls.Config) { c.MinVersion, c.MaxVersion = tls.VersionTLS10, tls.VersionTLS11 }, greet)
 	serving("p-foreign", stranger.Service(t, "p-foreign"), nil, greet)

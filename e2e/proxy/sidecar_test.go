@@ -64,7 +64,7 @@ func askInBash(port int, line string) string {
 
 // reachable is an instance that a task in bridge mode can call.
 func (w *world) reachable(t *testing.T, name string) {
-	s := service{program: meshtest.Serve(meshtest.Listen(t), meshtest.Greet(name)), port: cluster.FreePort(t)}
+	s := service{program: meshtest.Serve(testkit.Listen(t), meshtest.Greet(name)), port: cluster.FreePort(t)}
 	w.runProxy(t, w.agent, name, name, inbound(s.port, s.program.Port()), "")
 	register(t, w.Consul, consul.AgentServiceRegistration{Name: name, Address: hosts.Address, Port: s.port})
 }
@@ -171,7 +171,7 @@ h.HTTPServer(("127.0.0.1", 8080), Page).serve_forever()`
 	check := "check {\ntype = \"http\"\npath = \"/health\"\nexpose = true\ninterval = \"1s\"\ntimeout = \"1s\"\n}"
 	task := w.runGroup(t, w.servers, "checked", sidecar("checked", "", check)+script("app", "exec python3 -c '"+page+"'", "")).Task(t, "app")
 
-	server, listener, port := grpc.NewServer(), meshtest.Listen(t), cluster.FreePort(t)
+	server, listener, port := grpc.NewServer(), testkit.Listen(t), cluster.FreePort(t)
 	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
 	go server.Serve(listener) //nolint:errcheck // it ends with the listener
 	t.Cleanup(server.Stop)
@@ -202,7 +202,7 @@ func (w *world) refusals(t *testing.T) {
 	proxy := func(service, listeners, rest string) string {
 		return w.leafTask(t, "connect-proxy-"+service, service, "proxy {\n"+listeners+"\n}", rest)
 	}
-	taken := meshtest.Serve(meshtest.Listen(t), nil).Port()
+	taken := meshtest.Serve(testkit.Listen(t), nil).Port()
 	cases := []struct{ service, group, want string }{
 		{"wide", sidecar("wide", "upstreams {\ndestination_name = \"db\"\nlocal_bind_port = 9000\nlocal_bind_address = \"0.0.0.0\"\n}", "") + idle, "could call as this service"},
 		{"low", sidecar("low", upstreams("db", 80), "") + idle, "allow_low_ports"},

@@ -2,15 +2,15 @@ package cli
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
-	"syscall"
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func TestMain(m *testing.M) {
@@ -30,7 +30,7 @@ func TestHelpScripts(t *testing.T) { runScripts(t, "help", testscript.Params{}) 
 // the script says otherwise, so no script meets an agent that it did not start.
 func runScripts(t *testing.T, dir string, params testscript.Params) {
 	t.Helper()
-	unreachable, setup := refusingAddress(t), params.Setup
+	unreachable, setup := testkit.RefusingAddress(t), params.Setup
 	params.Dir = filepath.Join("testdata", dir)
 	params.RequireExplicitExec = true
 	params.Setup = func(env *testscript.Env) error {
@@ -64,22 +64,4 @@ func exits(ts *testscript.TestScript, negated bool, args []string) {
 	if strconv.Itoa(got) != args[0] {
 		ts.Fatalf("exit status %d, want %s", got, args[0])
 	}
-}
-
-// refusingAddress holds a loopback port without listening on it.
-func refusingAddress(t *testing.T) string {
-	t.Helper()
-	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = syscall.Close(fd) })
-	if err := syscall.Bind(fd, &syscall.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}); err != nil {
-		t.Fatal(err)
-	}
-	bound, err := syscall.Getsockname(fd)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return fmt.Sprintf("127.0.0.1:%d", bound.(*syscall.SockaddrInet4).Port)
 }

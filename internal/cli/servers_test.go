@@ -6,6 +6,7 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func TestServersScripts(t *testing.T) {
@@ -20,7 +21,7 @@ func TestServersScripts(t *testing.T) {
 		variables[name], _ = consultest.NewNomadServer(t, consultest.ServerOptions{Home: region})
 		agent.RegisterNomad(variables[name])
 	}
-	variables["DEAD"] = refusingAddress(t)
+	variables["DEAD"] = testkit.RefusingAddress(t)
 	agent.RegisterNomad(variables["DEAD"])
 	guarded.RegisterNomad(variables["FIRST"])
 	guarded.Grant("reader", "web")

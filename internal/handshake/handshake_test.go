@@ -35,10 +35,8 @@ func TestNoAnswerHoldsUpOrFloodsTheCaller(t *testing.T) {
 		"endless warnings": forever(0, nil, record(21, 1, 90)),
 		"a huge message":   forever(0, record(22, 2, 0xff, 0xff, 0xff), record(22, make([]byte, 16000)...)),
 	} {
-		listener, err := net.Listen("tcp", "127.0.0.1:0")
-		testkit.Must(t, err)
+		listener := testkit.Listen(t)
 		go func() {
-			defer listener.Close()
 			if conn, err := listener.Accept(); err == nil {
 				defer conn.Close()
 				answer(conn)

@@ -40,9 +40,7 @@ func (d directory) Intentions(context.Context, string) (*mesh.Intentions, mesh.P
 }
 
 func serve(t *testing.T, handle func(net.Conn)) netip.AddrPort {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	testkit.Must(t, err)
-	t.Cleanup(func() { _ = listener.Close() })
+	listener := testkit.Listen(t)
 	go func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
 			handle(conn)

@@ -41,7 +41,7 @@ func fullRecords(c *tls.Config) { c.DynamicRecordSizingDisabled = true }
 
 // withProxy listens on an address of its own, so that parallel tests need no free ports.
 func withProxy(t *testing.T, script string, handle func(net.Conn)) *proxied {
-	return withProxyBefore(t, script, meshtest.Serve(meshtest.Listen(t), handle))
+	return withProxyBefore(t, script, meshtest.Serve(testkit.Listen(t), handle))
 }
 
 func withProxyBefore(t *testing.T, script string, program *meshtest.Server) *proxied {
@@ -192,7 +192,7 @@ func TestProgramDoesNotStartWithoutItsProxy(t *testing.T) {
 	k := withProxy(t, "echo started", nil)
 	k.snapshot.Credentials.Roots = ""
 	k.spec.Proxy = new(k.config())
-	k.requireNodeError("start the proxy", "no roots")
+	k.requireNodeError("start the proxy", "the snapshot's roots: no PEM certificate")
 	equal(t, "the output", k.stdout.String(), "")
 	eventually(t, "the proxy's end", func() bool { return k.proxyPID() == 0 })
 }
@@ -234,11 +234,18 @@ func TestProxyAndProgramAreClosedToEachOther(t *testing.T) {
 	}
 }
 
+// startCold empties the guest's page cache, so that the task is charged for the code that it reads in.
+func (k *proxied) startCold(memoryMB int64) *Process {
+	needGuest(k.t)
+	testkit.Must(k.t, os.WriteFile("/proc/sys/vm/drop_caches", []byte("1"), 0))
+	k.spec.Resources.MemoryMB = memoryMB
+	return k.start()
+}
+
 // crowd opens 200 connections that have each carried bulk data.
 func crowd(t *testing.T, memoryMB int64) (p *Process, conns []net.Conn) {
 	k := withProxy(t, "", func(conn net.Conn) { _, _ = io.Copy(conn, conn) })
-	k.spec.Resources.MemoryMB = memoryMB
-	p = k.start()
+	p = k.startCold(memoryMB)
 	for range 200 {
 		conn, err := k.secure()
 		testkit.Must(t, err)
@@ -272,30 +279,36 @@ func TestGuestProxyOutlivesConnectionsThatAllStall(t *testing.T) {
 	if cgroup.Detect() != cgroup.V2 {
 		t.Skip("cgroup v1 does not charge for sockets")
 	}
-	p, conns := crowd(t, 32)
-	var wg sync.WaitGroup
-	for _, conn := range conns {
-		wg.Go(func() {
-			for err := error(nil); err == nil; {
-				_ = conn.SetWriteDeadline(time.Now().Add(3 * time.Second)) // else the write fails too
-				_, err = conn.Write(make([]byte, 16<<10))
+	for _, size := range []struct{ memoryMB, leastKept, mostKept int64 }{{32, 1, 199}, {64, 50, 200}, {128, 200, 200}} {
+		t.Run(fmt.Sprint(size.memoryMB, " MB"), func(t *testing.T) {
+			p, conns := crowd(t, size.memoryMB)
+			var wg sync.WaitGroup
+			for _, conn := range conns {
+				wg.Go(func() {
+					for err := error(nil); err == nil; {
+						_ = conn.SetWriteDeadline(time.Now().Add(3 * time.Second)) // else the write fails too
+						_, err = conn.Write(make([]byte, 16<<10))
+					}
+				})
+			}
+			wg.Wait()
+			counters := survivingReport(t, p).Inbound
+			t.Logf("%d of %d connections are kept", counters.Open, len(conns))
+			if counters.Open < size.leastKept || counters.Open > size.mostKept || counters.Open < 200 && counters.OverLimit == 0 {
+				t.Errorf("got %+v, want %d to %d kept, and the others counted", counters, size.leastKept, size.mostKept)
 			}
 		})
-	}
-	wg.Wait()
-	if counters := survivingReport(t, p).Inbound; counters.OverLimit == 0 || counters.Open == 0 {
-		t.Errorf("got %+v, want some connections closed and some kept", counters)
 	}
 }
 
 // httpIn32MB has a program that floods a GET, and echoes any other request.
 func httpIn32MB(t *testing.T, protocol mesh.Protocol) (*Process, meshtest.Dialer) {
-	k := withProxyBefore(t, "", meshtest.ServeHTTP(t, meshtest.Listen(t), func(w http.ResponseWriter, r *http.Request) {
+	k := withProxyBefore(t, "", meshtest.ServeHTTP(t, testkit.Listen(t), func(w http.ResponseWriter, r *http.Request) {
 		map[bool]http.HandlerFunc{true: meshtest.Flood, false: meshtest.Echo}[r.Method == http.MethodGet](w, r)
 	}))
 	k.snapshot.Protocol = protocol
-	k.spec.Resources.MemoryMB, k.spec.Proxy = 32, new(k.config())
-	return k.start(), k.secure
+	k.spec.Proxy = new(k.config())
+	return k.startCold(32), k.secure
 }
 
 func TestGuestIdleConnectionsLeaveRoomForRequests(t *testing.T) {

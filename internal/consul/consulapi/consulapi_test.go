@@ -2,7 +2,6 @@ package consulapi
 
 import (
 	"crypto/tls"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/consul/consultest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/endpoint"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 func newClient(t *testing.T, agent endpoint.Endpoint) *Agent {
@@ -67,10 +67,7 @@ func TestOnlyTheChosenTokenIsSent(t *testing.T) {
 func TestTLSFilesAreReadForEachConnection(t *testing.T) {
 	t.Parallel()
 	ca := consultest.NewCA(t)
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	listener := testkit.Listen(t)
 	a := consultest.NewAgentOn(t, tls.NewListener(listener, ca.MutualTLS("127.0.0.1")))
 	files := ca.TLSFiles()
 	client := newClient(t, endpoint.Endpoint{Address: "https://" + a.Addr, TLS: files})

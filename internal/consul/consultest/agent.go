@@ -17,6 +17,8 @@ import (
 
 	"github.com/hashicorp/consul/api"
 	"golang.org/x/time/rate"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // Agent serves the parts of a Consul agent's HTTP API that the driver uses.
@@ -49,7 +51,7 @@ type Request struct {
 }
 
 // NewAgent starts an agent with a new CA on a loopback port, and ends it with t.
-func NewAgent(t testing.TB) *Agent { return NewAgentOn(t, listen(t)) }
+func NewAgent(t testing.TB) *Agent { return NewAgentOn(t, testkit.Listen(t)) }
 
 // NewAgentOn is NewAgent on any listener, such as one for TLS or a Unix socket.
 func NewAgentOn(t testing.TB, listener net.Listener) *Agent {
@@ -81,14 +83,6 @@ func NewAgentOn(t testing.TB, listener net.Listener) *Agent {
 	}
 	serve(t, func() { _ = server.Serve(listener) }, func() { _ = server.Close() })
 	return a
-}
-
-func listen(t testing.TB) net.Listener {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	return listener
 }
 
 func serve(t testing.TB, run, stop func()) {

@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	"github.com/hashicorp/go-msgpack/v2/codec"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
 // rpcArgs holds the fields of every request that the fakes answer.
@@ -26,7 +28,7 @@ type rpcPort struct {
 
 // start serves until stop is called or t ends.
 func (p rpcPort) start(t testing.TB) (address string, stop func()) {
-	listener := listen(t)
+	listener := testkit.Listen(t)
 	ctx, cancel := context.WithCancel(context.Background())
 	stop = func() {
 		_ = listener.Close()

@@ -24,6 +24,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -54,7 +55,7 @@ func (a *Agent) AddServer(options ServerOptions) *Server {
 		grpcOptions = append(grpcOptions, grpc.Creds(credentials.NewTLS(options.TLS)))
 		tags["use_tls"], grpcTag = "1", "grpc_tls_port"
 	}
-	server, listener := grpc.NewServer(grpcOptions...), listen(a.t)
+	server, listener := grpc.NewServer(grpcOptions...), testkit.Listen(a.t)
 	pbconnectca.RegisterConnectCAServiceServer(server, &grpcCA{server: s})
 	serve(a.t, func() { _ = server.Serve(listener) }, server.Stop)
 	s.GRPCAddr = listener.Addr().String()

@@ -24,7 +24,7 @@ type CA struct {
 }
 
 // NewCA returns a CA with a new root.
-func NewCA(t TB, trustDomain string) CA {
+func NewCA(t testkit.Cleaner, trustDomain string) CA {
 	t.Helper()
 	key, err := identity.EC256.Generate()
 	testkit.Must(t, err)
@@ -35,7 +35,7 @@ func NewCA(t TB, trustDomain string) CA {
 	return CA{CA{template, key, trustDomain}.sign(t, template, key), key, trustDomain}
 }
 
-func (ca CA) sign(t TB, template *x509.Certificate, key crypto.Signer) *x509.Certificate {
+func (ca CA) sign(t testkit.Cleaner, template *x509.Certificate, key crypto.Signer) *x509.Certificate {
 	t.Helper()
 	der, err := x509.CreateCertificate(rand.Reader, template, ca.Root, key.Public(), ca.Key)
 	testkit.Must(t, err)
@@ -50,7 +50,7 @@ func (ca CA) ID(service string) string {
 }
 
 // Leaf returns a certificate with these URIs.
-func (ca CA) Leaf(t TB, notAfter time.Time, uris ...string) tls.Certificate {
+func (ca CA) Leaf(t testkit.Cleaner, notAfter time.Time, uris ...string) tls.Certificate {
 	t.Helper()
 	key, err := identity.EC256.Generate()
 	testkit.Must(t, err)
@@ -68,13 +68,13 @@ func (ca CA) Leaf(t TB, notAfter time.Time, uris ...string) tls.Certificate {
 }
 
 // Service returns a good certificate for a service.
-func (ca CA) Service(t TB, service string) tls.Certificate {
+func (ca CA) Service(t testkit.Cleaner, service string) tls.Certificate {
 	t.Helper()
 	return ca.Leaf(t, time.Now().Add(12*time.Hour), ca.ID(service))
 }
 
 // Credentials returns Service's certificate as a snapshot holds it.
-func (ca CA) Credentials(t TB, service string) mesh.Credentials {
+func (ca CA) Credentials(t testkit.Cleaner, service string) mesh.Credentials {
 	t.Helper()
 	cert := ca.Service(t, service)
 	key, err := x509.MarshalPKCS8PrivateKey(cert.PrivateKey)
@@ -86,7 +86,7 @@ func (ca CA) Credentials(t TB, service string) mesh.Credentials {
 }
 
 // Bundle returns Service's certificate as a task has it.
-func (ca CA) Bundle(t TB, service string) *identity.Bundle {
+func (ca CA) Bundle(t testkit.Cleaner, service string) *identity.Bundle {
 	t.Helper()
 	pem := ca.Credentials(t, service)
 	leaf, err := identity.ParseLeaf([]byte(pem.Chain), []byte(pem.Key))
@@ -99,7 +99,7 @@ func (ca CA) Bundle(t TB, service string) *identity.Bundle {
 }
 
 // Impostors returns, by what is wrong with each, certificates that must not pass for a service's.
-func (ca CA) Impostors(t TB, service string) map[string]tls.Certificate {
+func (ca CA) Impostors(t testkit.Cleaner, service string) map[string]tls.Certificate {
 	t.Helper()
 	later, base := time.Now().Add(time.Hour), "spiffe://"+ca.TrustDomain
 	return map[string]tls.Certificate{

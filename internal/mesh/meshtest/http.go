@@ -17,7 +17,7 @@ import (
 )
 
 // ServeHTTP runs a program that takes both versions of HTTP, until t ends. change may adjust its server.
-func ServeHTTP(t TB, listener net.Listener, handle http.HandlerFunc, change ...func(*http.Server)) *Server {
+func ServeHTTP(t testkit.Cleaner, listener net.Listener, handle http.HandlerFunc, change ...func(*http.Server)) *Server {
 	s := &Server{Listener: listener}
 	server := &http.Server{
 		Handler: handle, Protocols: new(http.Protocols), ErrorLog: log.New(io.Discard, "", 0), DisableGeneralOptionsHandler: true,
@@ -83,7 +83,7 @@ type Client struct {
 }
 
 // HTTP returns a client that speaks one version of HTTP, until t ends.
-func (dial Dialer) HTTP(t TB, http2 bool) *Client {
+func (dial Dialer) HTTP(t testkit.Cleaner, http2 bool) *Client {
 	c := &Client{Transport: &http.Transport{
 		Protocols: new(http.Protocols), DisableCompression: true, MaxIdleConnsPerHost: 64, ExpectContinueTimeout: Timeout,
 		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10},
@@ -153,7 +153,7 @@ func (c *Client) Do(line string, headers ...string) Reply {
 }
 
 // Tally makes so many requests of programs that are Named, and counts who answered.
-func (c *Client) Tally(t TB, requests int, line string, headers ...string) map[string]int {
+func (c *Client) Tally(t testkit.Cleaner, requests int, line string, headers ...string) map[string]int {
 	t.Helper()
 	answers := map[string]int{}
 	for range requests {
@@ -170,7 +170,7 @@ func (c *Client) Tally(t TB, requests int, line string, headers ...string) map[s
 
 // Stall opens so many requests, reads nothing of their responses, and returns when data
 // has stopped moving. With upload they also send without end. Those that fail are left out.
-func (c *Client) Stall(t TB, requests int, line string, upload bool) (bodies []io.ReadCloser) {
+func (c *Client) Stall(t testkit.Cleaner, requests int, line string, upload bool) (bodies []io.ReadCloser) {
 	ctx, cancel := context.WithCancel(context.Background())
 	t.Cleanup(cancel)
 	var mu sync.Mutex

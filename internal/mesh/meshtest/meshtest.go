@@ -17,27 +17,12 @@ import (
 // Timeout bounds each exchange.
 const Timeout = 30 * time.Second
 
-// TB is the part of testing.TB that the benchmark also has.
-type TB interface {
-	testkit.Failer
-	Cleanup(func())
-}
-
 // Server is a program that runs within the test.
 type Server struct {
 	net.Listener
 
 	// Accepted counts its connections, and Open those that have not ended.
 	Accepted, Open atomic.Int64
-}
-
-// Listen returns a listener on a free loopback port, which ends with t.
-func Listen(t TB) net.Listener {
-	t.Helper()
-	listener, err := new(net.ListenConfig).Listen(context.Background(), "tcp", "127.0.0.1:0")
-	testkit.Must(t, err)
-	t.Cleanup(func() { _ = listener.Close() })
-	return listener
 }
 
 // Serve calls handle for each connection, and closes that afterwards.
@@ -119,7 +104,7 @@ func (dial Dialer) Reaches(name string) error {
 }
 
 // Open returns a connection that has been answered once, and ends with t.
-func (dial Dialer) Open(t TB) net.Conn {
+func (dial Dialer) Open(t testkit.Cleaner) net.Conn {
 	t.Helper()
 	conn, err := dial()
 	testkit.Must(t, err)
@@ -130,7 +115,7 @@ func (dial Dialer) Open(t TB) net.Conn {
 }
 
 // Tally makes so many calls, and counts who answered.
-func (dial Dialer) Tally(t TB, calls int) map[string]int {
+func (dial Dialer) Tally(t testkit.Cleaner, calls int) map[string]int {
 	t.Helper()
 	answers := map[string]int{}
 	for range calls {

@@ -121,7 +121,7 @@ type pair struct {
 
 func newPair(t *testing.T, handle func(net.Conn), change ...func(*limits)) pair {
 	ca := meshtest.NewCA(t, "td.consul")
-	p := pair{client: newNode(t, ca, "web", change...), service: newNode(t, ca, "db", change...), program: meshtest.Serve(meshtest.Listen(t), handle)}
+	p := pair{client: newNode(t, ca, "web", change...), service: newNode(t, ca, "db", change...), program: meshtest.Serve(testkit.Listen(t), handle)}
 	p.dial = p.client.upstream(p.client.target("db", p.service.inbound(addressOf(p.program))))
 	return p
 }

@@ -57,14 +57,14 @@ func (s *site) isHTTP2() bool { return s.Protocols.UnencryptedHTTP2() }
 
 // serve adds an instance.
 func (s *site) serve(handle http.HandlerFunc, change ...func(*http.Server)) *meshtest.Server {
-	program := meshtest.ServeHTTP(s.t, meshtest.Listen(s.t), handle, change...)
+	program := meshtest.ServeHTTP(s.t, testkit.Listen(s.t), handle, change...)
 	s.add(addressOf(program))
 	return program
 }
 
 // serveRaw adds an instance whose program reads and writes HTTP/1 itself.
 func (s *site) serveRaw(handle func(net.Conn, *bufio.Reader)) *meshtest.Server {
-	program := meshtest.Serve(meshtest.Listen(s.t), func(conn net.Conn) { handle(conn, bufio.NewReader(conn)) })
+	program := meshtest.Serve(testkit.Listen(s.t), func(conn net.Conn) { handle(conn, bufio.NewReader(conn)) })
 	s.add(addressOf(program))
 	return program
 }
@@ -80,7 +80,7 @@ func (s *site) add(program address.Address) *node {
 
 // nowhere refuses connections. Unlike a port that was closed, no other test can take it.
 func (s *site) nowhere() address.Address {
-	at := addressOf(meshtest.Listen(s.t))
+	at := addressOf(testkit.Listen(s.t))
 	at.IP = at.IP.Next()
 	return at
 }
@@ -167,7 +167,7 @@ type wire struct {
 	reader *bufio.Reader
 }
 
-func newWire(t meshtest.TB, dial meshtest.Dialer) wire {
+func newWire(t testkit.Cleaner, dial meshtest.Dialer) wire {
 	conn, err := dial()
 	testkit.Must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })

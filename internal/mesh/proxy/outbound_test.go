@@ -20,7 +20,7 @@ import (
 )
 
 func (n *node) instance(service string, handle func(net.Conn)) *meshtest.Server {
-	return meshtest.Serve(meshtest.WithTLS(meshtest.Listen(n.t), n.ca.Service(n.t, service)), handle)
+	return meshtest.Serve(meshtest.WithTLS(testkit.Listen(n.t), n.ca.Service(n.t, service)), handle)
 }
 
 func resetAfter(read int) func(net.Conn) {
@@ -35,10 +35,10 @@ func resetAfter(read int) func(net.Conn) {
 func TestFailureBeforeTheFirstByteMovesToAnotherInstance(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, meshtest.NewCA(t, "td.consul"), "web")
-	closed := meshtest.Listen(t)
+	closed := testkit.Listen(t)
 	testkit.Must(t, closed.Close())
 	good := n.instance("db", func(conn net.Conn) { _, _ = conn.Write([]byte("banner")) })
-	silent, impostor, resetting := meshtest.Listen(t), n.instance("impostor", meshtest.Greet("")), n.instance("db", resetAfter(0))
+	silent, impostor, resetting := testkit.Listen(t), n.instance("impostor", meshtest.Greet("")), n.instance("db", resetAfter(0))
 	var instances []address.Address
 	for _, listener := range []net.Listener{closed, silent, impostor, resetting, good} {
 		instances = append(instances, addressOf(listener))

@@ -92,7 +92,7 @@ func TestHalfCloseWaitsForASlowReader(t *testing.T) {
 	t.Parallel()
 	ca := meshtest.NewCA(t, "td.consul")
 	n := newNode(t, ca, "web")
-	server := meshtest.Serve(meshtest.WithTLS(meshtest.Listen(t), ca.Service(t, "db")), func(conn net.Conn) {
+	server := meshtest.Serve(meshtest.WithTLS(testkit.Listen(t), ca.Service(t, "db")), func(conn net.Conn) {
 		_, _ = conn.Write([]byte("x"))
 		<-t.Context().Done()
 	})

@@ -1,4 +1,4 @@
-// Package testkit holds the two helpers that tests in every package need.
+// Package testkit holds the helpers that tests in every package need.
 package testkit
 
 import (
