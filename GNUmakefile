@@ -127,7 +127,7 @@ bin/guest: FORCE
 	go build -o $@ ./e2e/vm/guest
 
 .PHONY: bench
-bench: build agents ## Measure the driver beside raw_exec and templates; ARGS=-help lists the flags
+bench: build agents ## Measure the driver beside raw_exec, templates and other proxies; ARGS=-help lists the flags
 	go build -o bin/bench-run ./e2e/bench
 	exec env $(E2E) bin/bench-run $(ARGS)
 

@@ -1,6 +1,6 @@
 // Command soak runs tasks and the mesh's traffic through a seeded series
 // of faults, while a checker outside the driver counts broken promises. It
-// fails unless every count is zero. docs/performance.md describes the method.
+// fails unless every count is zero. docs/soak.md describes the method.
 package main
 
 import (
