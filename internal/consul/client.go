@@ -59,6 +59,11 @@ type Client struct {
 
 // New returns a client. It contacts nothing and reads no file.
 func New(options issuer.Options) *Client {
+	connections := consulapi.MaxConnections
+	if options.Issuer == config.IssuerServers {
+		// net/http may dial one more than it has requests, and the servers need all the others.
+		connections -= SignSlots
+	}
 	c := &Client{
 		Settings:  options.Consul,
 		Logger:    cmp.Or(options.Logger, hclog.NewNullLogger()),
@@ -66,7 +71,7 @@ func New(options issuer.Options) *Client {
 		Signings:  newPool(SignSlots, StartSlots),
 		rules:     options.Rules,
 		onRequest: options.OnRequest,
-		agent:     sync.OnceValues(func() (*consulapi.Agent, error) { return consulapi.New(options.Consul.Endpoint) }),
+		agent:     sync.OnceValues(func() (*consulapi.Agent, error) { return consulapi.NewWithLimit(options.Consul.Endpoint, connections) }),
 		throttle:  newThrottle(),
 		changed:   wait.NewSignal(),
 	}
