@@ -14,6 +14,7 @@ import (
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/driver"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/tail"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/plugin/proto"
 )
 
@@ -24,9 +25,8 @@ const maxExecOutput = 64 << 10
 // cannotExecute is a shell's exit code for a command that it could not run.
 const cannotExecute = 126
 
-// firstInputTimeout is how long a session stays open, from its start, for input that
-// its caller sent at once.
-const firstInputTimeout = time.Second
+// execLinger is how long a session stays open after its exit, unless the caller hangs up.
+const execLinger = time.Second
 
 // ExecTask serves script checks and the change scripts of templates.
 func (s *driverService) ExecTask(ctx context.Context, req *proto.ExecTaskRequest) (*proto.ExecTaskResponse, error) {
@@ -65,9 +65,7 @@ func (s *driverService) ExecTaskStreaming(stream execStream) error {
 	// Nothing can interrupt Recv but this method's return, so the goroutine is
 	// not awaited. Closing stdin frees it from a write that nobody reads.
 	defer func() { _ = stdin.Close() }()
-	awaitingInput, inputEnded := context.WithTimeout(stream.Context(), firstInputTimeout)
-	defer inputEnded()
-	go receiveInput(stream, feed, resize, inputEnded)
+	go receiveInput(stream, feed, resize)
 
 	replies := &execReplies{stream: stream}
 	stderr := execOutput{replies: replies, stderr: true}
@@ -91,16 +89,15 @@ func (s *driverService) ExecTaskStreaming(stream execStream) error {
 	if err := replies.send(&proto.ExecTaskStreamingResponse{Exited: true, Result: exitResult(exit)}); err != nil {
 		return err
 	}
-	// A short command can end before its caller's first input arrives. If Nomad then
-	// finds the stream closed, it drops the replies that it has not read, the exit too.
+	// Input or a heartbeat may be on its way. If Nomad finds the stream closed
+	// for it, it drops the replies that it has not read, the exit too.
 	_ = stdin.Close()
-	<-awaitingInput.Done()
+	wait.Sleep(stream.Context(), execLinger)
 	return nil
 }
 
 // receiveInput passes on keystrokes and terminal sizes until the stream ends.
-// It calls ended when the caller closes its input.
-func receiveInput(stream execStream, stdin io.WriteCloser, resize chan driver.TerminalSize, ended func()) {
+func receiveInput(stream execStream, stdin io.WriteCloser, resize chan driver.TerminalSize) {
 	defer func() { _ = stdin.Close() }()
 	for {
 		message, err := stream.Recv()
@@ -119,7 +116,6 @@ func receiveInput(stream execStream, stdin io.WriteCloser, resize chan driver.Te
 		}
 		if message.GetStdin().GetClose() {
 			_ = stdin.Close()
-			ended()
 		}
 	}
 }

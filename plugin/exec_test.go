@@ -118,12 +118,18 @@ func TestASessionBeginsWithItsSetup(t *testing.T) {
 }
 
 // Nomad drops the replies that it has not read yet if it cannot pass on some input.
-func TestAShortSessionStaysOpenForItsCallersFirstInput(t *testing.T) {
-	fake := &fakeDriver{exec: func(context.Context, driver.Session) (driver.Exit, error) { return driver.Exit{Code: 3}, nil }}
-	began := time.Now()
-	stream := session(t.Context(), t, fake, setup())
+// A heartbeat can come at any time, also after the caller has closed its input.
+func TestASessionStaysOpenAfterItsExit(t *testing.T) {
+	ended := make(chan time.Time, 1)
+	fake := &fakeDriver{exec: func(_ context.Context, s driver.Session) (driver.Exit, error) {
+		_, err := io.ReadAll(s.Stdin)
+		ended <- time.Now()
+		return driver.Exit{Code: 3}, err
+	}}
+	stream := session(t.Context(), t, fake, setup(), &execRequest{Stdin: &execIO{Close: true}})
 	equal(t, must(stream.Recv())(t), &execResponse{Exited: true, Result: &proto.ExitResult{ExitCode: 3}})
-	if _, err := stream.Recv(); !errors.Is(err, io.EOF) || time.Since(began) < firstInputTimeout {
-		t.Errorf("the stream ended with %v after %s, want its end after %s", err, time.Since(began), firstInputTimeout)
+	_, err := stream.Recv()
+	if open := time.Since(<-ended); !errors.Is(err, io.EOF) || open < execLinger {
+		t.Errorf("the stream ended with %v after %s, want its end after %s", err, open, execLinger)
 	}
 }
