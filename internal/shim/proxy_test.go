@@ -342,7 +342,7 @@ func TestGuestProxyOutlivesStalledRequests(t *testing.T) {
 				t.Errorf("%d downloads are left, want all 50", open)
 			}
 			client.Stall(t, 150, "POST /", true)
-			if counted := survivingReport(t, p).Inbound; counted.Requests.Open == 0 {
+			if counted := survivingReport(t, p).Inbound; counted.Requests == nil || counted.Requests.Open == 0 {
 				t.Errorf("got %+v, want some requests kept", counted.Requests)
 			}
 		})

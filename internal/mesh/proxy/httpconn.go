@@ -62,6 +62,7 @@ func (h *httpConn) Read(data []byte) (int, error) {
 }
 
 func (h *httpConn) Write(data []byte) (int, error) {
+	h.server.pressure.notice()
 	n, err := h.connection.Write(data)
 	if h.inMesh {
 		h.counters.sent.Add(uint64(n))

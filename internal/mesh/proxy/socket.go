@@ -39,10 +39,11 @@ type socket struct {
 	// impatient makes Read return EAGAIN in place of waiting. It belongs to the reader.
 	impatient bool
 	receiver  receiver
+	pressure  *pressure
 }
 
 func (s *server) newSocket(conn net.Conn) *socket {
-	k := &socket{streamConn: conn.(streamConn)}
+	k := &socket{streamConn: conn.(streamConn), pressure: s.pressure}
 	k.receiver.attach(k.streamConn)
 	// These only save memory, so a failure is no reason to drop the connection.
 	if _, isTCP := conn.(*net.TCPConn); isTCP {
@@ -59,10 +60,14 @@ func (k *socket) Read(data []byte) (int, error) {
 	if k.impatient {
 		from = &k.receiver
 	}
-	if k.records != nil {
-		return k.records.read(from, data)
+	if k.records == nil {
+		return from.Read(data)
 	}
-	return from.Read(data)
+	if !k.records.established {
+		// Callers send as soon as their half is done, and a run of handshakes would leave that unmeasured.
+		defer k.pressure.notice()
+	}
+	return k.records.read(from, data)
 }
 
 func (k *socket) readNow(data []byte) (int, error) { return k.receiver.Read(data) }
