@@ -18,6 +18,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/kernelfile"
 )
 
 // program is what a task runs: a *shim.Process, proxyOnly or noProcess.
@@ -26,7 +27,7 @@ type program interface {
 	Stop(context.Context, syscall.Signal, time.Duration) error
 	Signal(context.Context, syscall.Signal) error
 	Exec(context.Context, shim.Session) (shim.Exit, error)
-	Usage() (cgroup.Usage, error)
+	Usage(*kernelfile.Reader) (cgroup.Usage, error)
 	SetEnv(map[string]string)
 	Destroy() error
 	Detach()
@@ -63,7 +64,9 @@ func (*noProcess) Exec(context.Context, shim.Session) (shim.Exit, error) {
 	return shim.Exit{}, errNoProcess
 }
 
-func (*noProcess) Usage() (cgroup.Usage, error) { return cgroup.Usage{}, errNoProcess }
+func (*noProcess) Usage(*kernelfile.Reader) (cgroup.Usage, error) {
+	return cgroup.Usage{}, errNoProcess
+}
 
 func (*noProcess) SetEnv(map[string]string) {}
 

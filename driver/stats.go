@@ -32,6 +32,7 @@ func (d *Driver) Stats(ctx context.Context, id string, interval time.Duration) (
 	}
 	go func() {
 		defer close(samples)
+		defer meter.files.Close()
 		for !t.ended() && wait.Send(ctx, samples, meter.sample()) && wait.Sleep(ctx, d.untilNextSample(interval)) {
 		}
 	}()
@@ -52,6 +53,7 @@ func (d *Driver) untilNextSample(interval time.Duration) time.Duration {
 type meter struct {
 	task       *task
 	mhzPerCore float64
+	files      kernelfile.Reader
 
 	previous   cgroup.Usage
 	previousAt time.Time
@@ -59,7 +61,7 @@ type meter struct {
 
 func (m *meter) sample() Usage {
 	now := time.Now()
-	total, err := m.task.program.Usage()
+	total, err := m.task.program.Usage(&m.files)
 	if err != nil {
 		if !errors.Is(err, errNoProcess) {
 			m.task.logger.Debug("cannot measure the task", "error", err)

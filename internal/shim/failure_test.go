@@ -21,6 +21,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/sandbox"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/kernelfile"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
@@ -164,7 +165,7 @@ func probeAttachStarved(dir string) error {
 	if exit, err := p.Wait(ctx); err == nil {
 		return fmt.Errorf("took the task for ended: %+v", exit)
 	}
-	if _, err := p.Usage(); errors.Is(err, ErrNotRunning) {
+	if _, err := p.Usage(new(kernelfile.Reader)); errors.Is(err, ErrNotRunning) {
 		return err
 	}
 	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {

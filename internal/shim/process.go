@@ -15,6 +15,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/cgroup"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/kernelfile"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
@@ -222,14 +223,14 @@ func (p *Process) Detach() {
 }
 
 // Usage measures the task's processes, by their cgroups where those count and
-// by /proc otherwise.
-func (p *Process) Usage() (cgroup.Usage, error) {
+// by /proc otherwise. files keeps the cgroups' open for the next time.
+func (p *Process) Usage(files *kernelfile.Reader) (cgroup.Usage, error) {
 	if p.hasEnded() {
 		return cgroup.Usage{}, ErrNotRunning
 	}
 	var u cgroup.Usage
 	group := p.ref.Cgroup
-	hasCPU, hasMemory := group.ReadCPU(&u), group.ReadMemory(&u)
+	hasCPU, hasMemory := group.ReadCPU(files, &u), group.ReadMemory(files, &u)
 	if hasCPU && hasMemory {
 		return u, nil
 	}

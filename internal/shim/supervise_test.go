@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/kernelfile"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
@@ -203,13 +204,15 @@ func TestUsageCountsDescendants(t *testing.T) {
 	k := newTask(t, `"$SELF" probe allocate 48 & (i=0; while [ $i -lt 40000 ]; do i=$((i+1)); done); echo counted; `+idle)
 	p := k.startReady()
 	k.stdout.await(t, "counted", 1)
-	u, err := p.Usage()
+	var files kernelfile.Reader
+	defer files.Close()
+	u, err := p.Usage(&files)
 	testkit.Must(t, err)
 	if u.RSS < 48<<20 || u.Total < u.RSS || u.RSS > 200<<20 || u.User+u.System <= 0 {
 		t.Errorf("usage is %+v, want some CPU time and a little over 48 MiB", u)
 	}
 	testkit.Must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
-	_, err = p.Usage()
+	_, err = p.Usage(&files)
 	equal(t, "the error after the end", err, ErrNotRunning)
 }
 

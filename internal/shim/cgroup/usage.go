@@ -1,10 +1,12 @@
 package cgroup
 
 import (
+	"bytes"
 	"strconv"
-	"strings"
 	"sync"
 	"time"
+
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/kernelfile"
 )
 
 // Usage is a task's CPU time so far and its memory now, in bytes.
@@ -22,7 +24,7 @@ var cpuCountsTime = sync.OnceValue(func() bool { return exists(root + "/cpu/cpua
 
 // ReadCPU fills in u's times, and reports whether the cgroups count them. On
 // v1 that takes cpuacct mounted together with cpu, as systemd mounts them.
-func (g Group) ReadCPU(u *Usage) bool {
+func (g Group) ReadCPU(files *kernelfile.Reader, u *Usage) bool {
 	dir, file, user, system, unit := g.CPU, "cpuacct.stat", "user", "system", 10*time.Millisecond
 	if g.Unified != "" {
 		dir, file, user, system, unit = g.Unified, "cpu.stat", "user_usec", "system_usec", time.Microsecond
@@ -30,30 +32,31 @@ func (g Group) ReadCPU(u *Usage) bool {
 	if dir == "" || g.Unified == "" && !cpuCountsTime() {
 		return false
 	}
-	stat, err := read(dir, file)
-	if err != nil {
-		return false
-	}
-	u.User, u.System = time.Duration(counter(stat, user))*unit, time.Duration(counter(stat, system))*unit
-	return true
+	return files.Read(dir, file, func(stat []byte) {
+		u.User, u.System = time.Duration(counter(stat, user))*unit, time.Duration(counter(stat, system))*unit
+	}) == nil
 }
 
 // ReadMemory fills in u's sizes, and reports whether the cgroups count them.
-func (g Group) ReadMemory(u *Usage) bool {
+func (g Group) ReadMemory(files *kernelfile.Reader, u *Usage) bool {
 	dir := g.Unified + g.Memory
 	if dir == "" {
 		return false
 	}
-	stat, err := read(dir, "memory.stat")
+	err := files.Read(dir, "memory.stat", func(stat []byte) {
+		if g.Unified != "" {
+			u.RSS, u.Cache = counter(stat, "anon"), counter(stat, "file")
+		} else {
+			u.RSS, u.Cache, u.Swap = counter(stat, "total_rss"), counter(stat, "total_cache"), counter(stat, "total_swap")
+		}
+	})
 	if err != nil {
 		return false
 	}
 	if g.Unified != "" {
-		u.RSS, u.Cache = counter(stat, "anon"), counter(stat, "file")
-		u.Swap, u.Total = readNumber(dir, "memory.swap.current"), readNumber(dir, "memory.current")
+		u.Swap, u.Total = readNumber(files, dir, "memory.swap.current"), readNumber(files, dir, "memory.current")
 	} else {
-		u.RSS, u.Cache = counter(stat, "total_rss"), counter(stat, "total_cache")
-		u.Swap, u.Total = counter(stat, "total_swap"), readNumber(dir, "memory.usage_in_bytes")
+		u.Total = readNumber(files, dir, "memory.usage_in_bytes")
 	}
 	return true
 }
@@ -69,23 +72,25 @@ func (g Group) OOMKills() uint64 {
 		return 0
 	}
 	events, _ := read(dir, file) // no memory controller, no kills
-	return counter(events, "oom_kill")
+	return counter([]byte(events), "oom_kill")
 }
 
-// readNumber returns 0 for a file that this kernel lacks.
-func readNumber(dir, file string) uint64 {
-	text, _ := read(dir, file)
-	n, _ := strconv.ParseUint(text, 10, 64)
+func readNumber(files *kernelfile.Reader, dir, file string) (n uint64) {
+	_ = files.Read(dir, file, func(text []byte) { n = number(text) }) // 0 for a file that this kernel lacks
 	return n
 }
 
 // counter finds one of a file's "name number" lines, and returns 0 without it.
-func counter(text, name string) uint64 {
-	for line := range strings.Lines(text) {
-		if key, value, _ := strings.Cut(line, " "); key == name {
-			n, _ := strconv.ParseUint(strings.TrimSpace(value), 10, 64)
-			return n
+func counter(text []byte, name string) uint64 {
+	for line := range bytes.Lines(text) {
+		if key, value, _ := bytes.Cut(line, []byte(" ")); string(key) == name {
+			return number(value)
 		}
 	}
 	return 0
+}
+
+func number(text []byte) uint64 {
+	n, _ := strconv.ParseUint(string(bytes.TrimSpace(text)), 10, 64)
+	return n
 }
