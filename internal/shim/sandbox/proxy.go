@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"fmt"
-	"os"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -20,19 +19,13 @@ type Proxy struct{ thread *Sandbox }
 // NewProxy builds the sandbox, which lasts as long as this process. It uses Landlock
 // wherever the kernel has it, since the proxy needs nothing that a job could unveil.
 func NewProxy(c Config) (*Proxy, error) {
-	s := &Sandbox{config: c, privileged: os.Geteuid() == 0, work: make(chan func())}
-	err := s.checkNode()
+	s, err := newUnconfined(c)
 	if err != nil {
 		return nil, err
 	}
-	if s.entry, err = c.Cgroup.Open(); err != nil {
-		return nil, err
-	}
-	go s.serve()
 	p := &Proxy{s}
 	if s.do(func() { err = p.confineThread() }); err != nil {
-		close(s.work)
-		s.entry.Close()
+		s.discard()
 		return nil, err
 	}
 	return p, nil

@@ -96,11 +96,27 @@ type Sandbox struct {
 // New builds the sandbox, which lasts as long as this process. The task can
 // reopen the given log pipes, as programs that log to /dev/stdout do.
 func New(c Config, logs ...*os.File) (*Sandbox, error) {
-	s := &Sandbox{config: c, privileged: os.Geteuid() == 0, work: make(chan func())}
-	if err := s.checkNode(); err != nil {
+	if err := rlimit.Check(c.Ulimits); err != nil {
 		return nil, err
 	}
-	err := rlimit.Check(c.Ulimits)
+	s, err := newUnconfined(c)
+	if err != nil {
+		return nil, err
+	}
+	if err = s.openVolumes(); err == nil {
+		s.do(func() { err = s.confineThread(logs) })
+	}
+	if err != nil {
+		s.discard()
+		return nil, err
+	}
+	return s, nil
+}
+
+// newUnconfined starts a sandbox's thread, which the caller must then confine.
+func newUnconfined(c Config) (*Sandbox, error) {
+	s := &Sandbox{config: c, privileged: os.Geteuid() == 0, work: make(chan func())}
+	err := s.checkNode()
 	if err != nil {
 		return nil, err
 	}
@@ -108,16 +124,13 @@ func New(c Config, logs ...*os.File) (*Sandbox, error) {
 		return nil, err
 	}
 	go s.serve()
-	if err = s.openVolumes(); err == nil {
-		s.do(func() { err = s.confineThread(logs) })
-	}
-	if err != nil {
-		close(s.work)
-		s.closeVolumes()
-		s.entry.Close()
-		return nil, err
-	}
 	return s, nil
+}
+
+func (s *Sandbox) discard() {
+	close(s.work)
+	s.closeVolumes()
+	s.entry.Close()
 }
 
 // Dir is the task's directory, by the path that Nomad gives the task.
