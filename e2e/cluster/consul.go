@@ -185,8 +185,9 @@ func (a *ConsulAgent) checkReady() error {
 			return err
 		}
 	}
-	// Filled in by the leader once it has set up the CA, or found it off.
-	if servers, _, err := a.API.Catalog().Service("consul", "", nil); err != nil || len(servers) == 0 {
+	// Filled in by the leader once it has set up the CA, or found it off. A server that has
+	// restarted is still replaying its log until it answers a consistent read.
+	if servers, _, err := a.API.Catalog().Service("consul", "", &consul.QueryOptions{RequireConsistent: true}); err != nil || len(servers) == 0 {
 		return cmp.Or(err, errors.New("no server in the catalog"))
 	}
 	return nil

@@ -188,6 +188,8 @@ func (c *Client) Stall(t testkit.Cleaner, requests int, line string, upload bool
 				mu.Lock()
 				defer mu.Unlock()
 				bodies = append(bodies, response.Body)
+				// net/http overlooks a cancellation while an upload waits for its window.
+				t.Cleanup(func() { _ = response.Body.Close() })
 			}
 		})
 	}
