@@ -311,6 +311,7 @@ func (w *world) memoryUnderHTTP(t *testing.T) {
 		t.Run("more than fit, stalled both ways", func(t *testing.T) {
 			client.Stall(t, 330, "POST /echo", true)
 			t.Logf("%s: %d KiB", protocol, private()>>10)
+			waitReply(t, dial.HTTP(t, protocol == "http2"), "GET /", "200 bulk") // they lock no other caller out
 		})
 		waitReply(t, client, "GET /", "200 bulk")
 		private()

@@ -62,7 +62,7 @@ func (s *server) admit(c *counters, limit int) (refusal string) {
 // admitHTTP is admit for a connection that carries HTTP, whose cost varies too much for a
 // cap alone. makeRoom closes another of c's connections if it can.
 func (s *server) admitHTTP(c *counters, limit int, makeRoom func() bool) (refusal string) {
-	return s.admitUnless(s.isHeapCrowded(), c, limit, makeRoom)
+	return s.admitUnless(!s.findRoom(), c, limit, makeRoom)
 }
 
 func (s *server) admitUnless(full bool, c *counters, limit int, makeRoom func() bool) (refusal string) {

@@ -53,7 +53,7 @@ func (h *httpConn) Read(data []byte) (int, error) {
 	n, err := h.connection.Read(data)
 	if n > 0 {
 		h.server.pressure.notice()
-		h.server.watchHeap()
+		h.server.watchHeap(n)
 	}
 	if h.inMesh {
 		h.counters.received.Add(uint64(n))
