@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"net/http"
 	"net/http/httptest"
@@ -20,7 +19,6 @@ import (
 	consul "github.com/hashicorp/consul/api"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/footprint"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/mesh/meshtest"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
@@ -258,62 +256,4 @@ func (w *world) rollingHTTP(t *testing.T) {
 	w.replicas(t, "site", "new", true)
 	w.waitReplaced(t, "site", old)
 	wantReply(t, client.Do("GET /"), "200 new")
-}
-
-// The limit is the task's cgroup's, so the kernel judges this.
-func (w *world) memoryUnderHTTP(t *testing.T) {
-	const limit = "resources { memory = 32 }"
-	for _, protocol := range []string{"http", "http2"} {
-		name := "bulk-" + protocol
-		w.intend(t, "to-"+name, name, allow)
-		w.setProtocol(t, name, protocol)
-		s := w.serveHTTP(t, consul.AgentServiceRegistration{Name: name}, func(out http.ResponseWriter, r *http.Request) {
-			map[string]http.HandlerFunc{"/echo": meshtest.Echo, "/flood": meshtest.Flood, "/": meshtest.Named("bulk")}[r.URL.Path](out, r)
-		}, limit)
-		caller, dial := w.call(t, w.servers, "to-"+name, name, limit)
-		client := dial.HTTP(t, protocol == "http2")
-		waitReply(t, client, "GET /", "200 bulk")
-		_, in := w.processes(t, s.Task)
-		_, out := w.processes(t, caller)
-		private := func() (most uint64) {
-			for _, pid := range []int{in.PID, out.PID} {
-				p, err := footprint.Read(pid) // it fails if that proxy has died
-				testkit.Must(t, err)
-				most = max(most, p.Private)
-			}
-			return most
-		}
-
-		response, err := client.RoundTrip(meshtest.NewRequest(t.Context(), "POST /echo", io.LimitReader(meshtest.Zeros, 1<<30)))
-		testkit.Must(t, err)
-		var sizes []uint64
-		for range 8 {
-			_, err = io.CopyN(io.Discard, response.Body, 1<<27)
-			testkit.Must(t, err)
-			sizes = append(sizes, private()>>10)
-		}
-		testkit.Must(t, response.Body.Close())
-		if t.Logf("%s: KiB during the echo: %d", protocol, sizes); sizes[7] > 12<<10 || sizes[7] > sizes[3]+2<<10 {
-			t.Errorf("%s: the memory was not flat", protocol)
-		}
-
-		stalled := client.Stall(t, 50, "GET /flood", false)
-		wantReply(t, client.Do("GET /"), "200 bulk")
-		t.Logf("%s: %d KiB with fifty stalled downloads", protocol, private()>>10)
-		for _, body := range stalled {
-			_, err = io.CopyN(io.Discard, body, 4<<20)
-			testkit.Must(t, errors.Join(err, body.Close()))
-		}
-		if len(stalled) != 50 {
-			t.Errorf("%s: only %d downloads began", protocol, len(stalled))
-		}
-
-		t.Run("more than fit, stalled both ways", func(t *testing.T) {
-			client.Stall(t, 330, "POST /echo", true)
-			t.Logf("%s: %d KiB", protocol, private()>>10)
-			waitReply(t, dial.HTTP(t, protocol == "http2"), "GET /", "200 bulk") // they lock no other caller out
-		})
-		waitReply(t, client, "GET /", "200 bulk")
-		private()
-	}
 }

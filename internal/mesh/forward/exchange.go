@@ -16,8 +16,8 @@ import (
 // cancelGrace is how long a caller has to take the last words of a request that was cut.
 const cancelGrace = time.Second
 
-// Exchange is one request and its response. Cancel and Stalled are safe for concurrent
-// use, and the other methods belong to the handler.
+// Exchange is one request and its response. Cancel, Cancelled, Stalled, Elapsed and HasBody
+// are safe for concurrent use, and the other methods belong to the handler.
 type Exchange struct {
 	// Request is set by Prepare, and is exactly what Send sends. The handler may change it
 	// in between.

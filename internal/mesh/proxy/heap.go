@@ -50,9 +50,12 @@ func (s *server) watchHeap(read int) {
 	}
 	// Only a collection tells what has become of all that was allocated since the last.
 	live, withGarbage := heapMemory()
-	if withGarbage > max(limit, h.found)+limit/8 || live > limit && time.Since(h.collectedAt) > betweenCollections {
+	ceiling := limit + limit/8
+	if withGarbage > max(ceiling, h.found+limit/32) || live > limit && time.Since(h.collectedAt) > betweenCollections {
 		if live = h.collect(); live > limit {
-			s.cutStalled(live-limit, 0)
+			freed := s.cutRequests(live-limit, stalledFor(0))
+			// An upload that waits for its response is not stalled, but its body is kept for another attempt.
+			s.cutRequests(live-freed-ceiling, newestUpload)
 		}
 	}
 	h.full.Store(live > limit)
@@ -77,7 +80,7 @@ func (s *server) findRoom() bool {
 	live, _ := heapMemory()
 	if live > limit && time.Since(h.collectedAt) > 100*time.Millisecond {
 		live = h.collect()
-		return live <= limit || s.cutStalled(live-limit, longStall)
+		return live <= limit || s.cutRequests(live-limit, stalledFor(longStall)) > 0
 	}
 	return live <= limit
 }
@@ -90,24 +93,37 @@ func heapMemory() (live, withGarbage int64) {
 	return int64(samples[0].Value.Uint64() + stacks), int64(samples[1].Value.Uint64() + stacks)
 }
 
-// cutStalled cuts the requests that have been stalled longest, and at least for atLeast,
-// until they should have freed excess bytes. It reports whether there were any.
-func (s *server) cutStalled(excess int64, atLeast time.Duration) bool {
-	type stall struct {
-		x       *forward.Exchange
-		silence time.Duration
+// ranking says whether a request may be cut. Those of the highest rank go first.
+type ranking func(*forward.Exchange) (rank time.Duration, mayCut bool)
+
+func stalledFor(atLeast time.Duration) ranking {
+	return func(x *forward.Exchange) (time.Duration, bool) {
+		silence, stalled := x.Stalled()
+		return silence, stalled && silence >= atLeast
 	}
-	var stalls []stall
+}
+
+// newestUpload spares long-lived streams, which hold little.
+func newestUpload(x *forward.Exchange) (time.Duration, bool) { return -x.Elapsed(), x.HasBody() }
+
+// cutRequests cuts until that should have freed excess bytes, and returns how many it expects.
+func (s *server) cutRequests(excess int64, rankOf ranking) (freed int64) {
+	type candidate struct {
+		x    *forward.Exchange
+		rank time.Duration
+	}
+	var candidates []candidate
 	s.requests.mu.Lock()
 	defer s.requests.mu.Unlock()
 	for x := range s.requests.open {
-		if silence, stalled := x.Stalled(); stalled && silence >= atLeast && x.Cancelled() == nil {
-			stalls = append(stalls, stall{x, silence})
+		if rank, mayCut := rankOf(x); mayCut && x.Cancelled() == nil {
+			candidates = append(candidates, candidate{x, rank})
 		}
 	}
-	slices.SortFunc(stalls, func(a, b stall) int { return cmp.Compare(b.silence, a.silence) })
-	for _, stall := range stalls[:min(int(excess)/s.limits.window+1, len(stalls))] {
-		stall.x.Cancel(&forward.Failure{Kind: forward.OverLimit, Reason: outOfMemory})
+	slices.SortFunc(candidates, func(a, b candidate) int { return cmp.Compare(b.rank, a.rank) })
+	for ; freed < excess && len(candidates) > 0; candidates = candidates[1:] {
+		candidates[0].x.Cancel(&forward.Failure{Kind: forward.OverLimit, Reason: outOfMemory})
+		freed += int64(s.limits.window)
 	}
-	return len(stalls) > 0
+	return freed
 }

@@ -13,6 +13,9 @@ import (
 // minRequests are taken even if it is connections that fill the heap, which might never change.
 const minRequests = 16
 
+// requestCost is about what a request takes before any of its body has come.
+const requestCost = 16 << 10
+
 // request is what the proxy knows of an HTTP request besides its contents.
 type request struct {
 	// name says who calls whom.
@@ -71,6 +74,7 @@ func describe(x *forward.Exchange) string {
 // admitRequest takes a place for a request, under the proxy's cap and under limit if that
 // is set. From here on, an inbound request must not be changed.
 func (s *server) admitRequest(x *forward.Exchange, r *request, limit int) *forward.Failure {
+	s.watchHeap(requestCost) // one read can bring the heads of hundreds
 	var own int64
 	r.counters.countRequests(func(all *mesh.Requests) { own = all.Open })
 	s.requests.mu.Lock()
