@@ -89,7 +89,7 @@ func (d *Driver) Start(ctx context.Context, spec TaskSpec) (handle Handle, err e
 	// 5. Get a bundle, and write it for the task and its siblings. The shim loads meanwhile.
 	var waiting *shim.Waiting
 	if spec.Config.HasProcess() {
-		if waiting, err = shim.Fork(spec.AllocID, spec.Name); err != nil {
+		if waiting, err = shim.Fork(spec.AllocID, spec.AllocDir, spec.Name); err != nil {
 			return Handle{}, err
 		}
 		defer waiting.Abandon()

@@ -195,7 +195,7 @@ func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
 		k := newTask(t, idle)
 		change(k)
 		starts.Go(func() {
-			waiting, err := Fork(k.spec.AllocID, k.spec.Task)
+			waiting, err := Fork(k.spec.AllocID, k.spec.AllocDir, k.spec.Task)
 			testkit.Must(t, err)
 			_, err = waiting.start(bounded(t), k.dir, k.spec, 8*time.Second)
 			if err == nil || errfix.IsJobError(err) || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "hung mount") {
@@ -219,7 +219,7 @@ func TestHungMountHoldsUpNeitherAStartNorARunningTask(t *testing.T) {
 }
 
 func forkAndStart(ctx context.Context, dir string, spec Spec) (*Process, error) {
-	waiting, err := Fork(spec.AllocID, spec.Task)
+	waiting, err := Fork(spec.AllocID, spec.AllocDir, spec.Task)
 	if err != nil {
 		return nil, err
 	}
@@ -227,7 +227,7 @@ func forkAndStart(ctx context.Context, dir string, spec Spec) (*Process, error) 
 }
 
 func TestAbandonedShimLeavesNoProcess(t *testing.T) {
-	waiting, err := Fork("alloc", "task")
+	waiting, err := Fork("alloc", t.TempDir(), "task")
 	testkit.Must(t, err)
 	waiting.Abandon()
 	if state := proc.StateOf(waiting.ref.PID, waiting.ref.StartTime); state != proc.Gone {

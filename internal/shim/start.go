@@ -30,6 +30,8 @@ type Waiting struct {
 	// conn is nil once the shim has been used or abandoned.
 	conn *jsonsock.Conn
 	ref  Ref
+	// mountPoints waits for the search that Fork began.
+	mountPoints func() ([]string, error)
 }
 
 // Start runs a task's process under the shim, which keeps its files in dir.
@@ -56,6 +58,9 @@ func (w *Waiting) start(ctx context.Context, dir string, spec Spec, timeout time
 	if ref.Cgroup, err = cgroup.Locate(spec.AllocID, spec.Task, spec.Resources); err != nil {
 		return nil, err
 	}
+	if spec.MountPoints, err = w.mountPoints(); err != nil {
+		return nil, err
+	}
 	w.conn = nil
 	err = sendLaunch(ctx, c, protocol.Dir(dir), ref, withReachablePaths(spec), timeout)
 	_ = c.Close() // it sends nothing more
@@ -76,7 +81,8 @@ func (w *Waiting) Abandon() {
 }
 
 // Fork starts a shim, which can then load while its task's certificate is being signed.
-func Fork(allocID, task string) (*Waiting, error) {
+// Nomad must have mounted the task's directories by now.
+func Fork(allocID, allocDir, task string) (*Waiting, error) {
 	ref := Ref{Protocol: protocol.Version}
 	var err error
 	if ref.BootID, err = proc.ReadBootID(); err != nil {
@@ -108,7 +114,7 @@ func Fork(allocID, task string) (*Waiting, error) {
 		return nil, fmt.Errorf("identify the shim: %w", err)
 	}
 	ref.StartTime = stat.StartTime
-	return &Waiting{conn: c, ref: ref}, nil
+	return &Waiting{conn: c, ref: ref, mountPoints: hostMounts.find(allocDir)}, nil
 }
 
 // runtimeSettings is the shim's whole environment. It keeps Go's runtime small

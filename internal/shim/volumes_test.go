@@ -318,7 +318,7 @@ func TestVolumeThatHangsIsNamed(t *testing.T) {
 	t.Parallel()
 	k := newTaskWithVolume(t, newVolume(t), 80001)
 	testkit.MountHung(t, k.source)
-	waiting, err := Fork(k.spec.AllocID, k.spec.Task)
+	waiting, err := Fork(k.spec.AllocID, k.spec.AllocDir, k.spec.Task)
 	testkit.Must(t, err)
 	_, err = waiting.start(bounded(t), k.dir, k.spec, startTimeout/10)
 	if err == nil || !strings.Contains(err.Error(), "open the volume for /data: timed out") {

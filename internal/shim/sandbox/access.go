@@ -19,9 +19,11 @@ import (
 // accessPlan is what a task gets beyond the system's directories, and what it is kept from.
 type accessPlan struct {
 	allocDir string
-	task     taskfs.PathFD
-	shared   taskfs.PathFD
-	logs     taskfs.PathFD
+	// mountPoints may be other paths to the task's directories.
+	mountPoints []string
+	task        taskfs.PathFD
+	shared      taskfs.PathFD
+	logs        taskfs.PathFD
 	// taskPaths are the paths that the task's directory has on the host.
 	taskPaths []string
 	unveiled  []rule
@@ -34,7 +36,7 @@ type accessPlan struct {
 // planAccess opens what the task will be given. Of its own directories these are
 // only the two that it cannot rename, so no link that it left adds anything.
 func planAccess(c Config, fds *taskfs.PathFDs) (*accessPlan, error) {
-	p := &accessPlan{allocDir: filepath.Clean(c.AllocDir)}
+	p := &accessPlan{allocDir: filepath.Clean(c.AllocDir), mountPoints: c.MountPoints}
 	c.step("open the allocation's directory %s", p.allocDir)
 	allocDir, err := fds.Open(p.allocDir, unix.O_DIRECTORY)
 	if err != nil {

@@ -1,15 +1,11 @@
 package sandbox
 
 import (
-	"bufio"
-	"bytes"
 	"cmp"
 	"errors"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -21,13 +17,9 @@ import (
 // real one first. From 1.8 on Nomad mounts both elsewhere too. It names those
 // places in variables, but a job can overwrite variables, and on a host with
 // bind mounts each place can have several paths.
-func (p *accessPlan) aliases() (task, shared []string, err error) {
-	mounts, err := mountPointsFrom(filepath.Base(p.allocDir))
-	if err != nil {
-		return nil, nil, err
-	}
+func (p *accessPlan) aliases() (task, shared []string) {
 	task, shared = []string{p.task.Path}, []string{p.shared.Path}
-	for _, path := range mounts {
+	for _, path := range p.mountPoints {
 		switch {
 		case p.task.IsAt(path) && !slices.Contains(task, path):
 			task = append(task, path)
@@ -35,31 +27,7 @@ func (p *accessPlan) aliases() (task, shared []string, err error) {
 			shared = append(shared, path)
 		}
 	}
-	return task, shared, nil
-}
-
-// mountPointsFrom lists the bind mounts of directories directly within one of the given name.
-func mountPointsFrom(parent string) ([]string, error) {
-	f, err := os.Open("/proc/thread-self/mountinfo")
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	escaped := []byte("/" + strings.NewReplacer(" ", `\040`, "\t", `\011`, "\n", `\012`, `\`, `\134`).Replace(parent) + "/")
-	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
-	var points []string
-	lines := bufio.NewScanner(f)
-	lines.Buffer(nil, 1<<20) // an overlay's line lists all of its layers
-	for lines.Scan() {
-		if !bytes.Contains(lines.Bytes(), escaped) {
-			continue
-		}
-		const rootField, pointField = 3, 4
-		if fields := strings.Split(lines.Text(), " "); len(fields) > pointField && strings.Contains(fields[rootField], string(escaped)) {
-			points = append(points, unescape.Replace(fields[pointField]))
-		}
-	}
-	return points, lines.Err()
+	return task, shared
 }
 
 // mountAgain stands in for Nomad's mounts of the task's directories. After a
@@ -72,6 +40,7 @@ func (p *accessPlan) mountAgain(c Config, fds *taskfs.PathFDs) error {
 	if err != nil || filepath.Base(path) != filepath.Base(c.MountDir) || !isSafeFromRename(path, c.User) {
 		return nil //nolint:nilerr // not a mount point that Nomad made
 	}
+	p.mountPoints = append(p.mountPoints, path, filepath.Join(path, "alloc"))
 	point, err := fds.Open(path, unix.O_DIRECTORY|unix.O_NOFOLLOW)
 	if err != nil {
 		return err

@@ -33,7 +33,9 @@ type Config struct {
 	// MountDir is where the task's variables say that Nomad has mounted its
 	// directory. A job can forge those, so it is only a hint.
 	MountDir string
-	User     account.User
+	// MountPoints must have every place where the host has mounted either directory.
+	MountPoints []string
+	User        account.User
 	// DynamicUser marks a user that only this allocation has.
 	DynamicUser bool
 	// AccountDir takes the files that give the user an account, if it has none.

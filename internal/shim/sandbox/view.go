@@ -29,10 +29,7 @@ func (s *Sandbox) buildView(p *accessPlan, fds *taskfs.PathFDs) (dir string, err
 	if err := p.mountAgain(c, fds); err != nil {
 		return "", err
 	}
-	taskPaths, sharedPaths, err := p.aliases()
-	if err != nil {
-		return "", err
-	}
+	taskPaths, sharedPaths := p.aliases()
 	p.taskPaths = taskPaths
 	lost := p.hasLostMountPoint(c)
 	// These hold every task's directories.
