@@ -152,7 +152,7 @@ func wantOneLoadOfEachBundle(t *testing.T, demos []demo) {
 			if !slices.Equal(got, want) {
 				t.Errorf("%s: %s loaded the serials %v, want %v", d.name, p.Name, got, want)
 			}
-			if state := p.State(t); state.State != "running" || state.Restarts > 0 {
+			if state := p.WaitRunning(t); state.Restarts > 0 {
 				t.Errorf("%s: %s is %s after %d restarts", d.name, p.Name, state.State, state.Restarts)
 			}
 			if events := p.Events(t, "is failing"); len(events) > 0 {

@@ -64,7 +64,7 @@ func TestWhatIsSaidOfABrokenNodeIsTrue(t *testing.T) {
 			if can := n.prepareTrial().try(running); can != want {
 				t.Errorf("after the repair, tasks can do %+v, want %+v", can, want)
 			}
-			if state := running.State(t); state.State != "running" || state.Restarts > 0 {
+			if state := running.WaitRunning(t); state.Restarts > 0 {
 				t.Errorf("the task that ran throughout is %s after %d restarts", state.State, state.Restarts)
 			}
 		})

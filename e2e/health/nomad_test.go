@@ -94,7 +94,7 @@ func TestNomadStopsASystemJobThatIsChangedWhileTheDriverIsUnhealthy(t *testing.T
 	if next.AllocID == tasks[0].AllocID {
 		t.Error("the stopped allocation runs again")
 	}
-	if state := untouched[0].State(t); state.State != "running" || state.Restarts > 0 {
+	if state := untouched[0].WaitRunning(t); state.Restarts > 0 {
 		t.Errorf("the job that was not changed is %s after %d restarts", state.State, state.Restarts)
 	}
 }

@@ -342,8 +342,9 @@ func wantText(t *testing.T, text string, parts ...string) {
 func wantNoRestart(t *testing.T, tasks ...*cluster.Task) {
 	t.Helper()
 	for _, task := range tasks {
-		if state := task.State(t); state.Restarts != 0 || state.State != "running" {
-			t.Errorf("task %s is %s after %d restarts, want it to have run throughout", task.Name, state.State, state.Restarts)
+		// Nomad's servers learn of a start some time after the task has begun to work.
+		if state := task.WaitRunning(t); state.Restarts != 0 {
+			t.Errorf("task %s has had %d restarts, want it to have run throughout", task.Name, state.Restarts)
 		}
 	}
 }

@@ -105,7 +105,7 @@ func wantLoads(t *testing.T, task *cluster.Task, sets ...tls.Certificate) {
 
 func wantUndisturbed(t *testing.T, task *cluster.Task) {
 	t.Helper()
-	if state := task.State(t); state.State != "running" || state.Restarts != 0 {
+	if state := task.WaitRunning(t); state.Restarts != 0 {
 		t.Errorf("task %s is %s after %d restarts, want it running with none", task.Name, state.State, state.Restarts)
 	}
 }
