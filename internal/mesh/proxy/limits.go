@@ -9,8 +9,8 @@ import (
 const (
 	maxSnapshot = 16 << 20
 
-	// A connection takes about 60 KiB once it has carried bulk data, so smallProxy holds
-	// smallConnections with nothing to spare. Beyond that, each gets twice as much.
+	// smallProxy holds smallConnections with nothing to spare when all of them carry bulk
+	// data. Each connection beyond those gets twice connectionMemory, to leave room.
 	smallProxy, smallConnections = 16 << 20, 208
 	connectionMemory             = 64 << 10
 	// untouched is what Go's runtime counts against its limit and never uses.
