@@ -52,7 +52,8 @@ func (g Guest) prepare(ctx context.Context, exchange string, argv []string) (ker
 func findBootFiles(base string) (kernel, busybox string, modules []string, err error) {
 	// Each comes after those it needs. A kernel has some of them built in.
 	wanted := []string{"virtio_ring", "virtio", "virtio_pci_modern_dev", "virtio_pci_legacy_dev", "virtio_pci",
-		"netfs", "fscache", "9pnet", "9pnet_virtio", "9p", "overlay", "loop", "crc16", "crc32c_generic", "mbcache", "jbd2", "ext4", "fuse"}
+		"netfs", "fscache", "9pnet", "9pnet_virtio", "9p", "overlay", "loop", "crc16", "crc32c_generic", "mbcache", "jbd2", "ext4", "fuse",
+		"inet_diag", "tcp_diag"}
 	modules = make([]string, len(wanted))
 	err = filepath.WalkDir(base, func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || !entry.Type().IsRegular() {

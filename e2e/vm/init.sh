@@ -23,13 +23,13 @@ cp /busybox .guest/
 mount --move /exchange .guest/exchange
 
 if [ "$foreign" ]; then
-	mkdir -p var/tmp
+	mkdir -p var/tmp var/lib var/log
 	chmod 1777 tmp var/tmp
 	cp /busybox bin/
 	chroot . /bin/busybox --install -s /bin
 	ln -s /bin/env usr/bin/env
-	printf 'root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n' >etc/passwd
-	printf 'root:x:0:\nnogroup:x:65534:\n' >etc/group
+	printf 'root:x:0:0::/root:/bin/sh\ndaemon:x:1:1::/:/bin/false\nnobody:x:65534:65534::/nonexistent:/bin/false\n' >etc/passwd
+	printf 'root:x:0:\ndaemon:x:1:\ndisk:x:6:\nnogroup:x:65534:\n' >etc/group
 	echo '127.0.0.1 localhost' >etc/hosts
 	echo 'nameserver 127.0.0.1' >etc/resolv.conf
 	mkdir -p ".$module"

@@ -17,7 +17,7 @@ func TestUserThatTheHostLacksHasAnAccount(t *testing.T) {
 	forEachSandbox(t, func(t *testing.T, k withVolume) {
 		k.spec.Volumes, k.spec.User.Groups = nil, []uint32{account.SharedGroup("a")}
 		p := k.start()
-		out, _ := inside(t, p, `whoami; id -Gn; test "$(grep ^nomad-80001: /etc/passwd | cut -d: -f6)" = "$HOME" && id -un 0`)
+		out, _ := inside(t, p, `whoami; id -Gn; test "$(grep ^nomad-80001: /etc/passwd | cut -d: -f6)" = "$HOME" && id -un root`)
 		equal(t, "the names", out, "nomad-80001\nnomad-80001 nomad-alloc\nroot")
 		denied(t, p, "echo >>/etc/passwd", "echo >>/etc/group")
 		if host, _ := os.ReadFile("/etc/passwd"); strings.Contains(string(host), "nomad-80001") {
