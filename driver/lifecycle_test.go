@@ -53,7 +53,8 @@ func waitSleepers(t testing.TB, spec TaskSpec, count int) (pids []string) {
 	t.Helper()
 	eventually(t, func() error {
 		pids = sleepers(spec)
-		asleep := processesWith("cmdline", "sleep\x001000")
+		// By name, since setsid's arguments are the same, and a process shows no environment during its exec.
+		asleep := processesWith("comm", "sleep\n")
 		if len(pids) != count || slices.ContainsFunc(pids, func(pid string) bool { return !slices.Contains(asleep, pid) }) {
 			return fmt.Errorf("the task has processes %v, want %d asleep", pids, count)
 		}
