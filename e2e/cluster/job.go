@@ -113,6 +113,9 @@ func (j *Job) Force(t TB) *Job {
 	t.Helper()
 	id, _, err := j.cluster.Nomad.Jobs().PeriodicForce(j.ID, j.writeOptions())
 	testkit.Must(t, err)
+	// Nomad names a launch by its second, so another one in this second would be the same job.
+	launched := time.Now().Unix()
+	Until(t, "the next second", func() bool { return time.Now().Unix() > launched })
 	eval, _, err := j.cluster.Nomad.Evaluations().Info(id, j.queryOptions())
 	testkit.Must(t, err)
 	return j.cluster.Adopt(t, j.Namespace, eval.JobID)
