@@ -118,10 +118,14 @@ func TestRefusalsNameTheirFix(t *testing.T) {
 	c := shared.Get(t)
 	tool := c.WriteFile(t, "tools/hello", "#!/bin/sh\necho hello\n")
 	testkit.Must(t, os.Chmod(tool, 0o755))
+	otherUser := "allow_users"
+	if os.Geteuid() != 0 {
+		otherUser = "remove user from the task"
+	}
 	for want, change := range map[string]func(job){
 		"unveil_paths": func(j job) { j.task.Config["command"] = tool },
 		"work_dir":     func(j job) { j.task.Config["work_dir"] = "/no/such/dir" },
-		"allow_users":  func(j job) { j.task.User = "daemon" },
+		otherUser:      func(j job) { j.task.User = "daemon" },
 		"not an absolute path": func(j job) {
 			j.group.Volumes = map[string]*nomad.VolumeRequest{"files": {Name: "files", Type: "host", Source: "files"}}
 			j.task.VolumeMounts = []*nomad.VolumeMount{{Volume: new("files"), Destination: new("files")}}

@@ -18,10 +18,10 @@ func TestMain(m *testing.M) { cluster.Main(m) }
 // shared has no ACLs. Its first client has the plugin's defaults, and its second
 // the servers issuer and all that jobs may be allowed.
 var shared = cluster.Shared{Setup: func(t cluster.TB, c *cluster.Cluster) {
-	c.AddNomad(t, cluster.NomadConfig{Plugin: `
+	c.AddNomad(t, cluster.NomadConfig{Plugin: fmt.Sprintf(`
 		issuer          = "servers"
-		allow_low_ports = true
-		unveil_by_task  = true`}).WaitReady(t)
+		allow_low_ports = %t
+		unveil_by_task  = true`, os.Geteuid() == 0)}).WaitReady(t)
 }}
 
 func share(t *testing.T) *cluster.Cluster {

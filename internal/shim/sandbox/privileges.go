@@ -21,7 +21,8 @@ func dropPrivileges(privileged bool, keep ...uintptr) error {
 		return fmt.Errorf("read capabilities: %w", err)
 	}
 	if slices.Contains(keep, unix.CAP_NET_BIND_SERVICE) && sets[0].Permitted&(1<<unix.CAP_NET_BIND_SERVICE) == 0 {
-		return errors.New("allow_low_ports is set, but the Nomad client has no CAP_NET_BIND_SERVICE to pass on")
+		return errors.New("allow_low_ports is set, but the Nomad client has no CAP_NET_BIND_SERVICE to pass on; " +
+			"give the client that capability, or remove the setting")
 	}
 	// Clearing the inheritable set clears the ambient one too.
 	sets[0].Inheritable, sets[1].Inheritable = 0, 0
