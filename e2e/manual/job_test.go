@@ -156,6 +156,7 @@ func TestRestartModeUsesItsOwnSignalAndNoRestartAttempt(t *testing.T) {
 }
 
 func TestChangeScriptRunsInsideTheTaskAndHasATimeout(t *testing.T) {
+	testkit.NeedRoot(t, "for a task to have its own /tmp and cgroup")
 	n := serversNode(share(t))
 	withScript := func(script, timeout string) job {
 		return job{script: `echo "$(id -u) $(cat /proc/self/cgroup)" >/tmp/task; ` + idle, config: fmt.Sprintf(`
