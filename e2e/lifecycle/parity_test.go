@@ -231,7 +231,7 @@ func compareDrivers(t *testing.T, cases []parityCase) {
 			raw, leaf := pc.observe(t, c, "raw_exec"), pc.observe(t, c, "leaf")
 			// At a stop, raw_exec can kill its executor before it has read the exit, and
 			// then reports -1. Such a run is no reference.
-			if strings.Contains(raw, " code=-1 ") {
+			for tries := 1; tries < 5 && strings.Contains(raw, " code=-1 "); tries++ {
 				raw = pc.observe(t, c, "raw_exec")
 			}
 			if leaf != raw {

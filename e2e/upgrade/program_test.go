@@ -119,7 +119,8 @@ note() { echo "$1 $(openssl x509 -noout -serial -in "$NOMAD_SECRETS_DIR/tls/comb
 
 const programScript = note + `
 trap 'note reload' USR1
-trap 'exit 0' INT TERM
+trap ': >"$NOMAD_TASK_DIR/stopped"; exit 0' INT TERM
+rm -f "$NOMAD_TASK_DIR/stopped"
 echo $PPID >"$NOMAD_TASK_DIR/shim"
 note start
 sleep 100000 &
@@ -234,7 +235,13 @@ func (p *program) wantShim(t *testing.T) {
 func (p *program) wantCleanEnd(t *testing.T) {
 	t.Helper()
 	p.check(t)
-	if exit := p.WaitEvent(t, "Terminated"); exit.Details["exit_code"] != "0" {
+	exit := p.WaitEvent(t, "Terminated")
+	if _, err := os.Stat(p.Path("local/stopped")); err != nil {
+		t.Errorf("%s ended with %q, and never got the signal to stop: %v", p.label, exit.DisplayMessage, err)
+	}
+	// The sibling's exit code comes from raw_exec, which at a stop can kill its
+	// executor before it has read the code.
+	if p.Name != sibling && exit.Details["exit_code"] != "0" {
 		t.Errorf("%s ended with %q", p.label, exit.DisplayMessage)
 	}
 	// A script's output is logged only when it fails.

@@ -11,7 +11,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-func TestLongFileIsReadWhole(t *testing.T) {
+func TestFileOfManyPagesIsReadWhole(t *testing.T) {
 	path, want := filepath.Join(t.TempDir(), "cgroup.procs"), strings.Repeat("4194304\n", 1000)
 	testkit.Must(t, os.WriteFile(path, []byte(want), 0o600))
 	if got, err := Read(path); got != want || err != nil {
