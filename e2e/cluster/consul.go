@@ -26,6 +26,8 @@ type ConsulConfig struct {
 	Host   Host
 	HCL    string // read after ours, so it overrides
 
+	NoJoin bool // stay alone until another agent joins this one
+
 	WAN bool // let secondary datacenters join this server
 	// Secondary names a datacenter of which this is the only server. The others
 	// are in dc1, whose first server needs WAN.
@@ -94,7 +96,7 @@ func (a *ConsulAgent) baseHCL(t TB) string {
 	t.Helper()
 	var join []string
 	for _, server := range a.cluster.ConsulServers {
-		if server != a && server.Running() && a.Config.Secondary == "" {
+		if server != a && server.Running() && a.Config.Secondary == "" && !a.Config.NoJoin {
 			join = append(join, server.SerfAddr)
 		}
 	}

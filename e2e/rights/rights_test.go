@@ -1,6 +1,7 @@
 package rights
 
 import (
+	"fmt"
 	"net/http/httptest"
 	"strings"
 	"testing"
@@ -65,6 +66,7 @@ func TestOnlyATokenWithTheRightGetsAKey(t *testing.T) {
 		cluster.Within(t, max(40*time.Second-time.Since(deleted), time.Second), "the agent to forget the token", func() error { return forgot(agent, gone) })
 		wantNoKey(t, runTask(t, c, direct, "after-deletion", gone.SecretID), unknown)
 	})
+	t.Run("an agent that joins late refuses no valid token", func(t *testing.T) { lateAgentRefusesNoValidToken(t, c, c.ServiceToken(t, "db")) })
 	t.Run("an agent without ACLs", func(t *testing.T) { agentWithoutACLsIsRefused(t, c, ownersToken) })
 
 	fresh := c.ServiceToken(t, "db")
@@ -147,6 +149,25 @@ func agentWithoutACLsIsRefused(t *testing.T, c *cluster.Cluster, token *consul.A
 	if err := issue(t, agent, token.SecretID); !issuer.IsNodeFault(err) || !strings.Contains(err.Error(), "acl { enabled = true }") {
 		t.Errorf("got %v, want the advice to turn ACLs on", err)
 	}
+}
+
+// An agent that was asked before it had a server keeps denying for a while after it has one.
+func lateAgentRefusesNoValidToken(t *testing.T, c *cluster.Cluster, token *consul.ACLToken) {
+	agent := c.AddConsul(t, cluster.ConsulConfig{ACL: true, NoJoin: true})
+	cluster.Eventually(t, "the agent to miss its servers", func() error {
+		if err := issue(t, agent, token.SecretID); err == nil || !strings.Contains(err.Error(), "No known Consul servers") {
+			return fmt.Errorf("the error is %w", err)
+		}
+		return nil
+	})
+	testkit.Must(t, c.Consul.Agent().Join(agent.SerfAddr, false))
+	cluster.Eventually(t, "a leaf", func() error {
+		err := issue(t, agent, token.SecretID)
+		if issuer.IsRefused(err) {
+			return cluster.GiveUp(err)
+		}
+		return err
+	})
 }
 
 // issue asks for db's leaf as the plugin does.

@@ -32,6 +32,13 @@ func (c *Client) MayWrite(ctx context.Context, token string, services ...string)
 	return allowed, err
 }
 
+// ConfirmDenial returns nil if the agent's denial of service:write can be believed.
+func (c *Client) ConfirmDenial(ctx context.Context, token, service string) error {
+	return c.Ask(ctx, "acl", func(ctx context.Context, agent *consulapi.Agent) error {
+		return agent.ConfirmDenial(ctx, token, consulapi.MayWriteService(service))
+	})
+}
+
 // FindToken returns nil if the servers know the token.
 func (c *Client) FindToken(ctx context.Context, token string) error {
 	return c.Ask(ctx, "acl", func(ctx context.Context, agent *consulapi.Agent) error {
@@ -87,6 +94,9 @@ func (c *Client) checkRuledServices(ctx context.Context, token string) error {
 	}
 	allowed, err := c.MayWrite(ctx, token, services...)
 	if err != nil || slices.Contains(allowed, true) {
+		return err
+	}
+	if err := c.ConfirmDenial(ctx, token, services[0]); err != nil {
 		return err
 	}
 	return Misconfigured("the plugin's Consul token lacks service:write on every service that the allow rules grant",

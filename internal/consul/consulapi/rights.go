@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -18,6 +19,9 @@ const maxQuestions = 64
 // servers may still enforce them.
 var ErrACLsOff = errors.New("ACL support disabled")
 
+// ErrStaleDenial means that the agent denies what its servers allow.
+var ErrStaleDenial = errors.New("the servers know the token, but the agent's cache of tokens has not caught up yet")
+
 // Question asks for one right, such as "write" on the "service" named by Segment.
 type Question struct{ Resource, Segment, Access string }
 
@@ -26,11 +30,16 @@ func MayRead(resource, name string) Question {
 	return Question{Resource: resource, Segment: name, Access: "read"}
 }
 
+// MayWriteService asks for service:write.
+func MayWriteService(name string) Question {
+	return Question{Resource: "service", Segment: name, Access: "write"}
+}
+
 // MayWrite reports for each service whether the token has service:write on it.
 func (a *Agent) MayWrite(ctx context.Context, token string, services ...string) ([]bool, error) {
 	questions := make([]Question, len(services))
 	for i, service := range services {
-		questions[i] = Question{Resource: "service", Segment: service, Access: "write"}
+		questions[i] = MayWriteService(service)
 	}
 	return a.Allowed(ctx, token, questions...)
 }
@@ -58,6 +67,33 @@ func (a *Agent) Allowed(ctx context.Context, token string, questions ...Question
 		}
 	}
 	return allowed, nil
+}
+
+// ConfirmDenial returns nil if the agent's denial of a right to a service can be believed.
+//
+// An agent before Consul 1.11 that was asked about a token before it first reached a server
+// denies that token everything, for up to 30 s after it has reached one. Whoever may write a
+// service may also read it, and that is a right which the servers can be asked about.
+func (a *Agent) ConfirmDenial(ctx context.Context, token string, denied Question) error {
+	allowed, err := a.Allowed(ctx, token, denied, MayRead("service", denied.Segment))
+	switch {
+	case err != nil:
+		return err
+	case allowed[0]:
+		return ErrStaleDenial
+	case allowed[1]:
+		return nil
+	}
+	entry := Request{Path: "/v1/config/service-defaults/" + denied.Segment, Query: url.Values{"stale": {""}}, Token: token}
+	_, err = a.Read(ctx, entry, &struct{}{})
+	status, _ := errors.AsType[api.StatusError](err)
+	switch {
+	case err == nil, strings.Contains(status.Body, "Config entry not found"):
+		return ErrStaleDenial
+	case status.Code == http.StatusForbidden, status.Code == http.StatusNotFound: // the latter from a proxy before the agent
+		return nil
+	}
+	return err
 }
 
 // FindToken returns nil if Consul knows the token. An empty token means the

@@ -1,6 +1,7 @@
 package consulagent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -62,11 +63,11 @@ func (a *agent) confirmRefusal(ctx context.Context, query rightQuery, refusal er
 	}
 	if !consul.IsUnknownToken(refusal) {
 		// The servers may have come back only after the first answer.
-		if err := a.authorize(ctx, query.token, query.service); !consul.IsUnknownToken(err) {
-			return err
+		if err := a.ConfirmDenial(ctx, query.token, query.service); !consul.IsUnknownToken(err) {
+			return cmp.Or(err, refusal)
 		}
 	}
-	return errors.New("the servers know the token, but the agent's cache of tokens has not caught up yet")
+	return consulapi.ErrStaleDenial
 }
 
 // confirmACLsOff asks the servers what an agent without ACLs cannot tell.

@@ -122,7 +122,7 @@ func ownRightsQuestion(token, service string) question[ownRights] {
 	return question[ownRights]{
 		queryKey: queryKey{"own rights " + service, token}, schedule: schedule{operation: "acl", pool: rulePool, interval: ownRightsInterval},
 		read: func(c *call) (ownRights, error) {
-			allowed, err := c.allowed(consulapi.Question{Resource: "service", Segment: service, Access: "write"}, consulapi.MayRead("intention", service))
+			allowed, err := c.allowed(consulapi.MayWriteService(service), consulapi.MayRead("intention", service))
 			return ownRights{allowed[0], allowed[1]}, err
 		},
 	}
@@ -142,7 +142,7 @@ func targetRightsQuestion(token, service string) question[targetRights] {
 }
 
 // allowed has an answer for each question, even with an error. A refusal counts only
-// if the servers can be reached.
+// if the servers can be reached. The first question is about a service.
 func (c *call) allowed(questions ...consulapi.Question) ([]bool, error) {
 	allowed, err := c.agent.Allowed(c.ctx, c.token, questions...)
 	switch {
@@ -150,6 +150,11 @@ func (c *call) allowed(questions ...consulapi.Question) ([]bool, error) {
 		return slices.Repeat([]bool{true}, len(questions)), nil
 	case err != nil:
 		return make([]bool, len(questions)), agentsCache(c.agent.FindToken(c.ctx, c.token), err)
+	case !allowed[0]:
+		if err := c.agent.FindToken(c.ctx, c.token); err != nil {
+			return allowed, err
+		}
+		return allowed, c.agent.ConfirmDenial(c.ctx, c.token, questions[0])
 	case slices.Contains(allowed, false):
 		return allowed, c.agent.FindToken(c.ctx, c.token)
 	default:

@@ -282,6 +282,28 @@ func TestDefaultIsNotTakenFromAnAgentThatIsCutOff(t *testing.T) {
 	})
 }
 
+// An agent that has only just reached its servers may still deny everything.
+func TestDenialThatTheServersContradictIsNoRefusal(t *testing.T) {
+	const entry = "/v1/config/service-defaults/web"
+	f := newFake(t)
+	f.change(func() {
+		f.reads["a"], f.replies[entry] = "nothing", `404 Config entry not found for "service-defaults" / "web"`
+	})
+	k := f.task("a", listening())
+	k.until("the answer about its rights", func(Result) bool {
+		rights := ask(k.Watcher, ownRightsQuestion("a", "web"))
+		if rights.known {
+			t.Fatalf("the agent's denial was believed: %+v", rights.value)
+		}
+		return rights.err != nil
+	})
+	f.set(entry, "403 Permission denied")
+	k.until("the confirmed denial", func(Result) bool {
+		rights := ask(k.Watcher, ownRightsQuestion("a", "web"))
+		return rights.known && !rights.value.write
+	})
+}
+
 func TestTaskThatJoinedDuringAReadCarriesOnForOneThatLeft(t *testing.T) {
 	f := newFake(t)
 	first, second := f.task("a", listening("db")), f.task("b", listening("db"))
