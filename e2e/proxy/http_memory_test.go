@@ -4,10 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
+	"net/http/httptrace"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	consul "github.com/hashicorp/consul/api"
 
@@ -95,23 +98,31 @@ func (p *slowProgram) serve(_ http.ResponseWriter, r *http.Request) {
 // upload sends no body until every request has been admitted or refused. Each is then as
 // large as a proxy keeps for another attempt.
 func (p *slowProgram) upload(t *testing.T, client *meshtest.Client, requests int) {
-	var ended sync.Map
+	var ended, conns sync.Map
 	bodies := map[string]*io.PipeWriter{}
 	for i := range requests {
 		id := fmt.Sprint(i)
 		from, to := io.Pipe()
 		bodies[id] = to
 		t.Cleanup(func() { _ = to.Close() })
+		ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) { conns.Store(id, got.Conn) }})
 		go func() {
-			client.Send(meshtest.NewRequest(t.Context(), "POST /slow?"+id, io.MultiReader(strings.NewReader("a"), from)))
+			client.Send(meshtest.NewRequest(ctx, "POST /slow?"+id, io.MultiReader(strings.NewReader("a"), from)))
 			ended.Store(id, true)
 		}()
+	}
+	// A crowded proxy may reset a connection. net/http then closes it, but does not return
+	// while it waits for more of the body.
+	wasReset := func(id string) bool {
+		value, _ := conns.Load(id)
+		conn, ok := value.(net.Conn)
+		return ok && errors.Is(conn.SetWriteDeadline(time.Time{}), net.ErrClosed)
 	}
 	allIn := func(set *sync.Map) func() bool {
 		return func() bool {
 			for id := range bodies {
 				_, in := set.Load(id)
-				if _, over := ended.Load(id); !in && !over {
+				if _, over := ended.Load(id); !in && !over && !wasReset(id) {
 					return false
 				}
 			}
