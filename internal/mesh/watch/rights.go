@@ -150,13 +150,11 @@ func (c *call) allowed(questions ...consulapi.Question) ([]bool, error) {
 		return slices.Repeat([]bool{true}, len(questions)), nil
 	case err != nil:
 		return make([]bool, len(questions)), agentsCache(c.agent.FindToken(c.ctx, c.token), err)
-	case !allowed[0]:
-		if err := c.agent.FindToken(c.ctx, c.token); err != nil {
+	case slices.Contains(allowed, false):
+		if err := c.agent.FindToken(c.ctx, c.token); err != nil || allowed[0] {
 			return allowed, err
 		}
 		return allowed, c.agent.ConfirmDenial(c.ctx, c.token, questions[0])
-	case slices.Contains(allowed, false):
-		return allowed, c.agent.FindToken(c.ctx, c.token)
 	default:
 		return allowed, nil
 	}
