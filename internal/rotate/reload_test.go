@@ -90,13 +90,16 @@ func TestProgramWithoutAValidCertificateDoesNotWaitForItsSlot(t *testing.T) {
 	})
 	t.Run("expiry before the slot", func(t *testing.T) {
 		inWorld(t, daily, func(_ *testing.T, w *world) {
+			// The short leaf comes just before the slot, so that no routine renewal, whose
+			// time is random, falls inside the test.
+			w.pass(day - 2*time.Minute)
 			w.ca.SetLeafTTL(time.Hour)
 			w.renew()
-			w.pass(day - time.Minute)
-			before := len(w.reloads())
-			w.pass(time.Minute)
+			w.wantReloads(0)
+			w.pass(2 * time.Minute)
+			w.wantReloads(1)
 			w.renew()
-			w.wantReloads(before + 1)
+			w.wantReloads(2)
 		})
 	})
 }
