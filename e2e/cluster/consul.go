@@ -160,8 +160,15 @@ const startupPanic = "router.(*Manager).checkServers(0x0,"
 // WaitReady waits until the agent reaches a leader whose CA can sign.
 func (a *ConsulAgent) WaitReady(t TB) {
 	t.Helper()
+	a.WaitFor(t, a.Name+" to be ready", a.checkReady)
+}
+
+// WaitFor is Eventually for an agent that has just been launched. It launches the agent
+// once more after startupPanic, and gives up after any other exit.
+func (a *ConsulAgent) WaitFor(t TB, what string, check func() error) {
+	t.Helper()
 	relaunched := false
-	Eventually(t, a.Name+" to be ready", func() error {
+	Eventually(t, what, func() error {
 		if !a.Running() {
 			if relaunched || !strings.Contains(a.Log(), startupPanic) {
 				return GiveUp(errors.New("it has exited"))
@@ -169,7 +176,7 @@ func (a *ConsulAgent) WaitReady(t TB) {
 			relaunched = true
 			a.Launch(t)
 		}
-		return a.checkReady()
+		return check()
 	})
 }
 

@@ -154,7 +154,7 @@ func agentWithoutACLsIsRefused(t *testing.T, c *cluster.Cluster, token *consul.A
 // An agent that was asked before it had a server keeps denying for a while after it has one.
 func lateAgentRefusesNoValidToken(t *testing.T, c *cluster.Cluster, token *consul.ACLToken) {
 	agent := c.AddConsul(t, cluster.ConsulConfig{ACL: true, NoJoin: true})
-	cluster.Eventually(t, "the agent to miss its servers", func() error {
+	agent.WaitFor(t, "the agent to miss its servers", func() error {
 		if err := issue(t, agent, token.SecretID); err == nil || !strings.Contains(err.Error(), "No known Consul servers") {
 			return fmt.Errorf("the error is %w", err)
 		}
