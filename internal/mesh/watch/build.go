@@ -122,7 +122,10 @@ func (b *builder) checkToken() bool {
 	if b.class = class.value; b.class == noACLs {
 		return true // and each question of rights would be an error in the agent's log
 	}
-	rights := ask(b.Watcher, ownRightsQuestion(b.token, b.task.Service))
+	var rights answer[ownRights]
+	if !class.pending() {
+		rights = ask(b.Watcher, ownRightsQuestion(b.token, b.class, b.task.Service))
+	}
 	switch refusal := cmp.Or(refusalIn(rights), refusalIn(class)); {
 	case refusal != nil:
 		b.refuseToken(refusal)

@@ -115,12 +115,18 @@ func (c *call) confirmClass(want string) error {
 	return err
 }
 
+// rightsKey has the class in it, so that a token which has changed is asked about afresh.
+// Its former rights would make a list that Consul has filtered look whole.
+func rightsKey(kind, token, class, service string) queryKey {
+	return queryKey{fmt.Sprintf("%s %q %q", kind, service, class), token}
+}
+
 // ownRights are what a token needs for its own service.
 type ownRights struct{ write, readIntentions bool }
 
-func ownRightsQuestion(token, service string) question[ownRights] {
+func ownRightsQuestion(token, class, service string) question[ownRights] {
 	return question[ownRights]{
-		queryKey: queryKey{"own rights " + service, token}, schedule: schedule{operation: "acl", pool: rulePool, interval: ownRightsInterval},
+		queryKey: rightsKey("own rights", token, class, service), schedule: schedule{operation: "acl", pool: rulePool, interval: ownRightsInterval},
 		read: func(c *call) (ownRights, error) {
 			allowed, err := c.allowed(consulapi.MayWriteService(service), consulapi.MayRead("intention", service))
 			return ownRights{allowed[0], allowed[1]}, err
@@ -131,9 +137,9 @@ func ownRightsQuestion(token, service string) question[ownRights] {
 // targetRights are what a token needs to find another service's instances.
 type targetRights struct{ service, sidecars, nodes bool }
 
-func targetRightsQuestion(token, service string) question[targetRights] {
+func targetRightsQuestion(token, class, service string) question[targetRights] {
 	return question[targetRights]{
-		queryKey: queryKey{"rights " + service, token}, schedule: schedule{operation: "acl", pool: localPool, interval: rightsInterval},
+		queryKey: rightsKey("rights", token, class, service), schedule: schedule{operation: "acl", pool: localPool, interval: rightsInterval},
 		read: func(c *call) (targetRights, error) {
 			allowed, err := c.allowed(consulapi.MayRead("service", service), consulapi.MayRead("service", service+"-sidecar-proxy"), consulapi.MayRead("node", noSuchName))
 			return targetRights{allowed[0], allowed[1], allowed[2]}, err

@@ -60,7 +60,7 @@ func (r *routeBuilder) mayRead(service string) (rights targetRights, err error) 
 	if r.class == noACLs {
 		return targetRights{true, true, true}, nil
 	}
-	a := ask(r.Watcher, targetRightsQuestion(r.token, service))
+	a := ask(r.Watcher, targetRightsQuestion(r.token, r.class, service))
 	switch {
 	case !want(r, a):
 		return rights, cmp.Or(a.err, errNoAnswer)

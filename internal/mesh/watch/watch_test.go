@@ -291,7 +291,7 @@ func TestDenialThatTheServersContradictIsNoRefusal(t *testing.T) {
 	})
 	k := f.task("a", listening())
 	k.until("the answer about its rights", func(Result) bool {
-		rights := ask(k.Watcher, ownRightsQuestion("a", "web"))
+		rights := ask(k.Watcher, ownRightsQuestion("a", "", "web"))
 		if rights.known {
 			t.Fatalf("the agent's denial was believed: %+v", rights.value)
 		}
@@ -299,7 +299,7 @@ func TestDenialThatTheServersContradictIsNoRefusal(t *testing.T) {
 	})
 	f.set(entry, "403 Permission denied")
 	k.until("the confirmed denial", func(Result) bool {
-		rights := ask(k.Watcher, ownRightsQuestion("a", "web"))
+		rights := ask(k.Watcher, ownRightsQuestion("a", "", "web"))
 		return rights.known && !rights.value.write
 	})
 }
@@ -320,4 +320,29 @@ func TestTaskThatJoinedDuringAReadCarriesOnForOneThatLeft(t *testing.T) {
 		}
 		return strings.Contains(describe(r), "10.0.0.1:2")
 	})
+}
+
+// The class and each right are read apart, so the class may be the first to change.
+func TestRightsFromBeforeATokenChangedDoNotVouchForAnEmptyList(t *testing.T) {
+	for reads, want := range map[string]string{"nothing": "lacks service:write", "web": `lacks service:read on "db"`} {
+		t.Run(reads, func(t *testing.T) {
+			f := newFake(t)
+			k := f.task("a", listening("db"))
+			k.says("10.0.0.1:1")
+			f.hub.mu.Lock()
+			for key, q := range f.hub.queries {
+				if key.audience == "a" && key.name != "class" {
+					q.stop() // its answer stays as it is
+				}
+			}
+			f.hub.mu.Unlock()
+			f.change(func() { f.reads["a"] = reads })
+			k.until(want, func(r Result) bool {
+				if !strings.Contains(describe(r), "10.0.0.1:1") {
+					t.Fatalf("the task lost its instances: %s", describe(r))
+				}
+				return r.Refused != nil && strings.Contains(r.Refused.Error(), want)
+			})
+		})
+	}
 }
