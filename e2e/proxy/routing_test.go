@@ -196,10 +196,11 @@ func (w *world) rollingUpdate(t *testing.T) {
 	w.roll(t, "rolling", func(version string) *cluster.Job { return w.replicas(t, "rolling", version, false) })
 }
 
-// The program is slow to listen, and has no check that would hold callers back.
+// The program is slow to listen, and has no check that would hold callers back. Nomad then
+// waits only for min_healthy_time, whose default covers the 10 s of the sidecar's own check.
 func (w *world) rollingSidecars(t *testing.T) {
 	w.roll(t, "sidecars", func(version string) *cluster.Job {
-		return w.runGroup(t, w.servers, "sidecars", "count = 3\nshutdown_delay = \"2s\"\nupdate { min_healthy_time = \"1s\" }\n"+
+		return w.runGroup(t, w.servers, "sidecars", "count = 3\nshutdown_delay = \"2s\"\n"+
 			sidecar("sidecars", "", "")+script("app", "sleep 1; exec @BIN@/plain -listen 127.0.0.1:8080 -name "+version, ""))
 	})
 }
