@@ -19,6 +19,8 @@ type renewer struct {
 	// followed are the reported roots that need no more work, and tried are those
 	// that were last looked at.
 	followed, tried *identity.Roots
+	// retriedUnder are the last roots under which a leaf had to be signed again.
+	retriedUnder *identity.Roots
 
 	streak failureStreak
 	warned int // how many of expiryWarnings have passed
@@ -129,11 +131,24 @@ func (r *renewer) renew(ctx context.Context) error {
 		return issuer.ErrNothingNewer
 	}
 	r.on(renewed, facts{})
-	if !bundle.FromActiveKey() && !r.issuer.Capabilities().OnDemand {
-		r.on(keyChanged, facts{})
+	if !bundle.FromActiveKey() {
+		r.planReissue(previous, bundle)
 	}
 	r.Logger.Info("certificate renewed", "serial", bundle.Serial(), "expires", timestamp(bundle.NotAfter()))
 	return nil
+}
+
+// planReissue follows up a new leaf that is from an earlier signing key, as one that
+// was signed just before a rotation is. An issuer that signs on demand is asked only once
+// more under the same roots, so that a CA which misreports its key is not asked for ever.
+func (r *renewer) planReissue(previous, bundle *identity.Bundle) {
+	switch {
+	case previous == nil, !r.issuer.Capabilities().OnDemand:
+		r.on(keyChanged, facts{})
+	case !bundle.Roots().Equal(r.retriedUnder):
+		r.retriedUnder = bundle.Roots()
+		r.on(changeOfRoots(previous, bundle, r.manager.now()), facts{})
+	}
 }
 
 func (r *renewer) renewOnRequest(ctx context.Context) error {

@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/identity"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/issuer/consulagent"
 )
 
@@ -270,5 +271,50 @@ func TestRollbackThatIsUndoneLeavesNoAlarm(t *testing.T) {
 		w.watch()
 		w.pass(10 * time.Minute)
 		w.wantEvents("restart the Consul agent", "works again")
+	})
+}
+
+// renewAcrossRotation has the servers sign a routine renewal under the old root, and
+// the roots change before they are read.
+func (w *world) renewAcrossRotation(crossSigned bool) {
+	w.t.Helper()
+	w.pass(time.Until(w.status().NextRenewal) - time.Second)
+	w.set(func() { w.queued = []identity.Leaf{w.ca.Issue(web)} })
+	w.ca.Rotate(crossSigned)
+	w.pass(time.Second)
+	if got := w.disk(); w.count().issues != 1 || got.FromActiveKey() || !got.Roots().Equal(w.ca.Roots()) {
+		w.t.Fatalf("%s on disk, want a new leaf of the old root beside the new roots", got)
+	}
+}
+
+func TestLeafSignedJustBeforeARotationIsReplacedWithinTheWindow(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		w.renewAcrossRotation(true)
+		w.watch()
+		w.pass(testWindow)
+		if !w.disk().FromActiveKey() {
+			t.Fatal("still the leaf of the old root")
+		}
+		w.wantReloads(1)
+	})
+}
+
+func TestLeafSignedJustBeforeARotationWaitsForPeersToLearnTheRoot(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		w.renewAcrossRotation(false)
+		w.wantTwoWindows()
+	})
+}
+
+func TestServersThatKeepSigningWithTheOldKeyAreAskedOnceMore(t *testing.T) {
+	inWorld(t, options{}, func(t *testing.T, w *world) {
+		leaves := []identity.Leaf{w.ca.Issue(web), w.ca.Issue(web)}
+		w.set(func() { w.queued = leaves })
+		w.ca.Rotate(true)
+		w.watch()
+		w.pass(time.Hour)
+		if n := w.count().issues; n != len(leaves) {
+			t.Errorf("%d signings, want %d", n, len(leaves))
+		}
 	})
 }

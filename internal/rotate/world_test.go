@@ -76,8 +76,10 @@ type faults struct {
 	confirmError error
 	cachedRoots  *identity.Roots
 	// agentStuck keeps the agent's leaf whatever happens.
-	agentStuck  bool
-	offer       *identity.Leaf
+	agentStuck bool
+	offer      *identity.Leaf
+	// queued leaves are handed out once each, before any other.
+	queued      []identity.Leaf
 	writeError  error
 	saveError   error
 	reloadError error
@@ -280,6 +282,10 @@ func (w *world) Issue(ctx context.Context, request issuer.Request) (identity.Lea
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	switch {
+	case len(w.queued) > 0:
+		leaf := w.queued[0]
+		w.queued = w.queued[1:]
+		return leaf, nil
 	case w.offer != nil:
 		return *w.offer, nil
 	case w.onDemand:
