@@ -6,10 +6,18 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/cluster"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/e2e/hosts"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
+)
+
+const (
+	// rejoinTimeout covers gossip's 30 s between tries at a failed member, and autopilot's promotion.
+	rejoinTimeout = 2 * time.Minute
+	// memberAlive is Serf's status for a live member.
+	memberAlive = 1
 )
 
 // world is the cluster under test, with a host for each Consul server, for the
@@ -106,7 +114,10 @@ func (w *world) awaitConsul(t cluster.TB) (leader *cluster.ConsulAgent) {
 	for _, n := range w.nodes {
 		n.consul.WaitReady(t)
 	}
-	cluster.Eventually(t, "a leader with two voting followers", func() error {
+	cluster.Within(t, rejoinTimeout, "a leader with two voting followers", func() error {
+		if err := w.serversSeeEachOther(); err != nil {
+			return err
+		}
 		raft, err := w.ConsulServers[0].API.Operator().RaftGetConfiguration(nil)
 		if err != nil {
 			return err
@@ -130,6 +141,23 @@ func (w *world) awaitConsul(t cluster.TB) (leader *cluster.ConsulAgent) {
 	})
 	w.Consul = leader.API
 	return leader
+}
+
+// serversSeeEachOther fails while gossip has a server as failed. Raft takes such a server back
+// first, and autopilot may still remove it, which would be an outage that no fault accounts for.
+func (w *world) serversSeeEachOther() error {
+	for _, server := range w.ConsulServers {
+		members, err := server.API.Agent().Members(false)
+		if err != nil {
+			return err
+		}
+		for _, member := range members {
+			if member.IsConsulServer() && member.Status != memberAlive {
+				return fmt.Errorf("%s does not see %s as alive", server.Name, member.Name)
+			}
+		}
+	}
+	return nil
 }
 
 func pick[T any](random *rand.Rand, choices []T) T { return choices[random.IntN(len(choices))] }
