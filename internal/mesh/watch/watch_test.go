@@ -290,8 +290,15 @@ func TestDenialThatTheServersContradictIsNoRefusal(t *testing.T) {
 		f.reads["a"], f.replies[entry] = "nothing", `404 Config entry not found for "service-defaults" / "web"`
 	})
 	k := f.task("a", listening())
+	askRights := func() answer[ownRights] {
+		class := ask(k.Watcher, classQuestion("a"))
+		if !class.known {
+			return answer[ownRights]{}
+		}
+		return ask(k.Watcher, ownRightsQuestion("a", class.value, "web"))
+	}
 	k.until("the answer about its rights", func(Result) bool {
-		rights := ask(k.Watcher, ownRightsQuestion("a", "", "web"))
+		rights := askRights()
 		if rights.known {
 			t.Fatalf("the agent's denial was believed: %+v", rights.value)
 		}
@@ -299,7 +306,7 @@ func TestDenialThatTheServersContradictIsNoRefusal(t *testing.T) {
 	})
 	f.set(entry, "403 Permission denied")
 	k.until("the confirmed denial", func(Result) bool {
-		rights := ask(k.Watcher, ownRightsQuestion("a", "", "web"))
+		rights := askRights()
 		return rights.known && !rights.value.write
 	})
 }
