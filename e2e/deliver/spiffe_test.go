@@ -190,7 +190,8 @@ func TestCoreSocketsAddressCanBeDialledWhateverTheTasksName(t *testing.T) {
 // One neighbour has the same user, and one is root.
 func TestNeighbourCannotFetchATasksKey(t *testing.T) {
 	c := spiffeCluster(t)
-	const ask = `python3 -c 'import socket; s = socket.socket(socket.AF_UNIX); s.connect("spiffe.sock"); print("bytes:", len(s.recv(1)))'; exec sleep 600`
+	const once = `python3 -c 'import socket; s = socket.socket(socket.AF_UNIX); s.connect("spiffe.sock"); print("bytes:", len(s.recv(1)))'`
+	const ask = "until " + once + "; do sleep 0.1; done; exec sleep 600"
 	const enter = `until [ -e "$NOMAD_ALLOC_DIR/path" ]; do sleep 0.1; done; cd "$(cat "$NOMAD_ALLOC_DIR/path")"; PATH=/usr/bin:/bin; `
 	neighbour := func(name, user string) string {
 		return strings.Replace(sibling(name, "raw_exec", "", "/bin/sh", "-c", enter+ask), `"nobody"`, fmt.Sprintf("%q", user), 1)
@@ -202,16 +203,22 @@ func TestNeighbourCannotFetchATasksKey(t *testing.T) {
 	if info, err := os.Lstat(owner.Path("secrets/spiffe.sock")); err != nil || info.Mode() != os.ModeSocket|0o600 {
 		t.Fatalf("the socket is %v, with %v", info, err)
 	}
-	// The owner could open all of these to everyone.
-	for _, name := range []string{"", "secrets", "secrets/spiffe.sock"} {
-		testkit.Must(t, os.Chmod(owner.Path(name), 0o777))
-	}
 	shared := owner.AllocDir + "/alloc"
 	testkit.Must(t, os.WriteFile(shared+"/path.new", []byte(owner.Path("secrets")), 0o644))
 	testkit.Must(t, os.Rename(shared+"/path.new", shared+"/path"))
 	owner.WaitLog(t, "bytes: 1", 1)
 	for _, name := range []string{"twin", "other", "root"} {
-		job.Task(t, name).WaitLog(t, "bytes: 0", 1)
+		task := job.Task(t, name)
+		cluster.Until(t, "task "+name+" to connect", func() bool {
+			// The owner could open all of these to everyone, as often as the driver closes the socket again.
+			for _, path := range []string{"", "secrets", "secrets/spiffe.sock"} {
+				testkit.Must(t, os.Chmod(owner.Path(path), 0o777))
+			}
+			return strings.HasSuffix(task.Stdout(), "\n")
+		})
+		if got := task.Stdout(); got != "bytes: 0\n" {
+			t.Errorf("task %s printed %q, want no bytes", name, got)
+		}
 	}
 }
 
