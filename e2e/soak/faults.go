@@ -163,14 +163,21 @@ func (w *world) awaitSuccessor(t cluster.TB, leader *cluster.ConsulAgent) {
 	})
 }
 
+// cutNode first lets TCP recover from the last cut. TCP resends at doubling intervals, so that can
+// take as long again as the cut did. If this cut dropped the resent packet, a call would seem to hang.
 func (w *world) cutNode(t cluster.TB, extra time.Duration) {
-	n := pick(w.random, w.nodes)
+	if left := time.Until(w.tcpRecoversAt); left > 0 {
+		t.Logf("            in %s, when TCP has recovered from the last cut", left.Round(time.Second))
+		time.Sleep(left)
+	}
+	n, began := pick(w.random, w.nodes), time.Now()
 	defer w.checker.outage(consulAway, n)()
 	defer w.checker.disrupt(func(call) bool { return true })() // one end of a call may be on either node
 	n.host.Silence(t)
 	w.hold(t)
 	time.Sleep(extra)
 	n.host.Reconnect(t)
+	w.tcpRecoversAt = time.Now().Add(time.Since(began) + slack)
 	n.consul.WaitReady(t)
 	w.awaitInstances(t)
 }

@@ -42,6 +42,8 @@ type world struct {
 	builds   [2]string
 	allocIDs []string
 	faults   int
+	// tcpRecoversAt is when TCP will have resent what the last cut of a node's link dropped.
+	tcpRecoversAt time.Time
 }
 
 // node is a Nomad client and the Consul agent beside it.
