@@ -106,6 +106,11 @@ func (g Guest) qemuArguments(m machine, kernel, exchange string) []string {
 	if g.Arch == runtime.GOARCH {
 		accelerator = cmp.Or(os.Getenv("LEAF_VM_ACCEL"), accelerator)
 	}
+	// The kernel patches its own code whenever a v1 cgroup is frozen or thawed. With a thread for each
+	// CPU, qemu 7.2 can keep the breakpoint that is part of such a patch, and then the guest spins for ever.
+	if accelerator == "tcg" && g.CgroupV1 {
+		accelerator += ",thread=single"
+	}
 	return append(m.arguments,
 		"-accel", accelerator, "-smp", "2", "-m", strconv.Itoa(cmp.Or(g.MemoryMB, 1024)),
 		"-nic", "none", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
