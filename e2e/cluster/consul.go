@@ -209,10 +209,10 @@ func (a *ConsulAgent) Start(t TB) {
 	a.WaitReady(t)
 }
 
-// Restart is Stop, then Start.
+// Restart is Kill, then Start. After SIGTERM, Consul 1.7.3 may never exit.
 func (a *ConsulAgent) Restart(t TB) {
 	t.Helper()
-	a.Stop(t)
+	a.Kill(t)
 	a.Start(t)
 }
 
