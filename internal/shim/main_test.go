@@ -4,11 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"math"
 	"net"
 	"os"
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
@@ -64,6 +66,18 @@ func probe(action string, args []string) error {
 	case "unprepared":
 		fmt.Println("ready")
 		return awaitTermination()
+	case "block-signals":
+		fmt.Println("ready")
+		// A signal mask outlives exec, and Go's handlers do not.
+		runtime.LockOSThread()
+		if err := unix.PthreadSigmask(unix.SIG_SETMASK, &unix.Sigset_t{Val: [16]uint64{math.MaxUint64}}, nil); err != nil {
+			return err
+		}
+		sleep, err := exec.LookPath("sleep")
+		if err != nil {
+			return err
+		}
+		return syscall.Exec(sleep, []string{"sleep", "1000"}, nil)
 	case "stop-shim":
 		socket, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: args[0]})
 		if err != nil {

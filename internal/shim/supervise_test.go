@@ -178,6 +178,28 @@ func TestNotifyWaitsForAHandler(t *testing.T) {
 	k.stdout.await(t, "reloaded", 1)
 }
 
+// A shell blocks every signal while it starts a command, which is no sign of a handler.
+func TestNotifySparesAShellThatIsStartingACommand(t *testing.T) {
+	t.Parallel()
+	k := newTask(t, `echo ready; while :; do sleep 0; done`)
+	p := k.startReady()
+	eventually(t, "the process to settle", func() bool { return p.Notify(bounded(t), unix.SIGWINCH) == nil })
+	for range 300 {
+		if p.Notify(bounded(t), unix.SIGHUP) == nil {
+			t.Fatal("SIGHUP was sent to a shell that has no handler for it")
+		}
+	}
+}
+
+func TestNotifyReachesAProcessThatKeepsEverySignalBlocked(t *testing.T) {
+	t.Parallel()
+	k := newTask(t, `exec "$SELF" probe block-signals`)
+	p := k.startReady()
+	eventually(t, "the process to settle", func() bool { return p.Notify(bounded(t), unix.SIGWINCH) == nil })
+	equal(t, "the error at first", p.Notify(bounded(t), unix.SIGHUP), wait.ErrNotReady)
+	eventually(t, "the signal to be sent", func() bool { return p.Notify(bounded(t), unix.SIGHUP) == nil })
+}
+
 // Go's runtime catches SIGHUP, and then dies of it unless the program asked for it.
 func TestProcessThatDiesOfNotifyIsStartedAgain(t *testing.T) {
 	t.Parallel()

@@ -14,8 +14,26 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/wait"
 )
 
-// handlerTimeout is the age by which a program has installed its signal handlers.
-const handlerTimeout = time.Minute
+const (
+	// handlerTimeout is the age by which a program has installed its signal handlers.
+	handlerTimeout = time.Minute
+
+	// blockTimeout is how long a process must be seen to block every signal before that counts
+	// as handling them. Shells and the C library do it for a moment whenever they start a command.
+	blockTimeout = 15 * time.Second
+
+	// blockable has a bit for each standard signal that a process can block.
+	blockable uint64 = (1<<31 - 1) &^ (1<<(unix.SIGKILL-1) | 1<<(unix.SIGSTOP-1))
+)
+
+// disposition is what a process would do with a signal.
+type disposition int
+
+const (
+	unhandled disposition = iota
+	handled
+	allBlocked
+)
 
 func (s *supervisor) notify(sig syscall.Signal) error {
 	switch {
@@ -26,20 +44,34 @@ func (s *supervisor) notify(sig syscall.Signal) error {
 	case s.pid == 0:
 		return protocol.ErrNotRunning
 	}
-	if err := mayNotify(sig, time.Since(s.startedAt), handlesSignal(s.pid, sig)); err != nil {
+	now := time.Now()
+	if err := mayNotify(sig, now.Sub(s.startedAt), s.trackBlocking(dispositionOf(s.pid, sig), now)); err != nil {
 		return err
 	}
-	s.notified, s.notifiedAt = sig, time.Now()
+	s.notified, s.notifiedAt = sig, now
 	return s.signal(sig)
 }
 
-func mayNotify(sig syscall.Signal, age time.Duration, prepared bool) error {
+// trackBlocking turns allBlocked into handled once it has lasted for blockTimeout.
+func (p *mainProcess) trackBlocking(d disposition, now time.Time) disposition {
+	switch {
+	case d != allBlocked:
+		p.blockedAt = time.Time{}
+	case p.blockedAt.Before(p.startedAt):
+		p.blockedAt = now
+	case now.Sub(p.blockedAt) >= blockTimeout:
+		return handled
+	}
+	return d
+}
+
+func mayNotify(sig syscall.Signal, age time.Duration, d disposition) error {
 	switch {
 	case age < protocol.SettleTime:
 		return wait.ErrNotReady
-	case prepared || isHarmless(sig) || sig == unix.SIGKILL:
+	case d == handled || isHarmless(sig) || sig == unix.SIGKILL:
 		return nil
-	case age < handlerTimeout:
+	case age < handlerTimeout || d == allBlocked:
 		return wait.ErrNotReady
 	case isMeantToEnd(sig):
 		return nil
@@ -62,22 +94,42 @@ func isMeantToEnd(sig syscall.Signal) bool {
 	return sig == unix.SIGTERM || sig == unix.SIGINT || sig == unix.SIGQUIT || sig == unix.SIGKILL
 }
 
-// handlesSignal reports whether a process catches, ignores, blocks or awaits sig.
-// Where /proc hides the process, it trusts the job's choice of signal.
-func handlesSignal(pid int, sig syscall.Signal) bool {
+// dispositionOf returns handled if a process catches, ignores, blocks or awaits sig, but allBlocked
+// if it only blocks it with all others. Where /proc hides the process, it trusts the job's choice of signal.
+func dispositionOf(pid int, sig syscall.Signal) disposition {
 	status, err := proc.Read(pid, "status")
-	if err != nil || sig < 1 {
-		return err == nil || proc.IsGoneOrHidden(err)
+	switch {
+	case err != nil && !proc.IsGoneOrHidden(err):
+		return unhandled
+	case err != nil || sig < 1:
+		return handled
 	}
-	for line := range strings.Lines(status) {
-		name, value, _ := strings.Cut(line, ":")
-		if name == "SigCgt" || name == "SigIgn" || name == "SigBlk" {
-			if mask, _ := strconv.ParseUint(strings.TrimSpace(value), 16, 64); mask>>(sig-1)&1 != 0 {
-				return true
-			}
-		}
+	d := dispositionIn(status, sig)
+	if d == handled {
+		return d
 	}
 	// While a process such as tini is in sigwait, its signals show as unblocked.
-	inCall, _ := proc.Read(pid, "syscall")
-	return strings.HasPrefix(inCall, strconv.Itoa(unix.SYS_RT_SIGTIMEDWAIT)+" ")
+	if inCall, _ := proc.Read(pid, "syscall"); strings.HasPrefix(inCall, strconv.Itoa(unix.SYS_RT_SIGTIMEDWAIT)+" ") {
+		return handled
+	}
+	return d
+}
+
+// dispositionIn reads the signal masks in the text of /proc/PID/status.
+func dispositionIn(status string, sig syscall.Signal) disposition {
+	d := unhandled
+	for line := range strings.Lines(status) {
+		name, value, _ := strings.Cut(line, ":")
+		if name != "SigCgt" && name != "SigIgn" && name != "SigBlk" {
+			continue
+		}
+		switch mask, _ := strconv.ParseUint(strings.TrimSpace(value), 16, 64); {
+		case mask>>(sig-1)&1 == 0:
+		case name == "SigBlk" && mask&blockable == blockable:
+			d = allBlocked
+		default:
+			return handled
+		}
+	}
+	return d
 }

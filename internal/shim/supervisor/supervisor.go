@@ -64,6 +64,7 @@ type mainProcess struct {
 
 	notified   syscall.Signal
 	notifiedAt time.Time
+	blockedAt  time.Time // since when the process has blocked every signal at each look
 }
 
 func (s *supervisor) startTask() error {
