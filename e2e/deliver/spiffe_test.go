@@ -192,7 +192,7 @@ func TestNeighbourCannotFetchATasksKey(t *testing.T) {
 	c := spiffeCluster(t)
 	const once = `python3 -c 'import socket; s = socket.socket(socket.AF_UNIX); s.connect("spiffe.sock"); print("bytes:", len(s.recv(1)))'`
 	const ask = "until " + once + "; do sleep 0.1; done; exec sleep 600"
-	const enter = `until [ -e "$NOMAD_ALLOC_DIR/path" ]; do sleep 0.1; done; cd "$(cat "$NOMAD_ALLOC_DIR/path")"; PATH=/usr/bin:/bin; `
+	const enter = `until [ -e "$NOMAD_ALLOC_DIR/path" ] && cd "$(cat "$NOMAD_ALLOC_DIR/path")"; do sleep 0.1; done; PATH=/usr/bin:/bin; `
 	neighbour := func(name, user string) string {
 		return strings.Replace(sibling(name, "raw_exec", "", "/bin/sh", "-c", enter+ask), `"nobody"`, fmt.Sprintf("%q", user), 1)
 	}
