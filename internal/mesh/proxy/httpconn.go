@@ -52,7 +52,7 @@ func (s *server) newCallerConn(conn connection, name string, c *counters, done f
 func (h *httpConn) Read(data []byte) (int, error) {
 	n, err := h.connection.Read(data)
 	if n > 0 {
-		h.server.pressure.notice()
+		h.server.pressure.notice(h)
 		h.server.watchHeap(n)
 	}
 	if h.inMesh {
@@ -62,7 +62,7 @@ func (h *httpConn) Read(data []byte) (int, error) {
 }
 
 func (h *httpConn) Write(data []byte) (int, error) {
-	h.server.pressure.notice()
+	h.server.pressure.notice(h)
 	n, err := h.connection.Write(data)
 	if h.inMesh {
 		h.counters.sent.Add(uint64(n))

@@ -17,6 +17,12 @@ import (
 // fillRate is the fastest, in bytes a second, that sockets are expected to fill.
 const fillRate = 2 << 30
 
+// backlog is how much a connection must hold to give way without being compared with the others.
+const backlog = 8 * recordSize
+
+// statBuffer has room for memory.stat.
+type statBuffer [4 << 10]byte
+
 // pressure keeps the task within its memory under cgroup v2, which charges it for the
 // kernel's socket buffers. A stream whose reader has stopped holds a few hundred KiB
 // there, and no cap on connections that allowed for that would be of any use. So near
@@ -31,7 +37,7 @@ type pressure struct {
 
 	// measuring guards buffer and used, and holds every relay up while a measurement is due.
 	measuring sync.Mutex
-	buffer    [4 << 10]byte
+	buffer    statBuffer
 	used      int64
 	dueAt     atomic.Pointer[time.Time]
 
@@ -66,33 +72,53 @@ func (p *pressure) add(c carrier) {
 	}
 }
 
-func (p *pressure) remove(c carrier) {
-	if p != nil {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		delete(p.carriers, c)
+// remove reports whether c was still there.
+func (p *pressure) remove(c carrier) bool {
+	if p == nil {
+		return false
 	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	_, found := p.carriers[c]
+	delete(p.carriers, c)
+	return found
 }
 
 func (p *pressure) untilDue() time.Duration { return time.Until(*p.dueAt.Load()) }
 
-// notice says that data is moving. The relays take the measurements themselves, since a
-// goroutine of its own would wait its turn behind them. An idle proxy measures nothing.
-func (p *pressure) notice() {
+// notice says that data is moving on c, which is nil during a handshake. The relays take the measurements
+// themselves, since a goroutine of its own would wait its turn behind them. An idle proxy measures nothing.
+func (p *pressure) notice(c carrier) {
 	if p != nil {
 		p.wake.Notify()
-		p.measureIfDue()
+		p.measureIfDue(c)
 	}
 }
 
-func (p *pressure) measureIfDue() {
+func (p *pressure) measureIfDue(c carrier) {
 	if p.untilDue() > 0 {
 		return
 	}
-	p.measuring.Lock()
+	if !p.measuring.TryLock() {
+		p.giveWay(c)
+		p.measuring.Lock()
+	}
 	defer p.measuring.Unlock()
 	if p.untilDue() <= 0 {
 		p.relieve()
+	}
+}
+
+// giveWay closes c if it has a backlog and half the margin is gone. A goroutine that is preempted
+// while it measures goes on only after every other has had its turn, and the buffers fill meanwhile.
+func (p *pressure) giveWay(c carrier) {
+	if c == nil || kernelMemory(c) < backlog {
+		return
+	}
+	if buffer, line := new(statBuffer), p.limit-p.margin/2; p.total(buffer) > line {
+		if used, sockets := p.measure(buffer); used > line && sockets > p.margin/4 {
+			p.shed(c)
+		}
 	}
 }
 
@@ -100,17 +126,16 @@ func (p *pressure) measureIfDue() {
 func (p *pressure) run() {
 	for range p.wake {
 		time.Sleep(p.untilDue())
-		p.measureIfDue()
+		p.measureIfDue(nil)
 	}
 }
 
 func (p *pressure) relieve() {
-	// memory.stat is exact, but costs the kernel far more.
-	used, _ := strconv.ParseInt(string(p.read(p.current)), 10, 64)
+	used := p.total(&p.buffer)
 	if used > p.limit-p.margin {
 		var sockets int64
 		// If the sockets hold little, it is the program that is near the limit.
-		if used, sockets = p.measure(); used > p.limit-p.margin && sockets > p.margin/4 {
+		if used, sockets = p.measure(&p.buffer); used > p.limit-p.margin && sockets > p.margin/4 {
 			p.free(min(used+p.margin-p.limit, sockets-p.margin/4))
 		}
 	}
@@ -121,14 +146,20 @@ func (p *pressure) relieve() {
 	p.dueAt.Store(new(time.Now().Add(time.Duration(float64(max(p.limit-p.margin-used, p.margin)) / fillRate * float64(time.Second)))))
 }
 
-func (p *pressure) read(file io.ReaderAt) []byte {
-	n, _ := file.ReadAt(p.buffer[:], 0) // it always ends in io.EOF
-	return bytes.TrimSpace(p.buffer[:n])
+func (b *statBuffer) read(file io.ReaderAt) []byte {
+	n, _ := file.ReadAt(b[:], 0) // it always ends in io.EOF
+	return bytes.TrimSpace(b[:n])
+}
+
+// total includes what the kernel can reclaim, but costs it far less than measure.
+func (p *pressure) total(buffer *statBuffer) int64 {
+	used, _ := strconv.ParseInt(string(buffer.read(p.current)), 10, 64)
+	return used
 }
 
 // measure leaves out what the kernel can reclaim.
-func (p *pressure) measure() (used, sockets int64) {
-	for line := range bytes.Lines(p.read(p.stat)) {
+func (p *pressure) measure(buffer *statBuffer) (used, sockets int64) {
+	for line := range bytes.Lines(buffer.read(p.stat)) {
 		name, value, _ := bytes.Cut(bytes.TrimSpace(line), []byte(" "))
 		size, _ := strconv.ParseInt(string(value), 10, 64)
 		switch string(name) {
@@ -148,20 +179,30 @@ func (p *pressure) free(excess int64) {
 	p.mu.Unlock()
 	held := make(map[carrier]int64, len(carriers))
 	for _, c := range carriers {
-		for _, k := range c.sockets() {
-			held[c] += k.kernelMemory()
-		}
+		held[c] = kernelMemory(c)
 	}
 	slices.SortFunc(carriers, func(a, b carrier) int { return cmp.Compare(held[b], held[a]) })
 	for _, c := range carriers {
 		if excess <= 0 || held[c] < 2*recordSize {
 			return
 		}
+		p.shed(c)
+		excess -= held[c]
+	}
+}
+
+func (p *pressure) shed(c carrier) {
+	if p.remove(c) {
 		for _, k := range c.sockets() {
 			k.disconnect()
 		}
-		p.remove(c)
-		excess -= held[c]
 		c.shed()
 	}
+}
+
+func kernelMemory(c carrier) (held int64) {
+	for _, k := range c.sockets() {
+		held += k.kernelMemory()
+	}
+	return held
 }

@@ -107,7 +107,7 @@ func (r *relay) copy(to, from stream, count *atomic.Uint64) (readErr, writeErr e
 		buffer := r.server.buffers.borrow(full)
 		n, err := fill(from, buffer.data)
 		if full = n == len(buffer.data); n > 0 {
-			r.server.pressure.notice()
+			r.server.pressure.notice(r)
 			_, writeErr = to.Write(buffer.data[:n])
 		}
 		if buffer.giveBack(); writeErr != nil {

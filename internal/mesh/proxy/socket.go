@@ -65,7 +65,7 @@ func (k *socket) Read(data []byte) (int, error) {
 	}
 	if !k.records.established {
 		// Callers send as soon as their half is done, and a run of handshakes would leave that unmeasured.
-		defer k.pressure.notice()
+		defer k.pressure.notice(nil)
 	}
 	return k.records.read(from, data)
 }
