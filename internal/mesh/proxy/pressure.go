@@ -23,6 +23,8 @@ const backlog = 8 * recordSize
 // statBuffer has room for memory.stat.
 type statBuffer [4 << 10]byte
 
+var statBuffers = sync.Pool{New: func() any { return new(statBuffer) }}
+
 // pressure keeps the task within its memory under cgroup v2, which charges it for the
 // kernel's socket buffers. A stream whose reader has stopped holds a few hundred KiB
 // there, and no cap on connections that allowed for that would be of any use. So near
@@ -35,9 +37,8 @@ type pressure struct {
 	margin int64
 	wake   wait.Signal
 
-	// measuring guards buffer and used, and holds every relay up while a measurement is due.
+	// measuring guards used, and holds every relay up while a measurement is due.
 	measuring sync.Mutex
-	buffer    statBuffer
 	used      int64
 	dueAt     atomic.Pointer[time.Time]
 
@@ -115,10 +116,8 @@ func (p *pressure) giveWay(c carrier) {
 	if c == nil || kernelMemory(c) < backlog {
 		return
 	}
-	if buffer, line := new(statBuffer), p.limit-p.margin/2; p.total(buffer) > line {
-		if used, sockets := p.measure(buffer); used > line && sockets > p.margin/4 {
-			p.shed(c)
-		}
+	if _, excess := p.over(p.limit - p.margin/2); excess > 0 {
+		p.shed(c)
 	}
 }
 
@@ -131,19 +130,27 @@ func (p *pressure) run() {
 }
 
 func (p *pressure) relieve() {
-	used := p.total(&p.buffer)
-	if used > p.limit-p.margin {
-		var sockets int64
-		// If the sockets hold little, it is the program that is near the limit.
-		if used, sockets = p.measure(&p.buffer); used > p.limit-p.margin && sockets > p.margin/4 {
-			p.free(min(used+p.margin-p.limit, sockets-p.margin/4))
-		}
+	used, excess := p.over(p.limit - p.margin)
+	if excess > 0 {
+		p.free(excess)
 	}
 	if used > p.used {
 		p.wake.Notify()
 	}
 	p.used = used
 	p.dueAt.Store(new(time.Now().Add(time.Duration(float64(max(p.limit-p.margin-used, p.margin)) / fillRate * float64(time.Second)))))
+}
+
+// over returns the memory in use. If excess is positive, the sockets should give up that much of what is over threshold.
+func (p *pressure) over(threshold int64) (used, excess int64) {
+	buffer := statBuffers.Get().(*statBuffer)
+	defer statBuffers.Put(buffer)
+	if used = p.total(buffer); used <= threshold {
+		return used, 0
+	}
+	used, sockets := p.measure(buffer)
+	// If the sockets hold little, it is the program that is near the limit.
+	return used, min(used-threshold, sockets-p.margin/4)
 }
 
 func (b *statBuffer) read(file io.ReaderAt) []byte {
