@@ -23,6 +23,9 @@ type NomadConfig struct {
 	Env    []string // for the agent, and so for the plugin
 	Umask  string   // such as "027"; default ours; read once
 
+	Users      UserRange // a client's dynamic users; default Nomad's
+	ReuseUsers bool      // after a restart too, let Nomad choose among all of them
+
 	Consul *ConsulAgent // default Cluster.ConsulAgent
 	NoJoin bool         // give a client no list of servers, so that it asks Consul
 
@@ -145,11 +148,12 @@ func (a *NomadAgent) clientHCL() string {
     "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean"
     "driver.allowlist" = %q
   }
+  %s
 }
 plugin "raw_exec" {
   config { enabled = true }
 }
-`, quoteList(servers), strings.Join(append([]string{"leaf", "raw_exec"}, a.Config.Drivers...), ","))
+`, quoteList(servers), strings.Join(append([]string{"leaf", "raw_exec"}, a.Config.Drivers...), ","), a.usersHCL())
 }
 
 func (a *NomadAgent) pluginHCL(t TB) string {

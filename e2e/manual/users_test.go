@@ -65,12 +65,26 @@ func TestWhichUsersAJobMayName(t *testing.T) {
 
 	n := addNode(t, c, cluster.NomadConfig{
 		Plugin: `allow_users = ["nomad-70000-79999"]`,
-		HCL:    "client {\nusers {\ndynamic_user_min = 70010\ndynamic_user_max = 70011\n}\n}",
+		Users:  cluster.UserRange{Min: 70010, Max: 70011},
 	})
 	wantOutcomes(t, n, map[string]outcome{"nobody, unlisted": {asUser("nobody", "true"), notAllowed}})
 	if n.client.Version.AtLeast(1, 8) {
 		wantOutput(t, job{script: "id -u | cut -c 1-4"}.run(t, n), "7001\n")
 	}
+}
+
+func TestDynamicUserThatIsHandedOutTwiceIsRefused(t *testing.T) {
+	testkit.NeedRoot(t, "to run tasks as other users")
+	n := addNode(t, share(t), cluster.NomadConfig{Users: cluster.UserRange{Min: 89000, Max: 89001}})
+	if !n.client.Version.AtLeast(1, 8) {
+		t.Skip("dynamic users came with Nomad 1.8")
+	}
+	// The harness keeps the second task from the first one's user. None is left for the third.
+	for range 2 {
+		job{script: "exec sleep 600"}.start(t, n)
+		n.client.Restart(t)
+	}
+	job{script: "true"}.run(t, n).WaitEvent(t, `is in use by task "task" of allocation`)
 }
 
 // nomadAsDaemon returns a nomad whose agent runs as the user daemon.

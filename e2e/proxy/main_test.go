@@ -96,6 +96,7 @@ func newWorld(t *testing.T) *world {
 func (w *world) addClient(t *testing.T, agent *cluster.ConsulAgent, n int, plugin string) *cluster.NomadAgent {
 	return w.AddNomad(t, cluster.NomadConfig{
 		Consul: agent, Plugin: "rotation_window = \"0s\"\n" + plugin,
+		Users: cluster.UserRange{Min: 81000 + 1000*n, Max: 81999 + 1000*n},
 		// Nomad runs "consul connect envoy" for every sidecar.
 		Env: []string{"PATH=" + filepath.Dir(cluster.ConsulBinary(t)) + ":/usr/sbin:/usr/bin:/sbin:/bin"},
 		HCL: agent.ConnectHCL(t) + fmt.Sprintf(`client {
@@ -103,10 +104,6 @@ func (w *world) addClient(t *testing.T, agent *cluster.ConsulAgent, n int, plugi
 			cni_path          = "/usr/lib/cni:/opt/cni/bin"
 			min_dynamic_port  = 2%[2]d000
 			max_dynamic_port  = 2%[2]d999
-			users {
-				dynamic_user_min = 8%[2]d000
-				dynamic_user_max = 8%[2]d999
-			}
 		}`, hosts.Interface, n+1),
 	})
 }

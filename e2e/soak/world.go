@@ -94,7 +94,8 @@ func newWorld(t cluster.TB, o options) *world {
 		n.volume = filepath.Join(w.Dir, fmt.Sprint("volume", i))
 		testkit.Must(t, os.Mkdir(n.volume, 0o755))
 		n.nomad = w.AddNomad(t, cluster.NomadConfig{
-			Host: n.host.Host, Consul: n.consul, HCL: fmt.Sprintf("client {\nhost_volume \"data\" { path = %q }\n}", n.volume),
+			Host: n.host.Host, Consul: n.consul, ReuseUsers: true,
+			HCL: fmt.Sprintf("client {\nhost_volume \"data\" { path = %q }\n}", n.volume),
 			Plugin: fmt.Sprintf(`
 				issuer          = %q
 				rotation_window = "2s"
