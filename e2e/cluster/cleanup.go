@@ -20,10 +20,7 @@ const cgroupRoot = "/sys/fs/cgroup"
 // cleanUp removes the keeper's descendants, and the mounts, cgroups and files
 // that belong to dir.
 func cleanUp(dir string) error {
-	for _, cgroup := range cgroupsOf(allocationsIn(dir)) {
-		thaw(cgroup)
-	}
-	if err := killDescendants(); err != nil {
+	if err := killDescendants(dir); err != nil {
 		return err
 	}
 	var errs []error
@@ -62,7 +59,7 @@ func descendants(root int) ([]procfs.ProcStat, error) {
 	return found, nil
 }
 
-func killDescendants() error {
+func killDescendants(dir string) error {
 	deadline := time.Now().Add(defaultTimeout)
 	for {
 		left, err := descendants(os.Getpid())
@@ -74,6 +71,10 @@ func killDescendants() error {
 		}
 		for _, proc := range left {
 			_ = unix.Kill(proc.PID, unix.SIGKILL) // it may have ended by itself
+		}
+		// In every round, since a shim may have frozen its task just before it was killed.
+		for _, cgroup := range cgroupsOf(allocationsIn(dir)) {
+			thaw(cgroup)
 		}
 		time.Sleep(10 * time.Millisecond)
 	}

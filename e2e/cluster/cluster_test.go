@@ -2,9 +2,12 @@ package cluster
 
 import (
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
@@ -36,6 +39,13 @@ func TestClusterLeavesNothingBehind(t *testing.T) {
 	task.WaitLog(t, "started", 1)
 	c.RotateCA(t)
 	c.Client.Kill(t) // orphans the task, its executor and its log collector
+	for _, cgroup := range cgroupsOf([]string{task.AllocID}) {
+		// Under cgroup v1, a shim that is ending its task can freeze it just before being killed itself.
+		if state := filepath.Join(cgroup, "freezer.state"); unix.Access(state, unix.W_OK) == nil {
+			freezer := c.Spawn(t, "freezer", Host{}, "timeout", "120", "sh", "-c", `while echo FROZEN >"$0"; do echo; done`, state)
+			Until(t, "the task to be frozen", func() bool { return freezer.Log() != "" })
+		}
+	}
 	pids := c.Processes(t)
 	if mounts, _ := mountsUnder(c.Dir); os.Geteuid() == 0 && len(mounts) == 0 {
 		t.Error("the task has no mounts, so their removal would go untested")
