@@ -21,7 +21,7 @@ var layers = [][]string{
 	{"plugin", "cli"},
 	{"driver", "plugin/proto", "cli/doctor", "cli/meshprotocol", "cli/validate"},
 	{"node", "policy", "cli/meshprotocol/plan"},
-	{"mesh/feed", "control"},
+	{"mesh/feed", "control", "node/leftover"},
 	{"probe"},
 	{"mesh/watch", "rotate", "metrics", "issuer/", "deliver/sibling", "nomad/rejoin"},
 	{"state", "consul", "deliver/certdir", "deliver/workloadapi"},

@@ -4,14 +4,16 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"maps"
 	"os"
+	"slices"
 
-	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/deliver/sibling"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/node/leftover"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/state"
 )
 
-// CollectGarbage removes the records of allocations that Nomad has collected. Run
-// calls it on a timer, because Nomad does not tell a driver.
+// CollectGarbage removes the records and mounts of allocations that Nomad has collected.
+// Run calls it on a timer, because Nomad does not tell a driver.
 func (n *Node) CollectGarbage(ctx context.Context, tasks Tasks) {
 	if state.CheckDir(n.Config.StateDir, os.Geteuid()) != nil {
 		return
@@ -20,22 +22,25 @@ func (n *Node) CollectGarbage(ctx context.Context, tasks Tasks) {
 	if err != nil {
 		n.logger.Warn("cannot look for old records", "error", err)
 	}
+	collected := map[state.Slot]string{}
 	for _, slot := range slots {
 		// A task that Nomad waits for is Nomad's to end, whatever became of its directory.
-		if !tasks.InUse(slot) {
-			n.removeIfCollected(ctx, slot, tasks)
+		if tasks.InUse(slot) {
+			continue
 		}
+		if allocDir, known := n.Store.AllocDir(slot); known && leftover.IsCollected(allocDir) {
+			collected[slot] = allocDir
+		}
+	}
+	if err := leftover.Remove(slices.Collect(maps.Values(collected))...); err != nil {
+		n.logger.Debug("cannot remove a mount of a collected allocation", "error", err)
+	}
+	for slot, allocDir := range collected {
+		n.removeRecordIfGone(ctx, slot, allocDir, tasks)
 	}
 }
 
-func (n *Node) removeIfCollected(ctx context.Context, slot state.Slot, tasks Tasks) {
-	allocDir, known := n.Store.AllocDir(slot)
-	if !known {
-		return
-	}
-	if err := sibling.RemoveLeftoverMounts(allocDir); err != nil {
-		n.logger.Debug("cannot remove a mount from a collected allocation", "alloc_dir", allocDir, "error", err)
-	}
+func (n *Node) removeRecordIfGone(ctx context.Context, slot state.Slot, allocDir string, tasks Tasks) {
 	if _, err := os.Lstat(allocDir); !errors.Is(err, fs.ErrNotExist) {
 		return
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/proc"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/shim/protocol"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/errfix"
+	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/hostmounts"
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/jsonsock"
 )
 
@@ -114,7 +115,7 @@ func Fork(allocID, allocDir, task string) (*Waiting, error) {
 		return nil, fmt.Errorf("identify the shim: %w", err)
 	}
 	ref.StartTime = stat.StartTime
-	return &Waiting{conn: c, ref: ref, mountPoints: hostMounts.find(allocDir)}, nil
+	return &Waiting{conn: c, ref: ref, mountPoints: hostmounts.Find(allocDir)}, nil
 }
 
 // runtimeSettings is the shim's whole environment. It keeps Go's runtime small

@@ -217,22 +217,6 @@ func TestCloseRemovesOnlyWhatNoTaskTook(t *testing.T) {
 	}
 }
 
-func TestSweepActsOnlyOnACollectedAllocation(t *testing.T) {
-	a := newAllocation(t)
-	supply(t, a.supplier("certs", "typo"))
-	testkit.Must(t, RemoveLeftoverMounts(a.dir))
-	a.wantMounts(t, 1)
-
-	if err := os.RemoveAll(a.dir); !errors.Is(err, unix.EBUSY) {
-		t.Fatalf("removal as Nomad does it: %v, want it held up by the mount", err)
-	}
-	testkit.Must(t, RemoveLeftoverMounts(a.dir))
-	if _, err := os.Stat(a.dir); !errors.Is(err, fs.ErrNotExist) {
-		t.Errorf("the allocation's directory: %v", err)
-	}
-	testkit.Must(t, RemoveLeftoverMounts(a.dir))
-}
-
 func TestOwners(t *testing.T) {
 	for text, want := range map[string]taskfs.Owner{
 		"999": {UID: 999, GID: 999}, "999:70": {UID: 999, GID: 70},

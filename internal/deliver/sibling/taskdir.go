@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io/fs"
 	"slices"
-	"syscall"
 
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/taskfs"
 )
@@ -138,29 +137,4 @@ func (d taskDir) remove() error {
 		return err
 	}
 	return root.Discard(d.task, task.Info().Owner.UID)
-}
-
-// RemoveLeftoverMounts finishes the removal of an allocation that Nomad has collected, and
-// does nothing to any other. Nomad unmounts each real task's secrets/ once. If
-// it mounted over ours, or the plugin was away when a mistyped name should have
-// been released, a mount remains and keeps the directory from being deleted.
-func RemoveLeftoverMounts(allocDir string) error {
-	root, err := taskfs.OpenDir(allocDir)
-	if err != nil {
-		return taskfs.IgnoreMissing(err)
-	}
-	defer root.Close()
-	if _, err := root.Stat(sharedDir); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	names, err := root.Names()
-	for _, name := range names {
-		if left := (taskDir{allocDir: allocDir, task: name}); !left.builtByNomad() {
-			err = errors.Join(err, taskfs.IgnoreMissing(left.remove()))
-		}
-	}
-	if err == nil {
-		_ = syscall.Rmdir(allocDir) // what else is left in it is not ours
-	}
-	return err
 }

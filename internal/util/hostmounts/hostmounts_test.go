@@ -1,4 +1,4 @@
-package shim
+package hostmounts
 
 import (
 	"io"
@@ -9,7 +9,7 @@ import (
 	"github.com/nomad-driver-leaf/nomad-driver-leaf/internal/util/testkit"
 )
 
-func TestStartsShareAReadingOfTheMountsThatBeginsAfterThem(t *testing.T) {
+func TestCallersShareAReadingOfTheMountsThatBeginsAfterThem(t *testing.T) {
 	t.Parallel()
 	const first = `21 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw
 22 21 8:1 /data/a/web /mounts/a-web rw shared:1 - ext4 /dev/sda1 rw
@@ -17,10 +17,10 @@ func TestStartsShareAReadingOfTheMountsThatBeginsAfterThem(t *testing.T) {
 24 21 8:1 /data/a/web/local /deeper rw - ext4 /dev/sda1 rw
 `
 	const second = first + `25 21 8:1 /data/b\040c/web /my\040mounts/b\134 rw - ext4 /dev/sda1 rw
-26 21 8:1 /data/d/web /mounts/d-web rw - ext4 /dev/sda1 rw
+26 21 8:1 /data/d/web//deleted /mounts/d-web rw - ext4 /dev/sda1 rw
 `
 	opened, lists := make(chan struct{}), make(chan string)
-	finder := mountFinder{open: func() (io.ReadCloser, error) {
+	f := finder{open: func() (io.ReadCloser, error) {
 		opened <- struct{}{}
 		return io.NopCloser(strings.NewReader(<-lists)), nil
 	}}
@@ -28,12 +28,14 @@ func TestStartsShareAReadingOfTheMountsThatBeginsAfterThem(t *testing.T) {
 		t.Helper()
 		got, err := await()
 		testkit.Must(t, err)
-		equal(t, "the mount points", strings.Join(got, ","), points)
+		if strings.Join(got, ",") != points {
+			t.Errorf("the mount points are %q, want %q", got, points)
+		}
 	}
 
-	a := finder.find("/data/a")
+	a := f.find("/data/a")
 	<-opened
-	b, d, none := finder.find("/data/b c/"), finder.find("/data/d"), finder.find("/data/e")
+	b, d, none := f.find("/data/b c/"), f.find("/data/d"), f.find("/data/e")
 	lists <- first
 	<-opened
 	lists <- second
@@ -45,9 +47,9 @@ func TestStartsShareAReadingOfTheMountsThatBeginsAfterThem(t *testing.T) {
 
 func TestMountsThatCannotBeListedAreAnError(t *testing.T) {
 	t.Parallel()
-	finder := mountFinder{open: func() (io.ReadCloser, error) { return nil, fs.ErrPermission }}
+	f := finder{open: func() (io.ReadCloser, error) { return nil, fs.ErrPermission }}
 	for range 2 {
-		if _, err := finder.find("/data/a")(); err == nil {
+		if _, err := f.find("/data/a")(); err == nil {
 			t.Error("got no error")
 		}
 	}

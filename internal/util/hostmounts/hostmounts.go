@@ -1,4 +1,5 @@
-package shim
+// Package hostmounts finds where the host has mounted an allocation's directories.
+package hostmounts
 
 import (
 	"bufio"
@@ -11,34 +12,36 @@ import (
 	"sync"
 )
 
-// hostMounts serves every start. On a full node the kernel takes longer to list the mounts
+// host serves every caller. On a full node the kernel takes longer to list the mounts
 // than to do all else for a start, so those that are waiting share one reading.
-var hostMounts = mountFinder{open: func() (io.ReadCloser, error) { return os.Open("/proc/self/mountinfo") }}
+var host = finder{open: func() (io.ReadCloser, error) { return os.Open("/proc/self/mountinfo") }}
 
-type mountFinder struct {
+// Find starts to look for the bind mounts of the directories that are directly within allocDir,
+// or were until they were deleted. The result may also have those of another directory by the same name.
+func Find(allocDir string) (await func() ([]string, error)) { return host.find(allocDir) }
+
+type finder struct {
 	open func() (io.ReadCloser, error)
 
 	mu sync.Mutex
-	// next has not begun, and so will see every mount that was made before a start joined it.
-	next    *mountSearch
+	// next has not begun, and so will see every mount that was made before a caller joined it.
+	next    *reading
 	running bool
 }
 
-// mountSearch is one reading of the list.
-type mountSearch struct {
+// A reading is one pass through the list.
+type reading struct {
 	// points has the mount points found for the name of each allocation's directory.
 	points map[string][]string
 	err    error
 	done   chan struct{}
 }
 
-// find starts to look for the bind mounts of the directories that are directly within allocDir.
-// The result may also have those of another directory by the same name.
-func (f *mountFinder) find(allocDir string) (await func() ([]string, error)) {
+func (f *finder) find(allocDir string) (await func() ([]string, error)) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.next == nil {
-		f.next = &mountSearch{points: map[string][]string{}, done: make(chan struct{})}
+		f.next = &reading{points: map[string][]string{}, done: make(chan struct{})}
 	}
 	search, name := f.next, filepath.Base(allocDir)
 	if search.points[name] = nil; !f.running {
@@ -51,7 +54,7 @@ func (f *mountFinder) find(allocDir string) (await func() ([]string, error)) {
 	}
 }
 
-func (f *mountFinder) run() {
+func (f *finder) run() {
 	for search := f.take(); search != nil; search = f.take() {
 		if err := f.read(search.points); err != nil {
 			search.err = fmt.Errorf("list the host's mounts: %w", err)
@@ -60,14 +63,14 @@ func (f *mountFinder) run() {
 	}
 }
 
-func (f *mountFinder) take() (search *mountSearch) {
+func (f *finder) take() (search *reading) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	search, f.next, f.running = f.next, nil, f.next != nil
 	return search
 }
 
-func (f *mountFinder) read(points map[string][]string) error {
+func (f *finder) read(points map[string][]string) error {
 	list, err := f.open()
 	if err != nil {
 		return err
@@ -77,6 +80,7 @@ func (f *mountFinder) read(points map[string][]string) error {
 	lines.Buffer(nil, 1<<20) // an overlay's line lists all of its layers
 	for lines.Scan() {
 		source, point := sourceAndPoint(lines.Bytes())
+		source = bytes.TrimSuffix(source, []byte("//deleted"))
 		name := filepath.Base(filepath.Dir(unescapeMountPath(source)))
 		if found, wanted := points[name]; wanted {
 			points[name] = append(found, unescapeMountPath(point))
