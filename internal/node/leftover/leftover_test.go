@@ -1,6 +1,7 @@
 package leftover
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -69,7 +70,7 @@ func (a allocation) hold(path string) {
 
 // collect goes on after each error, as Nomad does.
 func (a allocation) collect() {
-	if unix.Unmount(a.path("web/alloc"), 0) != unix.EBUSY { //nolint:errorlint // it is never wrapped
+	if !errors.Is(unix.Unmount(a.path("web/alloc"), 0), unix.EBUSY) {
 		_ = os.RemoveAll(a.path("web/alloc"))
 	}
 	for _, point := range []string{a.alias("alloc"), a.alias("secrets"), a.alias("")} {
