@@ -136,10 +136,12 @@ func TestGuestTemporaryFilesCountAgainstTheLimit(t *testing.T) {
 func TestGuestPidsLimitCountsTheTaskAlone(t *testing.T) {
 	needGuest(t)
 	t.Parallel()
-	// The shell ends at the first fork that fails.
-	k := newTask(t, `for i in 1 2 3 4 5 6; do sleep 1000 & echo $i; done`)
+	// The shell ends at the first fork that fails. It waits for its start to finish,
+	// because on cgroup v1 the limit is one higher until then.
+	k := newTask(t, `until [ -e local/started ]; do :; done; for i in 1 2 3 4 5 6; do sleep 1000 & echo $i; done`)
 	k.spec.Resources.Pids = 4
 	p := k.start()
+	writeFile(t, k.path("local/started"), "", 0o644)
 	waitExit(t, p)
 	testkit.Must(t, p.Destroy())
 	<-k.stdout.closed
@@ -155,6 +157,21 @@ func TestGuestPidsLimitCountsTheTaskAlone(t *testing.T) {
 	if _, err := os.Stat(cmp.Or(p.Ref().Cgroup.Unified, p.Ref().Cgroup.Pids)); err == nil {
 		t.Error("the cgroup is left")
 	}
+}
+
+// On cgroup v1 a thread of the shim is in the task's cgroup while it starts a process.
+func TestGuestPidsLimitLeavesTheTaskItsRoomWhileAProcessStarts(t *testing.T) {
+	needGuest(t)
+	t.Parallel()
+	// There is room for the shell, its child and a session. The shell ends at the first fork that fails.
+	k := newTask(t, `echo ready; while :; do (:); done`)
+	k.spec.Resources.Pids = 3
+	p := k.startReady()
+	for range 30 {
+		allowed(t, p, ":")
+	}
+	testkit.Must(t, p.Stop(bounded(t), unix.SIGKILL, 0))
+	equal(t, "the signal that ended the task", waitExit(t, p).Signal, int(unix.SIGKILL))
 }
 
 func TestGuestUlimitsHoldBesideCgroups(t *testing.T) {

@@ -128,10 +128,12 @@ func (e *Entry) ForkExec(path string, argv []string, attr *syscall.ProcAttr) (pi
 	if e.unified != nil {
 		attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(e.unified.Fd())
 	}
-	if err = errors.Join(move(e.enter), e.allowPids(e.visitors)); err == nil {
+	// The limit and the move cannot change in one step. In this order the task has too much room
+	// for a moment. In the other, a fork within its limit would fail.
+	if err = errors.Join(e.allowPids(e.visitors), move(e.enter)); err == nil {
 		pid, err = syscall.ForkExec(path, argv, attr)
 	}
-	if leaveErr := errors.Join(e.allowPids(0), move(e.leave)); leaveErr != nil {
+	if leaveErr := errors.Join(move(e.leave), e.allowPids(0)); leaveErr != nil {
 		if pid > 0 {
 			_ = unix.Kill(pid, unix.SIGKILL) // our own unreaped child
 		}
